@@ -1,0 +1,26 @@
+"""The routers of well-known models."""
+
+from dataclasses import dataclass
+
+from moe_gate.rule import Rule
+
+
+@dataclass(frozen=True)
+class Preset:
+    """The shape and the rule of one model's router, and which of the two biases it has."""
+
+    hidden_size: int
+    rule: Rule
+    bias: bool = False
+    selection_bias: bool = False
+
+
+PRESETS: dict[str, Preset] = {
+    "mixtral": Preset(4096, Rule(8, 2)),
+    "olmoe": Preset(2048, Rule(64, 8, renormalize=False)),
+    "qwen3": Preset(2048, Rule(128, 8)),
+    "gpt-oss": Preset(2880, Rule(128, 4), bias=True),
+    "deepseek-v3": Preset(7168, Rule(256, 8, "sigmoid", scale=2.5, num_groups=8, top_groups=4), selection_bias=True),
+    "kimi-k2": Preset(7168, Rule(384, 8, "sigmoid", scale=2.827), selection_bias=True),
+    "qwen3-next": Preset(2048, Rule(512, 10)),
+}
