@@ -1,0 +1,89 @@
+"""Everything about a call that is settled once per signature: the checks, the rule and the backend."""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_gate import cuda
+from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, Spec, check_choice, check_operands
+from moe_gate.rule import Rule
+
+# A `Spec` as a bare tuple, which is quicker to make on every call.
+Signature = tuple[tuple[int, ...], torch.dtype, torch.device]
+
+
+class Plan(NamedTuple):
+    rule: Rule
+    options: tuple[Any, ...]
+    """The rule's fields after `experts`."""
+    return_logits: bool
+    stats: bool
+    index_dtype: torch.dtype
+    batch_invariant: bool
+    on_kernels: bool
+    forward: cuda.Forward | None = None
+    """The launcher for eager calls that need no gradient."""
+
+
+def make_plan(
+    x: Signature,
+    weight: Signature | None,
+    bias: Signature | None,
+    selection_bias: Signature | None,
+    return_logits: bool,
+    stats: bool,
+    index_dtype: torch.dtype,
+    batch_invariant: bool,
+    backend: str,
+    *options: Any,
+) -> Plan:
+    others = [None if signature is None else Spec(*signature) for signature in (weight, bias, selection_bias)]
+    rule = Rule(check_operands(Spec(*x), *others), *options)
+    check_choice("index_dtype", index_dtype, INDEX_DTYPES)
+    check_choice("backend", backend, BACKENDS)
+
+    on_kernels = backend == "cutlass" or (backend == "auto" and x[2].type == "cuda")
+    if on_kernels:
+        dtype = cuda.operand_dtype(x[1], None if weight is None else weight[1])
+        obstacle = _obstacle(dtype, x[2], selection_bias is not None, backend == "auto", rule.experts, *options)
+        if obstacle and backend == "cutlass":
+            raise ValueError(f"backend='cutlass' cannot serve this call: {obstacle}")
+        on_kernels = not obstacle
+    return Plan(rule, options, bool(return_logits), bool(stats), index_dtype, bool(batch_invariant), on_kernels)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def cached_plan(x: Signature, weight: Signature | None, bias: Any, selection_bias: Any, *rest: Any) -> Plan:
+    """`make_plan` for eager calls, with its launcher ready."""
+    plan = make_plan(x, weight, bias, selection_bias, *rest)
+    if not plan.on_kernels:
+        return plan
+    call = cuda.Call(
+        plan.rule,
+        x_dtype=x[1],
+        weight_dtype=None if weight is None else weight[1],
+        width=x[0][0],
+        device=x[2],
+        selection_bias=selection_bias is not None,
+        index_dtype=plan.index_dtype,
+        batch_invariant=plan.batch_invariant,
+        logits=plan.return_logits,
+        stats=plan.stats,
+    )
+    return plan._replace(forward=cuda.forward(call))
+
+
+@torch.compiler.assume_constant_result
+def _obstacle(dtype: torch.dtype, device: torch.device, selection_bias: bool, warn: bool, *fields: Any) -> str:
+    """Why the kernels cannot run, or "". It asks the driver and the disk, so `torch.compile` must not trace it."""
+    obstacle = cuda.obstacle(Rule(*fields), dtype, device, selection_bias=selection_bias)
+    if obstacle and warn:
+        _warn_once(obstacle)
+    return obstacle or ""
+
+
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(f"moe_gate is using plain PyTorch in place of its kernels: {obstacle}", stacklevel=2)

@@ -1,0 +1,167 @@
+"""`route` and `select`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+from moe_gate import reference
+from moe_gate.ops.checks import check_per_token, check_tensor
+from moe_gate.ops.library import route_on_kernels
+from moe_gate.ops.plan import cached_plan, make_plan
+from moe_gate.routing import Routing
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def route(
+    x: Tensor,
+    weight: Tensor,
+    top_k: int,
+    bias: Tensor | None = None,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_top: int = 2,
+    softcap: float | None = None,
+    round_logits: bool = False,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    return_logits: bool = False,
+    stats: bool = False,
+    index_dtype: torch.dtype = torch.int64,
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Routing:
+    """Chooses and weighs each token's `top_k` experts from the float32 logits `x @ weight.T + bias`.
+
+    Args:
+        x: `[..., hidden]`.
+        weight: `[experts, hidden]`, as in `nn.Linear`.
+        top_k: Experts per token. The lower id wins a tie.
+        bias: `[experts]`, added to the logits.
+        score: "softmax", "sigmoid" or "sqrt_softplus".
+        renormalize: Make the K weights sum to 1 before `scale`.
+        scale: Multiplies the weights.
+        selection_bias: `[experts]`, added to the scores to choose experts, and never to the weights.
+        num_groups: Split the experts into this many equal, contiguous groups.
+        top_groups: Choose only within this many of the best groups.
+        group_top: A group ranks by the sum of this many of its best biased scores.
+        softcap: Logits become `softcap * tanh(logits / softcap)`.
+        round_logits: Round the logits to `x`'s dtype first, as a stock `nn.Linear` does.
+        mask: `[...]`, true for real tokens. The others get zero weights and count for nothing.
+        indices: `[..., top_k]`. Replay these experts, with weights from today's logits.
+        return_logits: Fill `Routing.logits`.
+        stats: Fill `Routing.counts` and `Routing.shares`, and enable both losses.
+        index_dtype: `torch.int64` or `torch.int32`.
+        batch_invariant: Give a token the same bits in any batch, at any position.
+        backend: "cutlass" runs the kernels or raises, "torch" is the definition, and "auto" prefers the kernels.
+    """
+    check_tensor("weight", weight)
+    if _is_any_autocast_enabled():
+        x, weight, bias = _autocast(x), _autocast(weight), _autocast(bias)
+    return _run(
+        x, weight, bias, selection_bias, mask, indices,
+        return_logits, stats, index_dtype, batch_invariant, backend,
+        top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits,
+    )  # fmt: skip
+
+
+def select(
+    logits: Tensor,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_top: int = 2,
+    softcap: float | None = None,
+    round_logits: bool = False,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    return_logits: bool = False,
+    stats: bool = False,
+    index_dtype: torch.dtype = torch.int64,
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Routing:
+    """`route` on given `[..., experts]` logits, with the same options."""
+    return _run(
+        logits, None, None, selection_bias, mask, indices,
+        return_logits, stats, index_dtype, batch_invariant, backend,
+        top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits,
+    )  # fmt: skip
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    selection_bias: Tensor | None,
+    mask: Tensor | None,
+    indices: Tensor | None,
+    *settings: Any,
+) -> Routing:
+    """Both verbs: without a weight, `x` holds logits. `settings` are the last arguments of `make_plan`."""
+    # Tracers, dispatch modes and tensor subclasses must see an operator. Other calls skip the dispatcher.
+    eager = not is_compiling() and type(x) in _PLAIN and not _len_torch_dispatch_stack()
+    try:
+        plan = (cached_plan if eager else make_plan)(
+            (x.shape[-1:], x.dtype, x.device),
+            None if weight is None else (weight.shape, weight.dtype, weight.device),
+            None if bias is None else (bias.shape, bias.dtype, bias.device),
+            None if selection_bias is None else (selection_bias.shape, selection_bias.dtype, selection_bias.device),
+            *settings,
+        )
+    except AttributeError:
+        check_tensor("logits" if weight is None else "x", x)
+        check_tensor("bias", bias, optional=True)
+        check_tensor("selection_bias", selection_bias, optional=True)
+        raise
+    rule = plan.rule
+    if mask is not None or indices is not None:
+        check_per_token(x, rule.top_k, mask, indices)
+
+    if not plan.on_kernels:
+        options: dict[str, Any] = {
+            "selection_bias": selection_bias,
+            "mask": mask,
+            "indices": indices,
+            "return_logits": plan.return_logits,
+            "stats": plan.stats,
+            "index_dtype": plan.index_dtype,
+            "batch_invariant": plan.batch_invariant,
+        }
+        if weight is None:
+            return reference.select(x, rule, **options)
+        return reference.route(x, weight, bias, rule, **options)
+
+    for_backward = torch.is_grad_enabled() and (
+        x.requires_grad or (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
+    )
+    if plan.forward is None or for_backward or (weight is not None and type(weight) not in _PLAIN):
+        outputs = route_on_kernels(x, weight, bias, selection_bias, mask, indices, plan, for_backward)
+    else:
+        outputs = plan.forward(x, weight, bias, selection_bias, mask, indices)
+    weights, chosen, logits, counts, shares, balance, z, _ = outputs
+    kept = None if mask is None else mask.unsqueeze(-1).expand_as(chosen)
+    return Routing(weights, chosen, rule.experts, kept, logits, counts, shares, balance, z)
+
+
+def _autocast(operand: Any) -> Any:
+    """What autocast does to an operand of `F.linear`."""
+    if not isinstance(operand, Tensor) or not operand.is_floating_point() or operand.dtype == torch.float64:
+        return operand
+    kind = operand.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return operand
+    return operand.to(torch.get_autocast_dtype(kind))
