@@ -1,0 +1,87 @@
+"""A build as a value, and the content key that names it in the cache."""
+
+import hashlib
+import json
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import toolchain
+
+BASE_FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",
+    "--expt-relaxed-constexpr",
+    "-Xptxas=-v",
+    "-shared",
+    # With its own runtime, a library needs only the driver and does not care which CUDA torch was built for.
+    "-cudart=static",
+    # One process loads many instances of the same templates. Each must keep its own statics and kernel stubs.
+    "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-gnu-unique",
+    "-Xlinker=--exclude-libs=ALL,-Bsymbolic,--as-needed,--gc-sections,--strip-all",
+)
+
+# Unanchored and tolerant of escaped quotes, so that it also finds an include inside a generator's string literal.
+_INCLUDE = re.compile(r'#\s*include\s*\\?["<]([\w./+-]+)')
+
+
+@dataclass(frozen=True)
+class Build:
+    """Everything that decides the content of one shared library."""
+
+    name: str
+    """For people: it appears in messages, and is no part of the key."""
+    source: str
+    """CUDA C++. `kernels/` and CUTLASS are on the include path. Only default-visibility symbols are exported."""
+    arch: str
+    """The one architecture to compile for, such as `"sm_90a"` or `"sm_80"`."""
+    flags: tuple[str, ...] = ()
+    """Further flags for nvcc."""
+    generator: str = ""
+    """A Python script whose output becomes `generated.cuh`. It runs in a child process, on a cache miss only.
+
+    Its text is in the key, and the modules that it imports are not: it should import only CUTLASS.
+    """
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"sm_\d{2,3}[af]?", self.arch):
+            raise ValueError(f"arch={self.arch!r} must name a GPU architecture, such as 'sm_90a' or 'sm_80'")
+
+
+def nvcc_flags(build: Build) -> list[str]:
+    """Every flag but those that hold a path of this machine."""
+    virtual = build.arch.replace("sm_", "compute_")
+    return [*BASE_FLAGS, f"-gencode=arch={virtual},code={build.arch}", *build.flags]
+
+
+def content_key(build: Build) -> str:
+    """The same on every machine. The cache adds nvcc's version, which a machine without nvcc cannot know."""
+    content = [
+        build.source,
+        build.generator,
+        nvcc_flags(build),
+        _included_headers(f"{build.source}\n{build.generator}"),
+        toolchain.find_cutlass().version,
+        platform.machine(),
+    ]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _included_headers(source: str) -> dict[str, str]:
+    """The text of each of our headers that `source` reaches, so that an edit rebuilds only what it affects."""
+    root = toolchain.kernels_folder().resolve()
+    headers: dict[str, str] = {}
+
+    def visit(text: str, folder: Path) -> None:
+        for include in _INCLUDE.findall(text):
+            for path in ((folder / include).resolve(), (root / include).resolve()):
+                if path.is_relative_to(root) and path.is_file():
+                    name = path.relative_to(root).as_posix()
+                    if name not in headers:
+                        headers[name] = path.read_text(encoding="utf-8")
+                        visit(headers[name], path.parent)
+
+    visit(source, root)
+    return headers

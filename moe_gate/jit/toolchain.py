@@ -1,0 +1,91 @@
+"""Finds what a build needs: nvcc, CUTLASS's headers and our own."""
+
+import functools
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+OLDEST_NVCC = (12, 4)
+
+
+class BuildError(RuntimeError):
+    """A library could not be built or loaded. The message says why."""
+
+
+class Nvcc(NamedTuple):
+    path: Path
+    version: str
+    origin: str
+
+
+class Cutlass(NamedTuple):
+    includes: tuple[Path, ...]
+    version: str
+
+
+def find_nvcc() -> Nvcc:
+    """The first nvcc that can build, or a `BuildError` that says what to install."""
+    passed_over = []
+    for origin, path in _nvcc_candidates():
+        version = _nvcc_version(path)
+        if version is None:
+            passed_over.append(f" {path} does not run.")
+        elif version_order(version) < OLDEST_NVCC:
+            passed_over.append(f" {path} is version {version}.")
+        elif shutil.which(os.environ.get("NVCC_CCBIN") or "g++") is None:
+            raise BuildError(f"{path} needs a host compiler: install g++, or set NVCC_CCBIN to one.")
+        else:
+            return Nvcc(path, version, origin)
+    major, minor = OLDEST_NVCC
+    raise BuildError(
+        f"Building kernels needs nvcc {major}.{minor} or newer, and neither CUDA_HOME nor PATH has it."
+        f"{''.join(passed_over)} Install moe-gate with its [cuda] extra, or set CUDA_HOME to a CUDA toolkit."
+    )
+
+
+@functools.cache
+def find_cutlass() -> Cutlass:
+    """Reads the wheel's metadata, because importing CUTLASS is slow and writes to the working directory."""
+    try:
+        wheel = importlib.metadata.distribution("nvidia-cutlass")
+    except importlib.metadata.PackageNotFoundError:
+        raise BuildError("Building kernels needs CUTLASS: pip install 'nvidia-cutlass==4.2.*'") from None
+    source = Path(str(wheel.locate_file("cutlass_library/source"))).absolute()
+    return Cutlass((source / "include", source / "tools/util/include"), wheel.version)
+
+
+def kernels_folder() -> Path:
+    """Our headers lie inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "kernels" if (package / "kernels").is_dir() else package.parent / "kernels"
+
+
+def version_order(text: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", text))
+
+
+def _nvcc_candidates() -> Iterator[tuple[str, Path]]:
+    places = [
+        ("CUDA_HOME", os.path.join(home, "bin") if (home := os.environ.get("CUDA_HOME")) else ""),
+        ("PATH", os.environ.get("PATH", "")),
+        ("the [cuda] extra", os.pathsep.join(os.path.join(entry, "nvidia/cu13/bin") for entry in sys.path)),
+    ]
+    for origin, search_path in places:
+        if found := shutil.which("nvcc", path=search_path):
+            yield origin, Path(found).absolute()
+
+
+@functools.cache
+def _nvcc_version(path: Path) -> str | None:
+    try:
+        banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=False).stdout
+    except OSError:
+        return None
+    match = re.search(r"\bV(\d+\.\d+\.\d+)", banner)
+    return match[1] if match else None
