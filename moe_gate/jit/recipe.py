@@ -20,7 +20,7 @@ BASE_FLAGS = (
     "-cudart=static",
     # One process loads many instances of the same templates. Each must keep its own statics and kernel stubs.
     "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-gnu-unique",
-    "-Xlinker=--exclude-libs=ALL,-Bsymbolic,--as-needed,--gc-sections,--strip-all",
+    "-Xlinker=--exclude-libs=ALL,-Bsymbolic,--as-needed,--strip-all",
 )
 
 # Unanchored and tolerant of escaped quotes, so that it also finds an include inside a generator's string literal.
