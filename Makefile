@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+
+# Without a GPU, ask for one fixed release, so that a CPU wheel of it wins wherever pip is offered one.
+TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch,torch==2.13.0)
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo setup test test-gpu lint format
+
+demo: $(READY)
+	$(BIN)/python examples/quickstart.py
+
+setup: $(READY)
+
+test: $(READY)
+	$(BIN)/python -m pytest -m "not gpu" $(PYTEST_ARGS)
+
+test-gpu: $(READY)
+	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
+	$(BIN)/python -m pytest -m gpu $(PYTEST_ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(READY): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	@# nvcc comes from PyPI only where the machine has none that will do.
+	$(BIN)/python -c "from moe_gate.jit.toolchain import find_nvcc; find_nvcc()" 2>/dev/null \
+		|| [ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --editable ".[cuda]"
+	touch $@
