@@ -1,7 +1,7 @@
 """Turns CUDA C++ text into a loaded shared library, compiling it only if no cache holds it."""
 
-from .builder import build, load, obstacle
-from .recipe import Build
-from .toolchain import BuildError
+from moe_gate.jit.builder import build, load, obstacle
+from moe_gate.jit.recipe import Build
+from moe_gate.jit.toolchain import BuildError
 
 __all__ = ["Build", "BuildError", "build", "load", "obstacle"]

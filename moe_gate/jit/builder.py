@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
 
-from . import cache, toolchain
-from .compiler import compile_once
-from .recipe import Build, content_key
-from .toolchain import BuildError
+from moe_gate.jit import cache, toolchain
+from moe_gate.jit.compiler import compile_once
+from moe_gate.jit.recipe import Build, content_key
+from moe_gate.jit.toolchain import BuildError
 
 _BYTES_PER_COMPILER = 3_500_000_000  # nvcc's peak on one CUTLASS GEMM
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import platformdirs
 
-from .toolchain import BuildError, version_order
+from moe_gate.jit.toolchain import BuildError, version_order
 
 
 def folders() -> Iterator[Path]:

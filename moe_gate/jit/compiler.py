@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import cache, toolchain
-from .recipe import Build, nvcc_flags
-from .toolchain import BuildError, Nvcc
+from moe_gate.jit import cache, toolchain
+from moe_gate.jit.recipe import Build, nvcc_flags
+from moe_gate.jit.toolchain import BuildError, Nvcc
 
 _EXCERPT_LINES = 40
 

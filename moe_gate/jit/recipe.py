@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import toolchain
+from moe_gate.jit import toolchain
 
 BASE_FLAGS = (
     "-std=c++17",
