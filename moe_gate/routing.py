@@ -28,6 +28,8 @@ class Routing(NamedTuple):
     """The scalar behind `balance_loss()`."""
     z: Tensor | None = None
     """The scalar behind `z_loss()`."""
+    dropped: Tensor | None = None
+    """`[..., K]`, true for the slots that a capacity limit took from real tokens. None without a limit."""
 
     def dense(self) -> Tensor:
         """`[..., experts]`: the weights in their experts' columns, and zero elsewhere."""

@@ -1,0 +1,49 @@
+"""A fused mixture-of-experts router: GEMM, top-K and softmax in one kernel."""
+
+from moe_gate.nn import (
+    ExpertChoiceGate,
+    LoadStats,
+    Recording,
+    TopKGate,
+    add_auxiliary_losses,
+    auxiliary_losses,
+    expert_load,
+    global_balance_loss,
+    limit_capacity,
+    load_stats,
+    plot_load,
+    record,
+    replay,
+    sequence_balance_loss,
+    set_auxiliary_loss_scale,
+    update_selection_bias,
+)
+from moe_gate.ops import route, select
+from moe_gate.presets import PRESETS, Preset
+from moe_gate.routing import Routing
+from moe_gate.rule import Rule
+
+__all__ = [
+    "PRESETS",
+    "ExpertChoiceGate",
+    "LoadStats",
+    "Preset",
+    "Recording",
+    "Routing",
+    "Rule",
+    "TopKGate",
+    "add_auxiliary_losses",
+    "auxiliary_losses",
+    "expert_load",
+    "global_balance_loss",
+    "limit_capacity",
+    "load_stats",
+    "plot_load",
+    "record",
+    "replay",
+    "route",
+    "select",
+    "sequence_balance_loss",
+    "set_auxiliary_loss_scale",
+    "update_selection_bias",
+]

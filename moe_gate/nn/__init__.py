@@ -1,0 +1,34 @@
+"""Gates, and what it takes to train, balance and watch them."""
+
+from moe_gate.nn.balancing import (
+    add_auxiliary_losses,
+    auxiliary_losses,
+    expert_load,
+    set_auxiliary_loss_scale,
+    update_selection_bias,
+)
+from moe_gate.nn.capacity import limit_capacity
+from moe_gate.nn.expert_choice import ExpertChoiceGate
+from moe_gate.nn.losses import global_balance_loss, sequence_balance_loss
+from moe_gate.nn.monitoring import LoadStats, load_stats, plot_load
+from moe_gate.nn.recording import Recording, record, replay
+from moe_gate.nn.top_k import TopKGate
+
+__all__ = [
+    "ExpertChoiceGate",
+    "LoadStats",
+    "Recording",
+    "TopKGate",
+    "add_auxiliary_losses",
+    "auxiliary_losses",
+    "expert_load",
+    "global_balance_loss",
+    "limit_capacity",
+    "load_stats",
+    "plot_load",
+    "record",
+    "replay",
+    "sequence_balance_loss",
+    "set_auxiliary_loss_scale",
+    "update_selection_bias",
+]

@@ -1,0 +1,59 @@
+"""Limiting how many tokens an expert takes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from moe_gate.nn.checks import check_positive
+from moe_gate.routing import Routing
+
+DROP_POLICIES = ("weight", "position")
+MILLION = 10**6
+
+
+def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "weight") -> Routing:
+    """Drops the slots beyond each expert's room of `ceil(capacity_factor * real tokens * K / experts)`.
+
+    A dropped slot gets a zero weight, is false in `kept` and true in `dropped`. The other weights stay as they
+    are, and so do the counts and losses: balancing must see the demand.
+
+    Args:
+        routing: The result of `route`, `select` or a `TopKGate`.
+        capacity_factor: 1.0 is just enough room at perfect balance.
+        drop_by: "weight" drops an expert's lightest tokens, and the later among equals. "position" drops its last.
+    """
+    check_capacity(capacity_factor, drop_by)
+    experts = routing.num_experts
+    live = torch.ones_like(routing.indices, dtype=torch.bool) if routing.kept is None else routing.kept
+    queues = torch.where(live, routing.indices, experts).flatten().long()  # Masked slots queue apart.
+
+    if drop_by == "weight":
+        by_weight = routing.weights.detach().flatten().sort(descending=True, stable=True).indices
+        queues, order = queues[by_weight].sort(stable=True)
+        order = by_weight[order]
+    else:
+        queues, order = queues.sort(stable=True)
+    lengths = queues.new_zeros(experts + 1).scatter_add_(0, queues, torch.ones_like(queues))
+    places = torch.arange(queues.numel(), device=queues.device) - (lengths.cumsum(0) - lengths)[queues]
+    fits = torch.empty_like(places).scatter_(0, order, places).view(live.shape) < room(live, capacity_factor, experts)
+
+    dropped = live & ~fits
+    return routing._replace(
+        weights=routing.weights.masked_fill(dropped, 0),
+        kept=live & fits,
+        dropped=dropped if routing.dropped is None else dropped | routing.dropped,
+    )
+
+
+def room(live: Tensor, capacity_factor: float, experts: int) -> Tensor:
+    """`ceil(capacity_factor * live.sum() / experts)`, on the device."""
+    # In whole millionths, because floats make 1.1 * 100 / 10 a little more than 11.
+    millionths = max(1, math.floor(min(capacity_factor, experts) * MILLION + 1e-3))
+    return (live.sum() * millionths + (experts * MILLION - 1)) // (experts * MILLION)
+
+
+def check_capacity(capacity_factor: float, drop_by: str) -> None:
+    check_positive("capacity_factor", capacity_factor)
+    if drop_by not in DROP_POLICIES:
+        raise ValueError(f"drop_by={drop_by!r} must be one of {DROP_POLICIES}")

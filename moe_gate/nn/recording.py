@@ -1,0 +1,162 @@
+"""Recording the experts that a model chooses, and making it choose them again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from moe_gate.nn.ledger import count_choices, may_train, recomputing
+from moe_gate.routing import Routing
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass
+class Recording:
+    """What a model's routers chose, by module name, in the model's order."""
+
+    indices: dict[str, list[Tensor]] = field(default_factory=dict)
+    """One `[..., K]` tensor for each call."""
+    load: dict[str, Tensor] = field(default_factory=dict)
+    """`[experts]`, int64: how many real tokens chose each expert, over all calls."""
+
+
+class Router(nn.Module):
+    """A module that `record` and `replay` can reach.
+
+    It needs no `__init__`, so it can be mixed into a module that exists already. Its `forward` routes with
+    `indices=self.replayed(x)` and passes the result to `self.observe`.
+    """
+
+    replayable: ClassVar[bool] = True
+    _recorder: "_Recorder | None" = None
+    _player: "_Player | None" = None
+
+    def replayed(self, x: Tensor) -> Tensor | None:
+        """The experts that the tokens `x` must take, or None if the choice is free."""
+        player = self._player
+        if player is None:
+            return None
+        if player.finished:
+            # Only a checkpoint's second pass still needs it, when backward is called after the `with` block.
+            if torch.compiler.is_compiling():
+                return None
+            if not recomputing():
+                del self._player
+                return None
+        return player.next(x)
+
+    def observe(self, routing: Routing) -> Routing:
+        if self._recorder is not None:
+            self._recorder.add(routing)
+        return routing
+
+
+@contextmanager
+def record(model: nn.Module) -> Iterator[Recording]:
+    """Collects the choices of every router in `model`, in any mode. A checkpoint's second pass is left out."""
+    routers = find(model, Router, "router of moe_gate's")
+    if any(router._recorder is not None for router in routers.values()):
+        raise RuntimeError("this model is being recorded already")
+    recording = Recording({name: [] for name in routers})
+    for name, router in routers.items():
+        router._recorder = _Recorder(name, recording)
+    try:
+        yield recording
+    finally:
+        recording.load = {name: recording.load[name] for name in routers if name in recording.load}
+        for router in routers.values():
+            del router._recorder
+
+
+@contextmanager
+def replay(model: nn.Module, recording: Recording | Mapping[str, Tensor | Sequence[Tensor]]) -> Iterator[None]:
+    """Makes routers take recorded experts, call by call. Weights and gradients come from today's logits.
+
+    Args:
+        model: A model or any part of one.
+        recording: What `record` gave, or module names with their `[..., K]` indices: a tensor for one call, or a
+            sequence for several. Routers that are not named choose freely.
+    """
+    routers = find(model, Router, "router of moe_gate's")
+    calls = recording.indices if isinstance(recording, Recording) else recording
+    for name in calls:
+        if name not in routers:
+            raise ValueError(f"recording names {name!r}, but this model's routers are {list(routers)}")
+        if not routers[name].replayable:
+            raise ValueError(f"{name!r} is of type {type(routers[name]).__name__}, which cannot replay")
+        if (player := routers[name]._player) is not None and not player.finished:
+            raise RuntimeError(f"{name!r} is replaying already")
+    players = [_Player(name, [ids] if isinstance(ids, Tensor) else list(ids)) for name, ids in calls.items()]
+    for player in players:
+        routers[player.name]._player = player
+    try:
+        yield
+    finally:
+        for player in players:
+            player.finish()
+
+
+def find(model: nn.Module, kind: type[M], description: str) -> dict[str, M]:
+    """The modules of one kind by name. Having none is an error, so that nothing is silently a no-op."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    found = {name: module for name, module in model.named_modules() if isinstance(module, kind)}
+    if not found:
+        raise ValueError(f"this {type(model).__name__} has no {description}")
+    return found
+
+
+@dataclass
+class _Recorder:
+    name: str
+    recording: Recording
+
+    @torch._disable_dynamo  # torch.compiler.disable, without its slow import
+    def add(self, routing: Routing) -> None:
+        if not recomputing():
+            self.recording.indices[self.name].append(routing.indices)
+            self.recording.load[self.name] = count_choices(routing) + self.recording.load.get(self.name, 0)
+
+
+class _Player:
+    def __init__(self, name: str, calls: list[Tensor]) -> None:
+        self.name = name
+        self.calls = calls
+        self.played = 0
+        self.finished = False
+        self.open_calls = 0  # Those that a checkpoint may still repeat.
+        self.latest: Tensor | None = None
+
+    @torch._disable_dynamo
+    def next(self, x: Tensor) -> Tensor | None:
+        if recomputing():
+            return self._repeat()
+        if self.played == len(self.calls):
+            raise RuntimeError(f"{self.name!r} has {len(self.calls)} recorded calls, and is being called once more")
+        ids, tokens = self.calls[self.played], x.shape[:-1]
+        self.played += 1
+        if ids.ndim == 0 or ids.shape[:-1].numel() != tokens.numel():
+            raise ValueError(f"{self.name!r} has indices of shape {list(ids.shape)} for {list(tokens)} tokens")
+        # Indices recorded under inference_mode cannot be saved for backward, but a copy can.
+        ids = ids.to(x.device, copy=ids.is_inference()).reshape(*tokens, ids.shape[-1])
+        if may_train():
+            self.latest = ids
+            self.open_calls += 1
+        return ids
+
+    def _repeat(self) -> Tensor | None:
+        if self.open_calls > 1:
+            raise RuntimeError(
+                f"{self.name!r} replayed {self.open_calls} calls, and a checkpoint now repeats one of them: "
+                "call backward after each forward pass, or pass indices= to the gate"
+            )
+        self.open_calls = 0
+        return self.latest
+
+    def finish(self) -> None:
+        self.finished = True
+        self.calls = []

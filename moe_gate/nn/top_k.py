@@ -1,0 +1,244 @@
+"""`TopKGate`: `route` as a module, with what training needs."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_gate.nn.capacity import check_capacity, limit_capacity
+from moe_gate.nn.checks import check_flag, check_integer, check_not_negative
+from moe_gate.nn.gate import Gate
+from moe_gate.nn.ledger import Ledger, may_train
+from moe_gate.nn.losses import global_balance_loss, sequence_balance_loss
+from moe_gate.nn.sinkhorn import sinkhorn_choice
+from moe_gate.ops import route
+from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, check_choice
+from moe_gate.presets import PRESETS
+from moe_gate.routing import Routing
+from moe_gate.rule import Rule
+
+
+class TopKGate(Gate):
+    """Sends each token to its `top_k` best experts.
+
+    The options from `score` to `backend` are those of `route`.
+
+    Args:
+        hidden_size: The size of a token.
+        num_experts: The number of experts.
+        top_k: Experts per token.
+        bias: Learn a bias for the logits.
+        selection_bias: Keep a float32 buffer that steers the choice of experts; see `update_selection_bias`.
+        balance_coeff: Train with this multiple of the balance loss; see `add_auxiliary_losses`.
+        balance_group: Take that loss over the tokens of this process group, not only over this rank's.
+        sequence_balance_coeff: Train with this multiple of the per-sequence balance loss.
+        z_coeff: Train with this multiple of the z-loss.
+        capacity_factor: Drop what exceeds this multiple of an even load; see `limit_capacity`.
+        drop_by: "weight" or "position".
+        jitter: In training, multiply the input by uniform noise from `1 - jitter` to `1 + jitter`.
+        sinkhorn_iterations: In training, choose experts after this many rounds of Sinkhorn balancing.
+        track_load: In training, count each expert's tokens in `load`.
+    """
+
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        bias: bool = False,
+        selection_bias: bool = False,
+        *,
+        score: str = "softmax",
+        renormalize: bool = True,
+        scale: float = 1.0,
+        num_groups: int = 1,
+        top_groups: int = 1,
+        group_top: int = 2,
+        softcap: float | None = None,
+        round_logits: bool = False,
+        return_logits: bool = False,
+        stats: bool = False,
+        index_dtype: torch.dtype = torch.int64,
+        batch_invariant: bool = False,
+        backend: str = "auto",
+        balance_coeff: float = 0.0,
+        balance_group: "dist.ProcessGroup | None" = None,
+        sequence_balance_coeff: float = 0.0,
+        z_coeff: float = 0.0,
+        capacity_factor: float | None = None,
+        drop_by: str = "weight",
+        jitter: float = 0.0,
+        sinkhorn_iterations: int = 0,
+        track_load: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(hidden_size, num_experts, bias, track_load, device, dtype)
+        check_flag("selection_bias", selection_bias)
+        self.register_buffer(
+            "selection_bias", torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
+        )
+        self.rule = Rule(
+            num_experts, top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits
+        )
+        self.return_logits = return_logits
+        self.stats = stats
+        self.index_dtype = index_dtype
+        self.batch_invariant = batch_invariant
+        self.backend = backend
+        self.balance_coeff = balance_coeff
+        self._balance_group = None if balance_group is None else _SharedGroup(balance_group)
+        self.sequence_balance_coeff = sequence_balance_coeff
+        self.z_coeff = z_coeff
+        self.capacity_factor = capacity_factor
+        self.drop_by = drop_by
+        self.jitter = jitter
+        self.sinkhorn_iterations = sinkhorn_iterations
+        self._check_settings()
+        self.reset_parameters()
+
+    @classmethod
+    def from_preset(cls, name: str, **options: Any) -> "TopKGate":
+        """A new gate with the shape and rule of one of `PRESETS`. `options` add to them or override them."""
+        check_choice("name", name, tuple(PRESETS))
+        settings = dataclasses.asdict(PRESETS[name])
+        settings |= settings.pop("rule")
+        settings["num_experts"] = settings.pop("experts")
+        return cls(**(settings | options))
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, top_k: int, **options: Any) -> "TopKGate":
+        """A gate on the very parameters of `linear`, so an optimizer that holds them goes on working."""
+        if not isinstance(linear, nn.Linear):
+            raise ValueError(f"linear is a {type(linear).__name__}, but must be a torch.nn.Linear")
+        gate = cls(linear.in_features, linear.out_features, top_k, linear.bias is not None, device="meta", **options)
+        gate.to_empty(device=linear.weight.device)
+        gate.weight, gate.bias = linear.weight, linear.bias
+        if gate.selection_bias is not None:
+            gate.selection_bias.zero_()
+        return gate.train(linear.training)
+
+    @property
+    def top_k(self) -> int:
+        return self.rule.top_k
+
+    @property
+    def loss_coeffs(self) -> tuple[float, float, float]:
+        """The coefficients of the balance loss, the per-sequence balance loss and the z-loss."""
+        return self.balance_coeff, self.sequence_balance_coeff, self.z_coeff
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.selection_bias is not None:
+            self.selection_bias.zero_()
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, indices: Tensor | None = None) -> Routing:
+        """Routes `[..., hidden]` tokens. `mask` is true for real ones, and `indices` replays given experts."""
+        if indices is None:
+            indices = self.replayed(x)
+        if self.training:
+            routing = self._route_in_training(x, mask, indices)
+        else:
+            routing = self._route(x, mask, indices, self.return_logits, self.stats)
+        if self.capacity_factor is not None:
+            routing = limit_capacity(routing, self.capacity_factor, self.drop_by)
+        return self.observe(routing)
+
+    def _route(self, x: Tensor, mask: Tensor | None, indices: Tensor | None, logits: bool, stats: bool) -> Routing:
+        rule = self.rule
+        return route(
+            x, self.weight, rule.top_k, self.bias, selection_bias=self.selection_bias, mask=mask, indices=indices,
+            score=rule.score, renormalize=rule.renormalize, scale=rule.scale,
+            num_groups=rule.num_groups, top_groups=rule.top_groups, group_top=rule.group_top,
+            softcap=rule.softcap, round_logits=rule.round_logits, return_logits=logits, stats=stats,
+            index_dtype=self.index_dtype, batch_invariant=self.batch_invariant, backend=self.backend,
+        )  # fmt: skip
+
+    def _route_in_training(self, x: Tensor, mask: Tensor | None, indices: Tensor | None) -> Routing:
+        if self.jitter:
+            # Noise around 0: around 1, bfloat16 has only a handful of values to offer.
+            x = torch.addcmul(x, x, torch.empty_like(x).uniform_(-self.jitter, self.jitter))
+        if self.sinkhorn_iterations and indices is None:
+            with torch.no_grad():
+                logits = self._route(x, mask, None, logits=True, stats=False).logits
+                assert logits is not None
+                indices = sinkhorn_choice(logits, self.rule.top_k, self.sinkhorn_iterations, mask)
+        if not may_train():
+            return self._route(x, mask, indices, self.return_logits, self.stats)
+
+        routing = self._route(
+            x, mask, indices,
+            logits=self.return_logits or self.sequence_balance_coeff != 0,
+            stats=self.stats or self.balance_coeff != 0 or self.z_coeff != 0,
+        )  # fmt: skip
+        ledger = self._ledger_on(x.device)
+        if self.track_load:
+            ledger.add_load(routing)
+        return self._attach_losses(routing, ledger) if any(self.loss_coeffs) else routing
+
+    def _attach_losses(self, routing: Routing, ledger: Ledger) -> Routing:
+        """Ties the losses to the weights, the one way out of a checkpointed block that every model has."""
+        balance = sequence_balance = z = routing.weights.new_zeros(())
+        if self.balance_coeff:
+            shared = self._balance_group
+            balance = routing.balance_loss() if shared is None else global_balance_loss(routing, shared.group)
+        if self.sequence_balance_coeff:
+            sequence_balance = sequence_balance_loss(routing, self.rule.score)
+        if self.z_coeff:
+            z = routing.z_loss()
+        ledger.add_losses(torch.stack([balance, sequence_balance, z]))
+        terms = [
+            coeff * loss for coeff, loss in zip(self.loss_coeffs, (balance, sequence_balance, z), strict=True) if coeff
+        ]
+        return routing._replace(weights=ledger.attach(sum(terms[1:], terms[0]), routing.weights))
+
+    def _check_settings(self) -> None:
+        check_choice("index_dtype", self.index_dtype, INDEX_DTYPES)
+        check_choice("backend", self.backend, BACKENDS)
+        for name in "balance_coeff", "sequence_balance_coeff", "z_coeff":
+            check_not_negative(name, getattr(self, name))
+        check_not_negative("jitter", self.jitter, below=1)
+        check_integer("sinkhorn_iterations", self.sinkhorn_iterations, 0)
+        check_capacity(1.0 if self.capacity_factor is None else self.capacity_factor, self.drop_by)
+        if self.sinkhorn_iterations and (self.rule.grouped or self.selection_bias is not None):
+            raise ValueError("sinkhorn_iterations chooses experts by itself: it takes no groups and no selection_bias")
+        if self.batch_invariant and (self.capacity_factor is not None or self.sinkhorn_iterations):
+            raise ValueError("batch_invariant=True rules out capacity_factor and sinkhorn_iterations")
+        if self.rule.top_k == 1 and self.rule.renormalize:
+            warnings.warn(
+                "with top_k=1 and renormalize=True a token's weight is always 1, so the gate cannot learn from the "
+                "task: pass renormalize=False",
+                stacklevel=3,
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # In bfloat16, a step of 1e-3 does not move a bias of 0.5.
+        before = self.selection_bias
+        super()._apply(fn, recurse)
+        if before is not None and self.selection_bias is not None and self.selection_bias.dtype != torch.float32:
+            self.selection_bias = before.to(self.selection_bias.device, torch.float32)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.selection_bias is not None:
+            self.selection_bias = self.selection_bias.float()  # assign=True adopts the checkpoint's dtype.
+
+    def extra_repr(self) -> str:
+        return self._describe(TopKGate.__init__, **vars(self.rule), selection_bias=self.selection_bias is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SharedGroup:
+    """A process group cannot be copied, so copies of a gate share theirs."""
+
+    group: "dist.ProcessGroup"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_SharedGroup":
+        return self
