@@ -46,8 +46,12 @@ class Build:
     """
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"sm_\d{2,3}[af]?", self.arch):
-            raise ValueError(f"arch={self.arch!r} must name a GPU architecture, such as 'sm_90a' or 'sm_80'")
+        check_arch(self.arch)
+
+
+def check_arch(arch: str) -> None:
+    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
+        raise ValueError(f"arch={arch!r} must name a GPU architecture, such as 'sm_90a' or 'sm_80'")
 
 
 def nvcc_flags(build: Build) -> list[str]:
