@@ -1,0 +1,81 @@
+"""The ways to compute a routing, behind one small object."""
+
+from dataclasses import dataclass, fields
+
+import pytest
+import torch
+from problems import make_problem, operands_for
+from variants import VARIANTS, Variant
+
+import moe_gate
+from moe_gate.rule import Rule
+
+SCHEDULES = ("select", "split", "scatter", "persistent")
+NAMES = ("torch", "torch-cuda", *SCHEDULES)
+
+_LISTED = {variant.key for variant in VARIANTS.values()}
+
+
+def params(names):
+    return [pytest.param(name, marks=() if name == "torch" else pytest.mark.gpu) for name in names]
+
+
+def on(*names):
+    """Narrows the `backend` fixture to `names`. "cutlass" is the kernels with their own choice of schedule."""
+    return pytest.mark.parametrize("backend", params(names), indirect=True)
+
+
+on_gpu = on(*NAMES[1:])
+on_select = on("torch", "torch-cuda", "select")  # The verb `select` has no GEMM to schedule.
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+
+    @property
+    def device(self):
+        return torch.device("cpu" if self.name == "torch" else "cuda")
+
+    def tensor(self, values, dtype=torch.float32):
+        return torch.as_tensor(values, dtype=dtype, device=self.device)
+
+    def problem(self, variant, tokens, **keywords):
+        return make_problem(self.device, variant, tokens, **keywords)
+
+    def route(self, x, weight, top_k, bias=None, **options):
+        if torch.is_autocast_enabled(self.device.type):
+            dtype = torch.get_autocast_dtype(self.device.type)
+        else:
+            dtype = torch.promote_types(x.dtype, weight.dtype)
+        _require_listed(dtype, weight.shape[0], top_k, options)
+        return moe_gate.route(x, weight, top_k, bias, backend=self._keyword, **options)
+
+    def select(self, logits, top_k, **options):
+        _require_listed(logits.dtype, logits.shape[-1], top_k, options)
+        return moe_gate.select(logits, top_k, backend=self._keyword, **options)
+
+    def run(self, problem, **options):
+        if problem.weight is None:
+            return self.select(problem.x, **problem.options, **options)
+        return self.route(problem.x, problem.weight, bias=problem.bias, **problem.options, **options)
+
+    def route_logits(self, logits, top_k, **options):
+        """Routes `[tokens, experts]` logits, as bf16, so that they reach this backend's own kernel."""
+        logits = self.tensor(logits, torch.bfloat16)
+        if self.name == "select":
+            return self.select(logits, top_k, **options)
+        x, weight, bias = operands_for(logits)
+        return self.route(x, weight, top_k, bias, **options)
+
+    @property
+    def _keyword(self):
+        return "torch" if self.name.startswith("torch") else "cutlass"
+
+
+def _require_listed(dtype, experts, top_k, options):
+    """Checked on the definition too, so that a missing variant shows before anyone needs a GPU."""
+    rule = Rule(experts, top_k, **{field.name: options[field.name] for field in fields(Rule) if field.name in options})
+    variant = Variant(rule, dtype, options.get("selection_bias") is not None)
+    if variant.key not in _LISTED:
+        pytest.fail(f"{variant} would compile a kernel that tests/variants.py does not list")

@@ -1,0 +1,37 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+pytest.register_assert_rewrite("oracle")
+
+from backends import NAMES, SCHEDULES, Backend, params  # noqa: E402
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking can hold a GPU for minutes on each failure.
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if on_gpu and not torch.cuda.is_available():
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(params=params(NAMES))
+def backend(request):
+    """The definition on each device, and each kind of kernel schedule."""
+    if request.param in SCHEDULES:
+        from moe_gate.cuda import force_schedule
+
+        with force_schedule(request.param):
+            yield Backend(request.param)
+    else:
+        yield Backend(request.param)
