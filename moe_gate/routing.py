@@ -1,6 +1,6 @@
 """What a router returns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -43,6 +43,11 @@ class Routing(NamedTuple):
     def z_loss(self) -> Tensor:
         """The mean over real tokens of `logsumexp(logits) ** 2`."""
         return _needs_stats(self.z, "z_loss")
+
+    def replace(self, **fields: Any) -> "Routing":
+        """A copy with some fields changed. torch 2.11 cannot compile a function that returns `_replace`'s result."""
+        current: dict[str, Any] = dict(zip(Routing._fields, self, strict=True))
+        return Routing(**(current | fields))
 
 
 def _needs_stats(loss: Tensor | None, name: str) -> Tensor:

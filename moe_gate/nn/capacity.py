@@ -39,7 +39,7 @@ def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "wei
     fits = torch.empty_like(places).scatter_(0, order, places).view(live.shape) < room(live, capacity_factor, experts)
 
     dropped = live & ~fits
-    return routing._replace(
+    return routing.replace(
         weights=routing.weights.masked_fill(dropped, 0),
         kept=live & fits,
         dropped=dropped if routing.dropped is None else dropped | routing.dropped,

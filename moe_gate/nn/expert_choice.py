@@ -84,7 +84,7 @@ class ExpertChoiceGate(Gate):
             kept=kept,
             logits=logits if self.return_logits else None,
         )
-        routing = routing._replace(counts=count_choices(routing))
+        routing = routing.replace(counts=count_choices(routing))
         if self.training and self.track_load and may_train():
             self._ledger_on(x.device).add_load(routing)
         return self.observe(routing)

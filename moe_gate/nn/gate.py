@@ -15,7 +15,8 @@ from moe_gate.nn.recording import Router
 class Gate(Router):
     """The base of `TopKGate` and `ExpertChoiceGate`. A subclass calls `reset_parameters` when it is complete."""
 
-    bias: nn.Parameter | None
+    weight: Tensor
+    bias: Tensor | None
 
     def __init__(
         self,

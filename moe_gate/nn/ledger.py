@@ -21,6 +21,9 @@ class Ledger:
         self.load = torch.zeros(experts, dtype=torch.int64, device=device)
         self.losses = torch.zeros(len(LOSSES), dtype=torch.float32, device=device)
         self.loss_scale = torch.ones((), dtype=torch.float32, device=device)
+        for tally in vars(self).values():
+            # So that compiled CUDA graphs use them in place. It is `mark_static_address` without Dynamo's import.
+            tally._dynamo_static_input_type = "unguarded"
 
     def on(self, device: torch.device) -> "Ledger":
         """This ledger if it is on `device`, and else a copy there."""

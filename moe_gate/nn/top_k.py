@@ -196,7 +196,7 @@ class TopKGate(Gate):
         terms = [
             coeff * loss for coeff, loss in zip(self.loss_coeffs, (balance, sequence_balance, z), strict=True) if coeff
         ]
-        return routing._replace(weights=ledger.attach(sum(terms[1:], terms[0]), routing.weights))
+        return routing.replace(weights=ledger.attach(sum(terms[1:], terms[0]), routing.weights))
 
     def _check_settings(self) -> None:
         check_choice("index_dtype", self.index_dtype, INDEX_DTYPES)
