@@ -1,0 +1,122 @@
+"""Recording a model's routing and replaying it."""
+
+import copy
+
+import pytest
+import torch
+from gate_models import CHECKPOINTS, HIDDEN, Model, assert_same, backward, step, tokens
+from torch import nn
+
+import moe_gate
+from moe_gate.nn.recording import Router
+
+NAMES = ["blocks.0.gate", "blocks.1.gate"]
+
+
+def recorded(model, *inputs):
+    with torch.inference_mode(), moe_gate.record(model) as recording:
+        for x in inputs:
+            model(x)
+    return recording
+
+
+@pytest.mark.parametrize("checkpointing", CHECKPOINTS)
+def test_each_call_is_recorded_once(checkpointing):
+    model = Model(checkpointing=checkpointing)
+    batches = [tokens(5), tokens(2, 4, seed=1)]
+    with moe_gate.record(model) as recording:
+        step(model, batches[0], mask=torch.arange(5) < 3)
+        step(model, batches[1])
+    torch.testing.assert_close(recording.load, moe_gate.expert_load(model))
+    model(batches[0])
+    assert list(recording.indices) == list(recording.load) == NAMES
+    for gate, calls in zip(model.gates, recording.indices.values(), strict=True):
+        assert len(calls) == 2
+        assert torch.equal(calls[1], gate(batches[1]).indices)
+
+
+def test_a_changed_model_takes_the_recorded_experts_call_by_call():
+    model, batches = Model(), [tokens(5), tokens(9, seed=1)]
+    recording = recorded(model, *batches)
+    for gate in model.gates:
+        gate.reset_parameters()
+    with moe_gate.replay(model, recording):
+        torch.testing.assert_close(recorded(model, *batches).indices, recording.indices)
+    assert not torch.equal(recorded(model, batches[1]).indices[NAMES[0]][0], recording.indices[NAMES[0]][1])
+
+
+@pytest.mark.parametrize("checkpointing", CHECKPOINTS)
+@pytest.mark.parametrize("backward_inside", [True, False])
+def test_replay_trains_todays_weights_on_the_recorded_experts(checkpointing, backward_inside):
+    model, x = Model(checkpointing=checkpointing), tokens(2, 9)
+    recording = recorded(Model(), tokens(18, seed=1))
+    calls = zip(model.blocks, recording.indices.values(), strict=True)
+    output = sum(block.mix(block.gate(x, indices=ids.clone().view(2, 9, -1))) for block, (ids,) in calls)
+    wanted = backward(model, x, output.square().mean(), 1.0)
+
+    with moe_gate.replay(model, recording):
+        loss = model(x).square().mean()
+        got = backward(model, x, loss, 1.0) if backward_inside else None
+    assert_same(got or backward(model, x, loss, 1.0), wanted)
+    assert_same(step(model, x), step(Model(), x))
+
+
+def test_a_replay_without_gradients_does_not_leak_into_another_passes_checkpoint():
+    model, x = Model(checkpointing="non-reentrant"), tokens(9)
+    recording = recorded(Model(), tokens(9, seed=1))
+    loss = model(x).square().mean()
+    with torch.no_grad(), moe_gate.replay(model, recording):
+        model(x)
+    assert_same(backward(model, x, loss, 1.0), step(Model(), x))
+
+
+def test_a_checkpoint_that_could_repeat_either_of_two_calls_is_refused():
+    model, x = Model(checkpointing="non-reentrant"), tokens(9)
+    with moe_gate.replay(model, recorded(Model(), x, -x)), pytest.raises(RuntimeError, match="replayed 2 calls"):
+        (model(x) + model(x)).sum().backward()
+
+
+def test_a_compiled_model_records_and_replays():
+    torch.compiler.reset()
+    model, x = Model(["mixtral"]).eval(), tokens(9).detach()
+    model.compile(backend="eager")
+    model(x)
+    recording = recorded(model, -x)
+    with moe_gate.replay(model, recording):
+        torch.testing.assert_close(recorded(model, x).indices, recording.indices)
+
+
+def test_a_module_of_another_class_can_take_part():
+    class Mixin(Router):
+        def forward(self, x):
+            return self.observe(moe_gate.route(x, self.weight, 2, indices=self.replayed(x))).indices
+
+    model, x = nn.Sequential(nn.Linear(HIDDEN, 8)), tokens(9)
+    model[0].__class__ = type("RoutedLinear", (Mixin, nn.Linear), {})
+    recording = recorded(model, x)
+    assert recording.load["0"].sum() == 18
+    with moe_gate.replay(model, {"0": recording.indices["0"][0].flip(0)}):
+        replayed = model(x)
+    assert torch.equal(replayed, copy.deepcopy(model)(x).flip(0))
+
+
+def test_misuse_is_named():
+    model, x = Model(), tokens(9)
+    recording = recorded(model, x)
+    with moe_gate.replay(model, recording):
+        with pytest.raises(RuntimeError, match="replaying already"):
+            moe_gate.replay(model, recording).__enter__()
+        model(x)
+        with pytest.raises(RuntimeError, match="1 recorded calls"):
+            model(x)
+    with moe_gate.replay(model, recording), pytest.raises(ValueError, match=r"shape \[9, 2\] for \[8\] tokens"):
+        model(x[:8])
+    with moe_gate.record(model), pytest.raises(RuntimeError, match="recorded already"):
+        recorded(model.blocks[0], x)
+    with pytest.raises(ValueError, match="names 'blocks.0.gate'.*'gate'"):
+        moe_gate.replay(model.blocks[0], recording).__enter__()
+    with pytest.raises(ValueError, match="Linear has no router"):
+        recorded(nn.Linear(2, 2))
+    choice = moe_gate.ExpertChoiceGate(HIDDEN, 8, 1.0)
+    with pytest.raises(ValueError, match="cannot replay"):
+        moe_gate.replay(choice, recorded(choice, x)).__enter__()
