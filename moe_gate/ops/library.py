@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gate import cuda, reference
-from moe_gate.ops.plan import Plan
+from moe_gate.ops.plan import Plan, launcher
 from moe_gate.rule import Rule
 
 _RULE = (
@@ -70,7 +70,7 @@ def _filled(outputs: cuda.Outputs) -> tuple[Tensor, ...]:
 
 
 def _route(*args: Any) -> tuple[Tensor, ...]:
-    return _filled(cuda.forward(_describe(*args))(*args[:6]))
+    return _filled(launcher(_describe(*args))(*args[:6]))
 
 
 def _route_fake(*args: Any) -> tuple[Tensor, ...]:

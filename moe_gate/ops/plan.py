@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moe_gate import cuda
+from moe_gate import cuda, reference
 from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, Spec, check_choice, check_operands
 from moe_gate.rule import Rule
 
@@ -40,7 +40,12 @@ def make_plan(
     *options: Any,
 ) -> Plan:
     others = [None if signature is None else Spec(*signature) for signature in (weight, bias, selection_bias)]
-    rule = Rule(check_operands(Spec(*x), *others), *options)
+    experts = check_operands(Spec(*x), *others)
+    if torch.compiler.is_compiling():  # With dynamic shapes even Python numbers are symbols; a rule is static.
+        fix = torch.fx.experimental.symbolic_shapes.guard_scalar
+        experts, *fixed = (fix(value) if isinstance(value, int | float) else value for value in (experts, *options))
+        options = tuple(fixed)
+    rule = Rule(experts, *options)
     check_choice("index_dtype", index_dtype, INDEX_DTYPES)
     check_choice("backend", backend, BACKENDS)
 
@@ -72,16 +77,31 @@ def cached_plan(x: Signature, weight: Signature | None, bias: Any, selection_bia
         logits=plan.return_logits,
         stats=plan.stats,
     )
-    return plan._replace(forward=cuda.forward(call))
+    return plan._replace(forward=launcher(call))
 
 
-@torch.compiler.assume_constant_result
+@functools.lru_cache(maxsize=1024)
+def launcher(call: cuda.Call) -> cuda.Forward:
+    return cuda.Forward(call, functools.partial(_library_gemm, batch_invariant=call.batch_invariant))
+
+
+def _library_gemm(x: torch.Tensor, weight: torch.Tensor, batch_invariant: bool) -> torch.Tensor:
+    """Float32 logits, for operands that the fused kernels do not take."""
+    if x.dtype == weight.dtype != torch.float32 and not batch_invariant:
+        return torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
+    return reference.linear(x, weight, None, batch_invariant=batch_invariant)
+
+
 def _obstacle(dtype: torch.dtype, device: torch.device, selection_bias: bool, warn: bool, *fields: Any) -> str:
     """Why the kernels cannot run, or "". It asks the driver and the disk, so `torch.compile` must not trace it."""
     obstacle = cuda.obstacle(Rule(*fields), dtype, device, selection_bias=selection_bias)
     if obstacle and warn:
         _warn_once(obstacle)
     return obstacle or ""
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import Dynamo.
+_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -145,6 +145,8 @@ def _run(
             return reference.select(x, rule, **options)
         return reference.route(x, weight, bias, rule, **options)
 
+    if indices is not None:
+        reference.check_range(indices if mask is None else indices * mask.unsqueeze(-1), rule.experts)
     for_backward = torch.is_grad_enabled() and (
         x.requires_grad or (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
     )

@@ -75,7 +75,7 @@ def select(
         kept = mask.unsqueeze(-1).expand(ids.shape)
         ids = torch.where(kept, ids, torch.arange(rule.top_k, device=z.device))
     if indices is not None:
-        _check_range(ids, rule.experts)
+        check_range(ids, rule.experts)
 
     weights = _zero_masked(_weigh(z, ids, rule), mask)
     counts, shares, balance, z_loss = _statistics(z, ids, rule, mask) if stats else (None, None, None, None)
@@ -148,7 +148,7 @@ def _zero_masked(rows: Tensor, mask: Tensor | None) -> Tensor:
     return rows if mask is None else torch.where(mask.unsqueeze(-1), rows, 0.0)
 
 
-def _check_range(ids: Tensor, experts: int) -> None:
+def check_range(ids: Tensor, experts: int) -> None:
     valid = (ids >= 0) & (ids < experts)
     if ids.device.type in ("cuda", "meta") or torch.compiler.is_compiling():
         torch._assert_async(valid.all(), "indices must be from 0 to the number of experts less one")

@@ -1,0 +1,55 @@
+// Scalar arithmetic that the kernels share.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <climits>
+#include <cmath>
+#include <cstdint>
+
+#define MOE_DEVICE __device__ __forceinline__
+#define MOE_HOST_DEVICE __host__ __device__ __forceinline__
+#define MOE_UNROLL _Pragma("unroll")
+#define MOE_NO_UNROLL _Pragma("unroll 1")
+
+namespace moe_gate {
+
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
+MOE_HOST_DEVICE constexpr int least(int a, int b) { return a < b ? a : b; }
+MOE_HOST_DEVICE constexpr int most(int a, int b) { return a < b ? b : a; }
+MOE_HOST_DEVICE constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
+MOE_HOST_DEVICE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+MOE_HOST_DEVICE constexpr int ceil_pow2(int a) { return a <= 1 ? 1 : 2 * ceil_pow2(ceil_div(a, 2)); }
+
+// e^x as one multiplication and the hardware's base-2 exponential.
+MOE_DEVICE float fast_exp(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(__fmul_rn(x, 1.4426950408889634f)));
+  return y;
+}
+
+// Within one ulp, and exact for powers of two.
+MOE_DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// fmaxf drops a NaN; this keeps it. Paired with fminf, it sorts NaN first.
+MOE_DEVICE float max_nan(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+// An integer that compares as the float does, with NaN above infinity. It is never INT_MIN.
+// Adding zero turns -0 into +0 and every NaN into 0x7fffffff.
+MOE_DEVICE int to_ordered(float x) {
+  int bits = __float_as_int(__fadd_rn(x, 0.f));
+  return bits ^ ((bits >> 31) & INT_MAX);
+}
+
+MOE_DEVICE float from_ordered(int key) { return __int_as_float(key ^ ((key >> 31) & INT_MAX)); }
+
+}  // namespace moe_gate

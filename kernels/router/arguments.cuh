@@ -1,0 +1,56 @@
+// What the host passes to every forward kernel. moe_gate/cuda/forward.py packs the same fields in the same order.
+//
+// What is fixed at compile time comes as a `Rule`, a struct in the generated source with
+//   Score                                   one of scores.cuh
+//   kExperts, kTopK
+//   kGroups, kTopGroups, kGroupTop          all 1 when no group is left out
+//   kSelectionBias, kSoftcap                whether there is one
+#pragma once
+
+#include "common/dtype.cuh"
+#include "common/launch.cuh"
+
+namespace moe_gate {
+
+// The part of the rule that is read at run time.
+struct Weighting {
+  float scale;
+  float softcap;
+  int renormalize;
+  int int64_ids;
+};
+
+struct Statistics {
+  int64_t* counts;  // [experts]
+  float* shares;    // [experts]
+  float* balance;
+  float* z;
+  float* records;  // workspace: see stats.cuh
+};
+
+// Pointers are null for what is absent or not wanted.
+struct Arguments {
+  void const* x;  // [tokens, hidden], or the logits [tokens, experts]
+  int64_t x_stride;
+  void const* weight;  // [experts, hidden]
+  int64_t weight_stride;
+  void const* bias;            // [experts]
+  void const* selection_bias;  // [experts]
+  bool const* mask;            // [tokens]
+  int64_t const* replay;       // [tokens, K]
+
+  float* weights;  // [tokens, K]
+  void* ids;       // [tokens, K]
+  float* logits;   // [tokens, experts]
+  float* picked;   // [tokens, K]: the chosen experts' logits
+  Statistics stats;
+  float* workspace;
+
+  Queue queue;
+  int tokens, hidden;
+  Dtype x_dtype, bias_dtype, selection_bias_dtype;
+  Dtype rounding;  // of the logits; float32 leaves them alone
+  Weighting weighting;
+};
+
+}  // namespace moe_gate

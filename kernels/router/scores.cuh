@@ -1,0 +1,81 @@
+// The score functions. Each gives
+//   scaled(z, max)   s(z) times a factor that depends on `max` alone, the largest logit among those to be summed.
+//                    The factor keeps the sum from underflowing. Softmax aside, it is 1 when `max` is 0.
+//   log_slope(z)     d log s / dz, leaving out softmax's denominator.
+//
+// Roundings are spelled out, so that a score has the same bits wherever it is inlined.
+#pragma once
+
+#include "common/online_softmax.cuh"
+
+namespace moe_gate {
+
+struct Softmax {
+  static constexpr bool kNeedsRow = true;
+  static MOE_DEVICE float scaled(float z, float max) { return fast_exp(z - max); }
+  static MOE_DEVICE float log_slope(float) { return 1.f; }
+};
+
+struct Sigmoid {
+  static constexpr bool kNeedsRow = false;
+  static MOE_DEVICE float scaled(float z, float max) {
+    float shift = fminf(max, 0.f);
+    return reciprocal(__fadd_rn(shift == 0.f ? 1.f : fast_exp(shift), fast_exp(shift - z)));
+  }
+  static MOE_DEVICE float log_slope(float z) { return scaled(-z, 0.f); }
+};
+
+struct SqrtSoftplus {
+  static constexpr bool kNeedsRow = false;
+  static MOE_DEVICE float scaled(float z, float max) {
+    return __fmul_rn(fast_exp(0.5f * (fminf(z, 0.f) - fminf(max, 0.f))), sqrtf(rest(z)));
+  }
+  static MOE_DEVICE float log_slope(float z) { return 0.5f * reciprocal(rest(z) * (1.f + fast_exp(-fabsf(z)))); }
+
+ private:
+  // softplus(z) / exp(min(z, 0)). With u = exp(-|z|) and v = u / (2 + u), log(1 + u) is 2 atanh(v), and v <= 1/3.
+  static MOE_DEVICE float rest(float z) {
+    float u = fast_exp(-fabsf(z)), r = reciprocal(__fadd_rn(2.f, u)), v = __fmul_rn(u, r), series = 0.f;
+    MOE_UNROLL
+    for (int n = 13; n > 0; n -= 2) series = __fmaf_rn(series, __fmul_rn(v, v), 2.f / n);
+    float log_over_u = __fmul_rn(series, r);
+    return z > 0.f ? __fmaf_rn(log_over_u, u, z) : log_over_u;
+  }
+};
+
+// s(z) itself. `row` is read only if Score::kNeedsRow.
+template <class Score>
+MOE_DEVICE float score(float z, OnlineSoftmax const& row) {
+  if constexpr (Score::kNeedsRow) return row.probability(z);
+  else return Score::scaled(z, 0.f);
+}
+
+// Turns the logits of the K chosen experts, laid out as `Slots`, into their weights before `scale`.
+template <class Score, class Slots, int K>
+MOE_DEVICE void weigh(float const (&z)[Slots::kValues], float (&weights)[Slots::kValues], bool renormalize,
+                      OnlineSoftmax const& row) {
+  float max = row.max;
+  if (!isnan(max)) max = -INFINITY;
+  MOE_UNROLL
+  for (int j = 0; j < Slots::kValues; ++j) max = Slots::within(j, 0, K) ? max_nan(max, z[j]) : max;
+  max = Slots::max(max);
+
+  float factor = 1.f;
+  if (renormalize) {
+    float sum = 0.f;
+    MOE_UNROLL
+    for (int j = 0; j < Slots::kValues; ++j) {
+      weights[j] = Slots::within(j, 0, K) ? Score::scaled(z[j], max) : 0.f;
+      sum = __fadd_rn(sum, weights[j]);
+    }
+    factor = reciprocal(Slots::sum(sum));
+  } else {
+    MOE_UNROLL
+    for (int j = 0; j < Slots::kValues; ++j) weights[j] = Slots::within(j, 0, K) ? score<Score>(z[j], row) : 0.f;
+  }
+  // One NaN logit reaches all of the token's weights.
+  MOE_UNROLL
+  for (int j = 0; j < Slots::kValues; ++j) weights[j] = isnan(max) ? max : __fmul_rn(weights[j], factor);
+}
+
+}  // namespace moe_gate

@@ -1,0 +1,264 @@
+// The routing rule, from a row of raw logits in registers to ids and weights in global memory.
+// Every forward kernel selects through this one class, whatever its row layout.
+#pragma once
+
+#include "router/groups.cuh"
+#include "router/scores.cuh"
+#include "router/stats.cuh"
+
+namespace moe_gate {
+
+// The threads of a CTA that select together.
+struct Team {
+  int thread, size;
+};
+
+// Per-expert shared memory. `Columns` of the linear bias are this CTA's.
+template <class Rule, int Columns, int Parts = 1>
+struct alignas(16) ExpertTables {
+  float bias[Columns];
+  float selection_bias[Rule::kSelectionBias ? Columns * Parts : 4];
+  int counts[Rule::kExperts];
+
+  static MOE_DEVICE bool needed(Arguments const& args) { return Rule::kSelectionBias || args.bias || args.stats.records; }
+
+  // The team must synchronise before selecting.
+  MOE_DEVICE void fill(Arguments const& args, int first_expert, Team team) {
+    auto copy = [&](float* table, int size, void const* vector, Dtype dtype, int first) {
+      with_codec(dtype, [&](auto codec) {
+        MOE_NO_UNROLL
+        for (int i = team.thread; i < size; i += team.size) {
+          table[i] = first + i < Rule::kExperts ? load(codec, vector, first + i) : 0.f;
+        }
+      });
+    };
+    if (args.bias) copy(bias, Columns, args.bias, args.bias_dtype, first_expert);
+    if (Rule::kSelectionBias) copy(selection_bias, Columns * Parts, args.selection_bias, args.selection_bias_dtype, 0);
+    if (args.stats.records) {
+      MOE_NO_UNROLL
+      for (int e = team.thread; e < Rule::kExperts; e += team.size) counts[e] = 0;
+    }
+  }
+};
+
+// Per-warp shared memory.
+template <class Rule, class Row, int Parts = 1>
+union WarpScratch {
+  static constexpr int kMergeRoom = round_up(Parts * Rule::kTopK, most(4, Row::kLanes));
+  Shortlist<most(TopK<Row, Rule::kTopK>::kRoom, kMergeRoom)> lists[Row::kRowsPerWarp];
+  typename Tally<Row>::Spill spill;
+};
+
+// A CTA that holds whole rows. See peers.cuh for one that holds a part.
+struct Alone {
+  static constexpr int kParts = 1;
+  MOE_DEVICE int part() const { return 0; }
+  MOE_DEVICE void merge(OnlineSoftmax&) {}
+  MOE_DEVICE float sum(float x) { return x; }
+};
+
+struct Token {
+  int64_t index;
+  bool present;  // not past the end of the batch
+  bool real;     // and not masked
+  OnlineSoftmax softmax;  // over all experts, if anything needs it
+};
+
+template <class Rule, class Row, class Tables, class Peers = Alone>
+class Selector {
+  static constexpr int N = Row::kValues, K = Rule::kTopK, kExperts = Rule::kExperts, kParts = Peers::kParts;
+  static constexpr bool kGrouped = Rule::kGroups > 1, kScoresChoose = Rule::kSelectionBias || kGrouped;
+  static_assert(kParts == 1 || !kGrouped, "groups are ranked within one CTA");
+  using Score = typename Rule::Score;
+  using Top = TopK<Row, K>;
+  using Slots = StridedRow<least(Row::kLanes, ceil_pow2(K)), K>;  // the K chosen, in a row's first lanes
+
+ public:
+  using Scratch = WarpScratch<Rule, Row, kParts>;
+
+  // `scratch` has one element for each warp of the team.
+  MOE_DEVICE Selector(Arguments const& args, Tables& tables, Scratch* scratch, Team team, Peers& peers)
+      : args_(args), tables_(tables), scratch_(scratch), team_(team), peers_(peers),
+        list_(scratch[team.thread / 32].lists[Row::row_in_warp()].entries) {}
+
+  // Routes one token for each row of the warp, overwriting `z`. Tokens past the end of the batch are ignored.
+  template <bool kMayReplay = true>
+  MOE_DEVICE void route(float (&z)[N], int64_t index) {
+    Token token = prepare(z, index);
+    if (kMayReplay && args_.replay) replay(z, token);
+    else choose(z, token, [&](int rank, Entry entry) { list_[rank] = entry; });
+    finish(token);
+    tally(z, token);
+  }
+
+  // Turns raw accumulators into the rule's logits, and stores them if asked.
+  MOE_DEVICE Token prepare(float (&z)[N], int64_t index) {
+    Token token{index, index < args_.tokens};
+    token.real = token.present && (!args_.mask || args_.mask[index]);
+    if (args_.bias) each([&](int i) { z[i] = __fadd_rn(z[i], tables_.bias[Row::column(i)]); });
+    if (args_.rounding != Dtype::kFloat32) {
+      with_codec(args_.rounding, [&](auto codec) { each([&](int i) { z[i] = codec.decode(codec.encode(z[i])); }); });
+    }
+    if constexpr (Rule::kSoftcap) {
+      float cap = args_.weighting.softcap, inverse = 1.f / cap;
+      each([&](int i) { z[i] = __fmul_rn(cap, tanhf(z[i] * inverse)); });
+    }
+    if (args_.logits && token.present) store_logits(z, token);
+    each([&](int i) { z[i] = is_expert(i) ? z[i] : -INFINITY; });
+
+    // Under replay, the row's maximum is how a NaN among the other experts is noticed.
+    if ((Score::kNeedsRow && (kScoresChoose || !args_.weighting.renormalize)) || args_.stats.records || args_.replay) {
+      token.softmax.template update<Row>(z);
+      token.softmax.template finish<Row>();
+      peers_.merge(token.softmax);
+    }
+    return token;
+  }
+
+  // Calls put(rank, entry) for the best K of this CTA's experts.
+  template <class Put>
+  MOE_DEVICE void choose(float const (&z)[N], Token const& token, Put put) {
+    float keys[N];
+    if constexpr (kScoresChoose) {
+      each([&](int i) { keys[i] = biased_score(z[i], first_expert() + Row::column(i), token); });
+    }
+    Subset<N> eligible = Subset<N>::where([&](int i) { return is_expert(i); });
+    if constexpr (kGrouped) eligible = in_best_groups<Rule, Row>(keys);
+    if constexpr (!Rule::kSelectionBias) each([&](int i) { keys[i] = z[i]; });
+    int length = Top::gather(keys, z, eligible, !token.real, first_expert(), list_);
+    Top::template rank<Top::kRoom>(list_, length, list_, key_of(token), put);
+  }
+
+  // Chooses among the best K of every part.
+  MOE_DEVICE void merge(Entry const* entries, Token const& token) {
+    Top::template rank<Scratch::kMergeRoom>(entries, kParts * K, list_, key_of(token),
+                                            [&](int rank, Entry entry) { list_[rank] = entry; });
+  }
+
+  // Weighs the chosen experts and stores them.
+  MOE_DEVICE void finish(Token const& token) {
+    Entry chosen[Slots::kValues];
+    float z[Slots::kValues], weights[Slots::kValues];
+    MOE_UNROLL
+    for (int j = 0; j < Slots::kValues; ++j) {
+      chosen[j] = list_[least(Slots::column(j), K - 1)];
+      z[j] = chosen[j].logit;
+    }
+    __syncwarp();
+    weigh<Score, Slots, K>(z, weights, args_.weighting.renormalize, token.softmax);
+
+    MOE_UNROLL
+    for (int j = 0; j < Slots::kValues; ++j) {
+      if (!token.present || Row::lane() >= Slots::kLanes || !Slots::within(j, 0, K)) continue;
+      int64_t slot = token.index * K + Slots::column(j);
+      int id = token.real ? chosen[j].id : Slots::column(j);
+      args_.weights[slot] = token.real ? weights[j] * args_.weighting.scale : 0.f;
+      if (args_.weighting.int64_ids) static_cast<int64_t*>(args_.ids)[slot] = id;
+      else static_cast<int*>(args_.ids)[slot] = id;
+      if (args_.picked) args_.picked[slot] = token.real ? z[j] : 0.f;
+      if (args_.stats.records && token.real) atomicAdd(&tables_.counts[id], 1);
+    }
+  }
+
+  // Adds the token to the statistics, overwriting `z`.
+  MOE_DEVICE void tally(float (&z)[N], Token const& token) {
+    if (!args_.stats.records) return;
+    float sum = 0.f;
+    each([&](int i) { sum += z[i] = Score::scaled(z[i], token.softmax.max); });
+    float factor = reciprocal(Score::kNeedsRow ? token.softmax.sum : peers_.sum(Row::sum(sum)));
+    each([&](int i) { z[i] = token.real ? z[i] * factor : 0.f; });
+    tally_.add_shares(z);
+    if (token.real && peers_.part() == 0) tally_.add_token(token.softmax.log_sum_exp());
+  }
+
+  // Writes the statistics of the team's tokens as one record. `sync` is a barrier for the team.
+  template <class Sync>
+  MOE_DEVICE void write_record(int index, Sync sync) {
+    if (!args_.stats.records) return;
+    tally_.spill(scratch_[team_.thread / 32].spill);
+    sync();
+    auto& records = *reinterpret_cast<Records<kExperts>*>(args_.stats.records);
+    auto over_warps = [&](auto field) {
+      auto sum = field(scratch_[0].spill);
+      for (int warp = 1; warp < team_.size / 32; ++warp) sum += field(scratch_[warp].spill);
+      return sum;
+    };
+    MOE_NO_UNROLL
+    for (int e = team_.thread; e < kExperts; e += team_.size) {
+      int column = e - first_expert();
+      bool ours = column >= 0 && column < Row::kColumns;
+      records[index].shares[e] = ours ? over_warps([&](auto const& spill) { return spill.shares[column]; }) : 0.f;
+      records[index].counts[e] = tables_.counts[e];
+    }
+    if (team_.thread == team_.size - 1) {
+      records[index].z_squares = over_warps([](auto const& spill) { return spill.z_squares; });
+      records[index].tokens = over_warps([](auto const& spill) { return spill.tokens; });
+      if (index == 0) records.arrivals = 0;
+    }
+    sync();
+  }
+
+ private:
+  template <class Body>
+  static MOE_DEVICE void each(Body body) {
+    MOE_UNROLL
+    for (int i = 0; i < N; ++i) body(i);
+  }
+
+  MOE_DEVICE int first_expert() const { return peers_.part() * Row::kColumns; }
+
+  // False in a tile's padding, which only the last part has.
+  MOE_DEVICE bool is_expert(int i) const {
+    return Row::within(i, 0, kExperts - (kParts - 1) * Row::kColumns) || peers_.part() < kParts - 1;
+  }
+
+  MOE_DEVICE float biased_score(float z, int expert, Token const& token) const {
+    float s = score<Score>(z, token.softmax);
+    return Rule::kSelectionBias ? __fadd_rn(s, tables_.selection_bias[expert]) : s;
+  }
+
+  MOE_DEVICE auto key_of(Token const& token) const {
+    return [&](Entry entry) { return Rule::kSelectionBias ? biased_score(entry.logit, entry.id, token) : entry.logit; };
+  }
+
+  MOE_DEVICE void store_logits(float const (&z)[N], Token const& token) const {
+    float* row = args_.logits + token.index * kExperts + first_expert();
+    auto value = [&](int i) { return token.real ? z[i] : 0.f; };
+    each([&](int i) {
+      if (!is_expert(i)) return;
+      if constexpr (Row::kRun == 2 && kExperts % 2 == 0) {
+        if (i % 2) __stwb(reinterpret_cast<float2*>(row + Row::column(i - 1)), make_float2(value(i - 1), value(i)));
+      } else {
+        row[Row::column(i)] = value(i);
+      }
+    });
+  }
+
+  // Lists the given experts in place of the best.
+  MOE_DEVICE void replay(float const (&z)[N], Token const& token) {
+    for (int k = Row::lane(); k < K; k += Row::kLanes) {
+      int64_t id = token.real ? args_.replay[token.index * K + k] : k;
+      if (id < 0 || id >= kExperts) __trap();  // the host has queued an assertion with a message ahead of us
+      list_[k].id = int(id);
+    }
+    __syncwarp();
+    MOE_NO_UNROLL
+    for (int k = 0; k < K; ++k) {
+      int id = list_[k].id;
+      each([&](int i) {
+        if (Row::column(i) == id) list_[k].logit = z[i];
+      });
+    }
+    __syncwarp();
+  }
+
+  Arguments const& args_;
+  Tables& tables_;
+  Scratch* scratch_;
+  Team team_;
+  Peers& peers_;
+  Entry* list_;
+  Tally<Row> tally_;
+};
+
+}  // namespace moe_gate

@@ -1,0 +1,104 @@
+"""Config -> C++ text. Generated source only instantiates templates from `kernels/`."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from moe_gate.cuda.call import HALVES
+from moe_gate.cuda.schedule import MAX_FUSED_EXPERTS, persistent_tiling
+from moe_gate.jit import Build
+from moe_gate.rule import Rule
+
+HOPPER = "sm_90a"
+_ELEMENTS = {torch.bfloat16: ("bf16", "kBFloat16"), torch.float16: ("f16", "kFloat16")}
+
+
+def is_fused(rule: Rule, dtype: torch.dtype, arch: str) -> bool:
+    """Whether the GEMM runs in our kernels, or in cuBLAS ahead of `select`."""
+    return arch == HOPPER and dtype in HALVES and rule.experts <= MAX_FUSED_EXPERTS
+
+
+def builds(rule: Rule, dtype: torch.dtype, *, selection_bias: bool, arch: str = HOPPER) -> list[Build]:
+    """Everything that a gate can need at any token count, forward and backward. The slowest to build is first."""
+    if not is_fused(rule, dtype, arch):
+        return [select(rule, selection_bias, arch), backward(rule, arch)]
+    large = [persistent(rule, dtype, selection_bias)] if persistent_tiling(rule) else []
+    return [*large, split(rule, dtype, selection_bias), backward(rule, arch)]
+
+
+def persistent(rule: Rule, dtype: torch.dtype, selection_bias: bool) -> Build:
+    tiling = persistent_tiling(rule)
+    assert tiling is not None
+    call = (
+        f"emit({_ELEMENTS[dtype][0]!r}, tile={[tiling.tokens, tiling.experts, 64]}, "
+        f"cluster={[tiling.across, tiling.parts, 1]}, cooperative={tiling.cooperative}, "
+        "node='moe_gate::TopKSoftmaxNode<Rule, Tiling>')\n"
+    )
+    source = (
+        _preamble("persistent", rule, selection_bias)
+        + _struct("Tiling", kTokens=tiling.tokens, kExperts=tiling.experts, kParts=tiling.parts)
+        + '#include "generated.cuh"\n'
+        + _entry("launch_persistent<Rule, Tiling, Gemm>", "Residency")
+    )
+    return Build(_name("large-batch", rule), source, HOPPER, ("-DCUTLASS_ENABLE_GDC_FOR_SM90=1",), _emitter() + call)
+
+
+def split(rule: Rule, dtype: torch.dtype, selection_bias: bool) -> Build:
+    types = f"Rule, moe_gate::Dtype::{_ELEMENTS[dtype][1]}"
+    source = (
+        _preamble("split", rule, selection_bias)
+        + _entry(f"launch_split<{types}>", "SplitSchedule")
+        + "MOE_EXPORT char const* count_clusters(int device, int size, int* clusters) {\n"
+        + f"  return moe_gate::on_device(device, [&] {{ return moe_gate::resident_clusters<{types}>"
+        + "(device, size, *clusters); });\n}\n"
+    )
+    return Build(_name("small-batch", rule), source, HOPPER)
+
+
+def select(rule: Rule, selection_bias: bool, arch: str) -> Build:
+    source = _preamble("select", rule, selection_bias) + _entry("launch_select<Rule>", "Residency")
+    return Build(_name("select", rule), source, arch)
+
+
+def backward(rule: Rule, arch: str) -> Build:
+    ungrouped = Rule(rule.experts, rule.top_k, rule.score, softcap=rule.softcap)  # how they were chosen plays no part
+    source = _preamble("backward", ungrouped, False) + _entry(
+        "launch_backward<Rule>", "Residency", "BackwardArguments"
+    )
+    return Build(_name("backward", rule), source, arch)
+
+
+def _preamble(kernel: str, rule: Rule, selection_bias: bool) -> str:
+    groups = (rule.num_groups, rule.top_groups, rule.group_top) if rule.grouped else (1, 1, 1)
+    return f'#include "router/{kernel}.cuh"\n' + _struct(
+        "Rule",
+        f"  using Score = moe_gate::{rule.score.title().replace('_', '')};\n",
+        kExperts=rule.experts,
+        kTopK=rule.top_k,
+        **dict(zip(("kGroups", "kTopGroups", "kGroupTop"), groups, strict=True)),
+        kSelectionBias=selection_bias,
+        kSoftcap=rule.softcap is not None,
+    )
+
+
+def _struct(name: str, types: str = "", /, **constants: int) -> str:
+    lines = "".join(f"  static constexpr {type(v).__name__} {k} = {str(v).lower()};\n" for k, v in constants.items())
+    return f"struct {name} {{\n{types}{lines}}};\n"
+
+
+def _entry(function: str, schedule: str, arguments: str = "Arguments") -> str:
+    return (
+        f"MOE_EXPORT char const* run(moe_gate::{arguments} const* args, moe_gate::{schedule} const* schedule) {{\n"
+        f"  return moe_gate::on_device(args->queue.device, [&] {{ return moe_gate::{function}(*args, *schedule); }});\n"
+        "}\n"
+    )
+
+
+def _name(kernel: str, rule: Rule) -> str:
+    return f"the {kernel} kernel for {rule.top_k} of {rule.experts} experts"
+
+
+@functools.cache
+def _emitter() -> str:
+    return Path(__file__).with_name("emit_gemm.py").read_text(encoding="utf-8")
