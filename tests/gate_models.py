@@ -53,6 +53,7 @@ class Model(nn.Module):
     def __init__(self, presets=("mixtral", "deepseek-v3"), checkpointing="plain", **options):
         super().__init__()
         torch.manual_seed(0)
+        options = {"track_load": True} | options
         gates = (moe_gate.TopKGate.from_preset(name, hidden_size=HIDDEN, **options) for name in presets)
         self.blocks = nn.ModuleList(map(Block, gates))
         self.run = CHECKPOINTS[checkpointing]

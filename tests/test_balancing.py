@@ -157,7 +157,7 @@ def test_the_selection_bias_evens_out_a_skewed_load():
 
 
 def test_gates_of_different_sizes_are_updated_together_and_unbiased_ones_are_left_alone():
-    model = nn.ModuleList([TopKGate(4, experts, 2, selection_bias=experts != 4) for experts in (2, 4, 3)])
+    model = nn.ModuleList([TopKGate(4, experts, 2, False, experts != 4, track_load=True) for experts in (2, 4, 3)])
     for gate in model:
         gate.load[0] = 6
     assert list(moe_gate.update_selection_bias(model, 1.0)) == ["0", "2"]
@@ -167,7 +167,7 @@ def test_gates_of_different_sizes_are_updated_together_and_unbiased_ones_are_lef
 
 @pytest.mark.parametrize("stats", [False, True])
 def test_the_load_is_the_demand_in_training(stats):
-    gate, x = gate_on([[2.0, 1.0, 0.0]] * 6, 2, capacity_factor=0.5, stats=stats)
+    gate, x = gate_on([[2.0, 1.0, 0.0]] * 6, 2, capacity_factor=0.5, stats=stats, track_load=True)
     gate(x, mask=torch.arange(6) < 5)
     gate(x[:1])
     gate.eval()(x)
@@ -192,7 +192,7 @@ def rounded_gate():
         (lambda: moe_gate.add_auxiliary_losses(torch.ones(()), TopKGate(4, 4, 2)), "model is a Tensor"),
         (lambda: moe_gate.add_auxiliary_losses(TopKGate(4, 4, 2), torch.ones(3)), r"loss has shape \[3\]"),
         (lambda: moe_gate.set_auxiliary_loss_scale(TopKGate(4, 4, 2), torch.ones(3)), r"scale has shape \[3\]"),
-        (lambda: moe_gate.expert_load(TopKGate(4, 4, 2, track_load=False)), "track_load=False"),
+        (lambda: moe_gate.expert_load(TopKGate(4, 4, 2)), "track_load=True"),
         (lambda: moe_gate.load_stats({}), "no layers"),
         (lambda: moe_gate.load_stats(torch.tensor(3)), r"\[..., experts\]"),
         (lambda: moe_gate.plot_load(torch.ones(2, 3, 4)), r"shape \[3, 4\]"),

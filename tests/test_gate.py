@@ -192,8 +192,17 @@ def test_meta_construction_then_to_empty_and_reset():
     assert torch.equal(gate.weight.grad, direct.weight.grad)
 
 
+def test_only_a_gate_that_balances_counts_its_load_unasked():
+    for options in {"selection_bias": True}, {"balance_coeff": 0.1}, {"stats": True}:
+        gate = TopKGate(HIDDEN, 8, 2, **options)
+        gate(tokens(5))
+        assert gate.load.sum() == 10
+    with pytest.raises(RuntimeError, match="track_load=True"):
+        _ = TopKGate(HIDDEN, 8, 2).load
+
+
 def test_the_tallies_follow_parameters_that_were_swapped_in():
-    gate = TopKGate(HIDDEN, 8, 2, device="meta")
+    gate = TopKGate(HIDDEN, 8, 2, track_load=True, device="meta")
     gate.weight = nn.Parameter(torch.randn(8, HIDDEN))
     gate(tokens(5))
     assert gate.load.sum() == 10

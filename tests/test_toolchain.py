@@ -113,7 +113,7 @@ def test_the_compiler_knows_that_the_tallies_stay_in_place():
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_passes_without_gradients_are_not_tallied(place, mode, compiled):
-    gate = preset("mixtral", place, z_coeff=1.0)
+    gate = preset("mixtral", place, z_coeff=1.0, track_load=True)
     with mode():
         (torch.compile(gate, backend="aot_eager", fullgraph=True) if compiled else gate)(tokens(9, **place).detach())
     assert not gate.load.any()
@@ -288,7 +288,6 @@ def test_a_forward_pass_is_one_launch(count, training):
     x = torch.randn(count, 2048, **GPU)
     if not device_events(x.neg):
         pytest.skip("the profiler cannot see this device")
-    with torch.set_grad_enabled(not training):
-        gate(x)
-        events = device_events(lambda: gate(x))
+    gate(x)
+    events = device_events(lambda: gate(x))
     assert len(events) == 1, events

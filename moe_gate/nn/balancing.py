@@ -63,7 +63,7 @@ def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
     """A copy of every gate's `load` on this rank, by module name."""
     gates = {name: gate for name, gate in find(model, Gate, "gate of moe_gate's").items() if gate.track_load}
     if not gates:
-        raise ValueError("every gate of this model has track_load=False")
+        raise ValueError("no gate of this model counts its load: make them with track_load=True")
     loads = {name: gate.load.clone() for name, gate in gates.items()}
     if reset:
         for gate in gates.values():

@@ -43,6 +43,8 @@ class Gate(Router):
     @property
     def load(self) -> Tensor:
         """`[experts]`, int64: the real tokens that chose each expert in training on this rank, since the last reset."""
+        if not self.track_load:
+            raise RuntimeError("this gate does not count its load: make it with track_load=True")
         return self._ledger.load
 
     def _ledger_on(self, device: torch.device) -> Ledger:

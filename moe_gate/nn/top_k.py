@@ -41,7 +41,8 @@ class TopKGate(Gate):
         drop_by: "weight" or "position".
         jitter: In training, multiply the input by uniform noise from `1 - jitter` to `1 + jitter`.
         sinkhorn_iterations: In training, choose experts after this many rounds of Sinkhorn balancing.
-        track_load: In training, count each expert's tokens in `load`.
+        track_load: In training, count each expert's tokens in `load`. By default only a gate that balances, or has
+            `stats`, spends the launches on it.
     """
 
     selection_bias: Tensor | None
@@ -75,10 +76,12 @@ class TopKGate(Gate):
         drop_by: str = "weight",
         jitter: float = 0.0,
         sinkhorn_iterations: int = 0,
-        track_load: bool = True,
+        track_load: bool | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        if track_load is None:
+            track_load = bool(selection_bias is True or stats or balance_coeff or sequence_balance_coeff)
         super().__init__(hidden_size, num_experts, bias, track_load, device, dtype)
         check_flag("selection_bias", selection_bias)
         self.register_buffer(
@@ -177,6 +180,8 @@ class TopKGate(Gate):
             logits=self.return_logits or self.sequence_balance_coeff != 0,
             stats=self.stats or self.balance_coeff != 0 or self.z_coeff != 0,
         )  # fmt: skip
+        if not (self.track_load or any(self.loss_coeffs)):
+            return routing
         ledger = self._ledger_on(x.device)
         if self.track_load:
             ledger.add_load(routing)
@@ -231,7 +236,8 @@ class TopKGate(Gate):
             self.selection_bias = self.selection_bias.float()  # assign=True adopts the checkpoint's dtype.
 
     def extra_repr(self) -> str:
-        return self._describe(TopKGate.__init__, **vars(self.rule), selection_bias=self.selection_bias is not None)
+        biased = self.selection_bias is not None
+        return self._describe(TopKGate.__init__, **vars(self.rule), selection_bias=biased, track_load=None)
 
 
 @dataclasses.dataclass(frozen=True)
