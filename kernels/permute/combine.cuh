@@ -1,0 +1,127 @@
+// Each token's weighted sum of its K rows, and its gradients. Rows at or past `end` are never read.
+#pragma once
+
+#include "common/row.cuh"
+#include "permute/pack.cuh"
+
+namespace moe_gate {
+
+// moe_gate/cuda/permute.py packs the same fields in the same order, here and below.
+struct CombineArguments {
+  Queue queue;
+  void const* rows;      // [tokens * K, width]
+  float const* weights;  // [tokens, K], or null for a plain sum: the gradient of the gather
+  int const* positions;  // [tokens, K]
+  int const* end;        // the last offset
+  void* y;               // [tokens, width]
+  int tokens, top_k, width;
+  Dtype dtype;
+};
+
+struct CombineBackwardArguments {
+  Queue queue;
+  void const* d_y;
+  void const* rows;
+  float const* weights;
+  int const* positions;
+  int const* end;
+  void* d_rows;
+  float* d_weights;
+  int tokens, top_k, width;
+  Dtype dtype;
+};
+
+constexpr int kLoadsInFlight = 4;
+constexpr int kCtasPerSm = 4;  // left to save registers, ptxas puts waits between those loads
+
+// A thread sums one pack of a token, in slot order.
+template <bool kWide>
+__global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
+combine_kernel(__grid_constant__ Packed<CombineArguments> const args) {
+  Cell cell(args.packs);
+  wait_for_previous_kernel();
+  if (cell.row >= args.tokens) return;
+  int end = *args.end, first_slot = int(cell.row) * args.top_k;
+
+  with_codec(args.dtype, [&](auto codec) {
+    using Values = Pack<decltype(codec), kWide>;
+    float sums[Values::kSize] = {};
+    MOE_NO_UNROLL
+    for (int k = 0; k < args.top_k; k += kLoadsInFlight) {
+      int rows[kLoadsInFlight];
+      float weights[kLoadsInFlight];
+      Values values[kLoadsInFlight];
+      MOE_UNROLL
+      for (int j = 0; j < kLoadsInFlight; ++j) {
+        int slot = first_slot + least(k + j, args.top_k - 1);
+        rows[j] = args.positions[slot];
+        weights[j] = args.weights ? args.weights[slot] : 1.f;
+      }
+      MOE_UNROLL
+      for (int j = 0; j < kLoadsInFlight; ++j) {
+        bool kept = k + j < args.top_k && rows[j] < end;
+        values[j] = Values::load(args.rows, int64_t(rows[j]) * args.packs + cell.column, kept);
+        weights[j] = kept ? weights[j] : 0.f;
+      }
+      MOE_UNROLL
+      for (int j = 0; j < kLoadsInFlight; ++j) {
+        MOE_UNROLL
+        for (int i = 0; i < Values::kSize; ++i) sums[i] = fmaf(weights[j], values[j][i], sums[i]);
+      }
+    }
+    Values::store(args.y, cell.index, [&](int i) { return sums[i]; });
+  });
+}
+
+// A warp takes one slot, so that its weight's gradient needs no atomics. A token's slots are neighbouring warps,
+// which find its gradient in the cache.
+template <bool kWide>
+__global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
+combine_backward_kernel(__grid_constant__ Packed<CombineBackwardArguments> const args) {
+  using Warp = RowLayout<32, 1, 1>;
+  int slot = blockIdx.x * (kRowThreads / 32) + threadIdx.x / 32;
+  wait_for_previous_kernel();
+  if (slot >= args.tokens * args.top_k) return;
+  int row = args.positions[slot];
+  bool kept = row < *args.end;
+  float weight = args.weights[slot], dot = 0.f;
+  if (!kept) weight = 0.f;
+  int64_t token_start = int64_t(slot / args.top_k) * args.packs, row_start = int64_t(row) * args.packs;
+
+  with_codec(args.dtype, [&](auto codec) {
+    using Values = Pack<decltype(codec), kWide>;
+    MOE_NO_UNROLL
+    for (int first = Warp::lane(); first < args.packs; first += 32 * kLoadsInFlight) {
+      Values d_y[kLoadsInFlight], values[kLoadsInFlight];
+      MOE_UNROLL
+      for (int j = 0; j < kLoadsInFlight; ++j) {
+        int column = first + 32 * j;
+        d_y[j] = Values::load(args.d_y, token_start + column, kept && column < args.packs);
+        values[j] = Values::load(args.rows, row_start + column, kept && column < args.packs);
+      }
+      MOE_UNROLL
+      for (int j = 0; j < kLoadsInFlight; ++j) {
+        int column = first + 32 * j;
+        MOE_UNROLL
+        for (int i = 0; i < Values::kSize; ++i) dot = fmaf(d_y[j][i], values[j][i], dot);
+        if (column < args.packs) Values::store(args.d_rows, row_start + column, [&](int i) { return weight * d_y[j][i]; });
+      }
+    }
+  });
+  dot = Warp::sum(dot);
+  if (Warp::lane() == 0) args.d_weights[slot] = dot;
+}
+
+inline cudaError_t launch_combine(CombineArguments const& args) {
+  Packing packing(args.width, args.dtype, args.rows, args.y);
+  Geometry geometry = Cell::geometry(args.tokens, packing.packs);
+  return launch_packed<combine_kernel<true>, combine_kernel<false>>(geometry, args.queue, packing, args);
+}
+
+inline cudaError_t launch_combine_backward(CombineBackwardArguments const& args) {
+  Packing packing(args.width, args.dtype, args.d_y, args.rows, args.d_rows);
+  Geometry geometry = Cell::geometry(args.tokens * args.top_k, 32);
+  return launch_packed<combine_backward_kernel<true>, combine_backward_kernel<false>>(geometry, args.queue, packing, args);
+}
+
+}  // namespace moe_gate
