@@ -3,7 +3,9 @@
 from moe_gate.nn import (
     ExpertChoiceGate,
     LoadStats,
+    MoE,
     Recording,
+    SwiGLUExperts,
     TopKGate,
     add_auxiliary_losses,
     auxiliary_losses,
@@ -18,22 +20,27 @@ from moe_gate.nn import (
     set_auxiliary_loss_scale,
     update_selection_bias,
 )
-from moe_gate.ops import route, select
+from moe_gate.ops import DispatchPlan, combine, dispatch, route, select, swiglu_experts
 from moe_gate.presets import PRESETS, Preset
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 
 __all__ = [
     "PRESETS",
+    "DispatchPlan",
     "ExpertChoiceGate",
     "LoadStats",
+    "MoE",
     "Preset",
     "Recording",
     "Routing",
     "Rule",
+    "SwiGLUExperts",
     "TopKGate",
     "add_auxiliary_losses",
     "auxiliary_losses",
+    "combine",
+    "dispatch",
     "expert_load",
     "global_balance_loss",
     "limit_capacity",
@@ -45,5 +52,6 @@ __all__ = [
     "select",
     "sequence_balance_loss",
     "set_auxiliary_loss_scale",
+    "swiglu_experts",
     "update_selection_bias",
 ]

@@ -1,4 +1,4 @@
-"""Gates, and what it takes to train, balance and watch them."""
+"""Gates, the MoE layer, and what it takes to train, balance and watch them."""
 
 from moe_gate.nn.balancing import (
     add_auxiliary_losses,
@@ -9,7 +9,9 @@ from moe_gate.nn.balancing import (
 )
 from moe_gate.nn.capacity import limit_capacity
 from moe_gate.nn.expert_choice import ExpertChoiceGate
+from moe_gate.nn.experts import SwiGLUExperts
 from moe_gate.nn.losses import global_balance_loss, sequence_balance_loss
+from moe_gate.nn.moe import MoE
 from moe_gate.nn.monitoring import LoadStats, load_stats, plot_load
 from moe_gate.nn.recording import Recording, record, replay
 from moe_gate.nn.top_k import TopKGate
@@ -17,7 +19,9 @@ from moe_gate.nn.top_k import TopKGate
 __all__ = [
     "ExpertChoiceGate",
     "LoadStats",
+    "MoE",
     "Recording",
+    "SwiGLUExperts",
     "TopKGate",
     "add_auxiliary_losses",
     "auxiliary_losses",

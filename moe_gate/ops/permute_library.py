@@ -1,0 +1,158 @@
+"""The kernels of `kernels/permute/` as `torch.library` operators, with their shapes and their gradients."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+from moe_gate.cuda import permute
+from moe_gate.ops.checks import BACKENDS, check_choice
+from moe_gate.ops.plan import _warn_once
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_library = torch.library.Library("moe_gate", "FRAGMENT")
+
+
+def on_kernels(backend: str, dtype: torch.dtype, device: torch.device, experts: int = 1) -> bool:
+    """Whether a call gets the kernels. Only the sort has a limit on `experts`."""
+    check_choice("backend", backend, BACKENDS)
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return False
+    if is_compiling():
+        experts = torch.fx.experimental.symbolic_shapes.guard_scalar(experts)  # type: ignore[assignment]
+    obstacle = _obstacle(dtype, device, experts, backend == "auto")
+    if obstacle and backend == "cutlass":
+        raise ValueError(f"backend='cutlass' cannot serve this call: {obstacle}")
+    return not obstacle
+
+
+def _obstacle(dtype: torch.dtype, device: torch.device, experts: int, warn: bool) -> str:
+    obstacle = _cached_obstacle(dtype, device, experts)
+    if obstacle and warn:
+        _warn_once(obstacle)
+    return obstacle or ""
+
+
+_cached_obstacle = functools.cache(permute.obstacle)
+_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]  # It asks the driver and the disk.
+
+
+def _define(
+    schema: str,
+    launch: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    gradient: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Registers an operator, and returns a function that calls it by the cheapest way that will do.
+
+    Tracers, dispatch modes and tensor subclasses must see the operator. Other calls skip the dispatcher, whose
+    autograd costs the host twice what a classic `Function` does.
+    """
+    name = _library.define(schema)
+    _library.impl(name, launch, "CUDA")
+    torch.library.register_fake(f"moe_gate::{name}", fake, lib=_library)
+    operator = getattr(torch.ops.moe_gate, name).default
+    differentiable = None
+    if save and gradient:
+        torch.library.register_autograd(operator, gradient, setup_context=save, lib=_library)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = launch(*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
+        function: Any = type(name.title(), (torch.autograd.Function,), methods)
+        differentiable = function.apply
+
+    def call(first: Tensor, second: Tensor | None, *rest: Any) -> Any:
+        """Only the first two arguments can have gradients."""
+        if is_compiling() or type(first) not in _PLAIN or _len_torch_dispatch_stack():
+            return operator(first, second, *rest)
+        needs_gradient = first.requires_grad or (second is not None and second.requires_grad)
+        if differentiable and needs_gradient and torch.is_grad_enabled():
+            return differentiable(first, second, *rest)
+        return launch(first, second, *rest)
+
+    return call
+
+
+def _refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("moe_gate's kernels have no double backward: use backend='torch' with create_graph=True")
+
+
+def _dispatch_fake(x: Tensor, indices: Tensor, kept: Tensor | None, experts: int) -> tuple[Tensor, ...]:
+    positions = indices.new_empty(indices.shape, dtype=torch.int32)
+    return x.new_empty(indices.numel(), x.shape[-1]), positions, positions.new_empty(experts)
+
+
+def _save_plan(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:])
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _dispatch_gradient(ctx: Any, d_rows: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    _refuse_double_backward()
+    return None if d_rows is None else _dispatch_backward(d_rows, None, *ctx.saved_tensors), None, None, None
+
+
+def _combine_fake(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Tensor) -> Tensor:
+    return rows.new_empty(*positions.shape[:-1], rows.shape[-1])
+
+
+def _combine_gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+    _refuse_double_backward()
+    return *_combine_backward(d_y, *ctx.saved_tensors), None, None
+
+
+def _swiglu_gradient(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
+    _refuse_double_backward()
+    return _swiglu_backward(*ctx.saved_tensors, d_hidden), None
+
+
+dispatch = _define(
+    "dispatch(Tensor x, Tensor indices, Tensor? kept, int experts) -> (Tensor, Tensor, Tensor)",
+    permute.dispatch,
+    _dispatch_fake,
+    _save_plan,
+    _dispatch_gradient,
+)
+combine = _define(
+    "combine(Tensor rows, Tensor weights, Tensor positions, Tensor offsets) -> Tensor",
+    permute.combine,
+    _combine_fake,
+    _save_inputs,
+    _combine_gradient,
+)
+swiglu = _define(
+    "swiglu(Tensor gate_up, Tensor offsets) -> Tensor",
+    permute.swiglu,
+    lambda gate_up, offsets: gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2),
+    _save_inputs,
+    _swiglu_gradient,
+)
+_dispatch_backward = _define(
+    "dispatch_backward(Tensor d_rows, Tensor? weights, Tensor positions, Tensor offsets) -> Tensor",
+    permute.combine,
+    _combine_fake,
+)
+_combine_backward = _define(
+    "combine_backward(Tensor d_y, Tensor rows, Tensor weights, Tensor positions, Tensor offsets) -> (Tensor, Tensor)",
+    permute.combine_backward,
+    lambda d_y, rows, weights, *_: (rows.new_empty(rows.shape), weights.new_empty(weights.shape)),
+)
+_swiglu_backward = _define(
+    "swiglu_backward(Tensor gate_up, Tensor offsets, Tensor d_hidden) -> Tensor",
+    permute.swiglu,
+    lambda gate_up, *_: gate_up.new_empty(gate_up.shape),
+)
