@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 
 from moe_gate import bench, cuda, jit
+from moe_gate.cuda import permute
 from moe_gate.jit import cache, recipe, toolchain
 from moe_gate.presets import PRESETS, Preset
 from moe_gate.rule import SCORES, Rule
@@ -20,6 +21,8 @@ from moe_gate.rule import SCORES, Rule
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _DEFAULT_PRESET = "qwen3"
 _TOKENS = {"cuda": (1, 16, 128, 1024, 4096, 16384, 65536), "cpu": (1, 16, 128, 1024)}
+_LAYER_TOKENS = {"cuda": (16, 16384), "cpu": (16,)}
+_INTERMEDIATE = 768  # Qwen3's
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,6 +69,8 @@ def _build(args: argparse.Namespace) -> None:
         for gate in _gates(args).values()
         for build in cuda.builds(gate.rule, _DTYPES[args.dtype], selection_bias=gate.selection_bias, arch=arch)
     ]
+    if args.layer:
+        builds += permute.builds(arch)
     with _progress() as progress:
         task = progress.add_task(f"building for {arch}", total=len(builds))
         libraries = jit.build(builds, on_done=lambda _: progress.advance(task))
@@ -75,15 +80,36 @@ def _build(args: argparse.Namespace) -> None:
 
 def _bench(args: argparse.Namespace) -> None:
     gates, device, dtype = _gates(args), _device(cpu=args.cpu), _DTYPES[args.dtype]
-    token_counts = sorted(set(args.tokens or _TOKENS[device.type]))
+    token_counts = sorted(set(args.tokens or (_LAYER_TOKENS if args.layer else _TOKENS)[device.type]))
     method = bench.Method(device, dtype, args.train, args.batch_invariant, args.host, args.compile)
+    for flag in ("train", "batch_invariant", "compile", "plot") if args.layer else ("intermediate",):
+        if getattr(args, flag):
+            raise ValueError(f"--{flag.replace('_', '-')} has no meaning {'with' if args.layer else 'without'} --layer")
     if args.plot:
         bench.check_plot(args.plot)
     for name, gate in gates.items():
         reason = cuda.obstacle(gate.rule, dtype, device, selection_bias=gate.selection_bias)
         if reason and device.type == "cuda":
             raise ValueError(f"the kernels cannot serve {name}: {reason}")
+    (_bench_layers if args.layer else _bench_routers)(args, gates, token_counts, method)
 
+
+def _bench_layers(
+    args: argparse.Namespace, gates: dict[str, Preset], token_counts: list[int], method: bench.Method
+) -> None:
+    results = []
+    print(method.describe_clock())
+    for name, gate in gates.items():
+        for result in bench.measure_layer(name, gate, args.intermediate or _INTERMEDIATE, token_counts, method):
+            Console().print(bench.make_layer_table(result))
+            results.append(result)
+    if args.json:
+        bench.write_layer_json(results, method.describe_clock(), args.json)
+
+
+def _bench_routers(
+    args: argparse.Namespace, gates: dict[str, Preset], token_counts: list[int], method: bench.Method
+) -> None:
     rows = []
     # Redrawn only between measurements: a drawing thread would take the GIL from the calls being timed.
     with _progress(auto_refresh=False) as progress:
@@ -173,13 +199,16 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = command("build", _build, "compile a gate's kernels into the cache; needs no GPU")
     flag("--arch", help="such as sm_90a or sm_80 (default: this machine's GPU, else sm_90a)")
+    flag("--layer", action="store_true", help="also build the kernels of dispatch, combine and MoE")
 
-    flag = command("bench", _bench, "time a gate beside PyTorch")
+    flag = command("bench", _bench, "time a gate beside PyTorch, or a whole layer")
     flag("--tokens", type=_positive, nargs="+", metavar="N", help="default: 1 to 65,536, or to 1,024 on the CPU")
     flag("--train", action="store_true", help="time forward and backward, with the balance loss and the z-loss")
     flag("--batch-invariant", action="store_true", help="time moe_gate with batch_invariant=True")
     flag("--compile", action="store_true", help="time torch.compile of the PyTorch router too")
     flag("--host", action="store_true", help="wall-clock time without a CUDA graph, Python included")
+    flag("--layer", action="store_true", help="time a whole MoE layer and its parts, at 16 and 16,384 tokens")
+    flag("--intermediate", type=_positive, metavar="N", help=f"the layer's expert size (default: {_INTERMEDIATE})")
     flag("--cpu", action="store_true", help="time on the CPU even if there is a GPU")
     flag("--json", type=_output_file, metavar="FILE", help="write the measurements here")
     flag("--plot", type=_output_file, metavar="FILE", help="draw time against tokens here; needs the [plot] extra")

@@ -36,12 +36,15 @@ class Method:
         work = "forward and backward with both losses" if self.train else "forward"
         if self.batch_invariant:
             work += ", batch invariant"
+        return f"{work}, {self.describe_clock()}"
+
+    def describe_clock(self) -> str:
         if self.device.type == "cuda":
             clock = "CUDA graph replay with a cold L2" if self.uses_graph else "wall clock without a graph"
             place = f"{clock} on {torch.cuda.get_device_name(self.device)}"
         else:
             place = "wall clock on the CPU, where moe_gate is plain PyTorch and runs no kernel"
-        return f"{work}, {str(self.dtype).removeprefix('torch.')}; {place}"
+        return f"{str(self.dtype).removeprefix('torch.')}; {place}"
 
 
 def sweep(gate: Preset, token_counts: Sequence[int], method: Method) -> Iterator[tuple[int, dict[str, float]]]:
