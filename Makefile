@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
+TRAIN_ARGS ?=
 
 # Without a GPU, ask for one fixed release, so that a CPU wheel of it wins wherever pip is offered one.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch,torch==2.13.0)
@@ -8,10 +9,13 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch,torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo setup test test-gpu lint format
+.PHONY: demo train setup test test-gpu lint format
 
 demo: $(READY)
 	$(BIN)/python examples/quickstart.py
+
+train: $(READY)
+	$(BIN)/python examples/train_moe.py $(TRAIN_ARGS)
 
 setup: $(READY)
 
