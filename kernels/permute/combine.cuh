@@ -32,7 +32,7 @@ struct CombineBackwardArguments {
 };
 
 constexpr int kLoadsInFlight = 4;
-constexpr int kCtasPerSm = 4;  // left to save registers, ptxas puts waits between those loads
+constexpr int kCtasPerSm = 4;  // allows 64 registers: with fewer, ptxas waits between those loads
 
 // A thread sums one pack of a token, in slot order.
 template <bool kWide>
