@@ -10,7 +10,7 @@ from variants import VARIANTS, Variant
 import moe_gate
 from moe_gate.rule import Rule
 
-SCHEDULES = ("select", "split", "scatter", "persistent")
+SCHEDULES = ("select", "split", "decode", "persistent")
 NAMES = ("torch", "torch-cuda", *SCHEDULES)
 
 _LISTED = {variant.key for variant in VARIANTS.values()}

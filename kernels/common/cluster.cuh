@@ -1,4 +1,4 @@
-// Distributed shared memory: reading, writing and synchronising across the CTAs of a cluster.
+// Distributed shared memory: writing and synchronising across the CTAs of a cluster.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -10,15 +10,6 @@ MOE_DEVICE uint32_t twin(void const* local, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(rank));
   return address;
-}
-
-MOE_DEVICE float4 load(uint32_t address) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(address)
-               : "memory");
-  return v;
 }
 
 // Stores 8 bytes in CTA `rank` and counts them on its transaction barrier. No fence is needed on either side.
@@ -43,16 +34,20 @@ MOE_DEVICE void wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A barrier after which each CTA can read what the others wrote to their own shared memory.
-MOE_DEVICE void publish_shared() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  // A full release would also wait on the path to global memory.
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-#else
-  asm volatile("fence.acq_rel.cluster;" ::: "memory");
-#endif
+// A barrier after which any thread may `copy` what its CTA stored before it, over what the other CTAs read before it.
+MOE_DEVICE void prepare_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
   arrive();
   wait();
+}
+
+// Copies to the twin of `target` in CTA `rank`, and counts the bytes on the twin of `barrier`.
+MOE_DEVICE void copy(void const* source, void* target, int bytes, Barrier& barrier, int rank) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(twin(target, rank)), "r"(shared_address(source)), "r"(bytes), "r"(twin(&barrier, rank))
+               : "memory");
 }
 
 }  // namespace moe_gate::cluster

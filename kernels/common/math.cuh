@@ -22,6 +22,25 @@ MOE_HOST_DEVICE constexpr int ceil_div(int a, int b) { return a / b + (a % b != 
 MOE_HOST_DEVICE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 MOE_HOST_DEVICE constexpr int ceil_pow2(int a) { return a <= 1 ? 1 : 2 * ceil_pow2(ceil_div(a, 2)); }
 
+// Divides numbers from 0 to 2^31 - 1 with a multiplication, where `/` would take some 30 dependent instructions.
+struct Divisor {
+  int value, shift;
+  unsigned multiplier;
+
+  MOE_HOST_DEVICE constexpr Divisor(int divisor = 1) : value(divisor), shift(31), multiplier(0) {
+    while ((int64_t(1) << (shift - 31)) < divisor) ++shift;
+    multiplier = ((uint64_t(1) << shift) + divisor - 1) / divisor;
+  }
+
+  friend MOE_HOST_DEVICE int operator/(int n, Divisor const& by) { return uint64_t(unsigned(n)) * by.multiplier >> by.shift; }
+};
+
+// Floats that move in one instruction.
+template <int Width>
+struct alignas(4 * Width) Vector {
+  float at[Width];
+};
+
 // e^x as one multiplication and the hardware's base-2 exponential.
 MOE_DEVICE float fast_exp(float x) {
   float y;

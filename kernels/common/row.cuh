@@ -16,13 +16,14 @@ template <int Lanes, int Run, int Values>
 struct RowLayout {
   static constexpr int kLanes = Lanes, kRun = Run, kValues = Values;
   static constexpr int kColumns = Lanes * Values, kRowsPerWarp = 32 / Lanes;
+  static constexpr int kVector = Run % 4 == 0 ? 4 : Run % 2 == 0 ? 2 : 1;  // values that can move together
   static_assert(32 % Lanes == 0 && Values % Run == 0);
 
   static MOE_DEVICE int lane() { return threadIdx.x % Lanes; }
   static MOE_DEVICE int row_in_warp() { return threadIdx.x % 32 / Lanes; }
 
   // The columns of value i in the first lane, the last lane and this one.
-  static MOE_HOST_DEVICE constexpr int first_column(int i) { return i / Run * (Lanes * Run) + i % Run; }
+  static MOE_HOST_DEVICE constexpr int first_column(unsigned i) { return i / Run * (Lanes * Run) + i % Run; }
   static MOE_HOST_DEVICE constexpr int last_column(int i) { return first_column(i) + (Lanes - 1) * Run; }
   static MOE_DEVICE int column(int i) { return first_column(i) + lane() * Run; }
   static MOE_HOST_DEVICE constexpr int value_of(int column) { return column / (Lanes * Run) * Run + column % Run; }
@@ -60,16 +61,29 @@ struct RowLayout {
     return __ballot_sync(kWholeWarp, vote) >> (row_in_warp() * Lanes) & (kWholeWarp >> (32 - Lanes));
   }
 
-  // The sum over the lanes before this one, and over all of them.
+  // The sum of x <= Most over the lanes before this one, and over all of them.
+  template <int Most = INT_MAX>
   static MOE_DEVICE int prefix_sum(int x, int& total) {
-    int through = x;
-    MOE_UNROLL
-    for (int step = 1; step < Lanes; step *= 2) {
-      int before = __shfl_up_sync(kWholeWarp, through, step, Lanes);
-      if (lane() >= step) through += before;
+    if constexpr (Lanes > 4 && Most <= 16) {  // a vote for each bit: they do not wait for each other, as shuffles do
+      int before = total = 0;
+      MOE_UNROLL
+      for (int bit = 1; bit <= Most; bit *= 2) {
+        unsigned votes = ballot(x & bit);
+        before += bit * __popc(votes & ((1u << lane()) - 1));
+        total += bit * __popc(votes);
+      }
+      return before;
+    } else {
+      int before = 0;
+      total = x;
+      MOE_UNROLL
+      for (int step = 1; step < Lanes; step *= 2) {
+        int others = __shfl_xor_sync(kWholeWarp, total, step);
+        before += lane() & step ? others : 0;
+        total += others;
+      }
+      return before;
     }
-    total = __shfl_sync(kWholeWarp, through, Lanes - 1, Lanes);
-    return through - x;
   }
 };
 

@@ -20,11 +20,14 @@ struct Tile {
 
 // Splits run fastest and rows slowest, so that a cluster of consecutive CTAs holds tiles that are summed or merged.
 struct TileGrid {
-  int rows, columns = 1, splits = 1;
+  int rows;
+  Divisor columns, splits;
 
-  MOE_HOST_DEVICE int size() const { return rows * columns * splits; }
+  MOE_HOST_DEVICE int size() const { return rows * columns.value * splits.value; }
+
   MOE_HOST_DEVICE Tile at(int index) const {
-    return {index / (splits * columns), index / splits % columns, index % splits};
+    int whole = index / splits, row = whole / columns;
+    return {row, whole - row * columns.value, index - whole * splits.value};
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cute/arch/config.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <utility>
 
 #include "common/dtype.cuh"
@@ -20,7 +21,8 @@ struct Wgmma;
   struct Wgmma<Dtype::kBFloat16, N> : gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K> {}; \
   template <>                                                                                              \
   struct Wgmma<Dtype::kFloat16, N> : gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K> {};
-MOE_WGMMA(8) MOE_WGMMA(16) MOE_WGMMA(32) MOE_WGMMA(64) MOE_WGMMA(128)
+MOE_WGMMA(16) MOE_WGMMA(32) MOE_WGMMA(48) MOE_WGMMA(64) MOE_WGMMA(80)
+MOE_WGMMA(96) MOE_WGMMA(112) MOE_WGMMA(128) MOE_WGMMA(144) MOE_WGMMA(160)
 #undef MOE_WGMMA
 
 template <class Atom, size_t... I>

@@ -44,7 +44,7 @@ struct Arguments {
   float* logits;   // [tokens, experts]
   float* picked;   // [tokens, K]: the chosen experts' logits
   Statistics stats;
-  float* workspace;
+  float* workspace;  // see decode.cuh
 
   Queue queue;
   int tokens, hidden;

@@ -88,7 +88,7 @@ class TopKSoftmaxNode {
   template <bool ReferenceSrc, class StoreArgs>
   MOE_DEVICE auto get_consumer_store_callbacks(StoreArgs const& store) {
     static_assert(cute::size(decltype(store.tiled_mma){}) == kThreads, "each thread holds two rows");
-    Team team{store.thread_idx % kThreads, kThreads};
+    Team team{int(unsigned(store.thread_idx) % kThreads), kThreads};
     int64_t first_token = args_.tokens - int64_t(cute::get<0>(store.residue_tCcD));
     int tile = cute::get<0>(store.tile_coord_mnkl), part = kParts == 1 ? 0 : int(cute::get<1>(store.tile_coord_mnkl));
     return Callbacks<decltype(store.tCcD)>{{}, *this, store.tCcD, team, first_token, tile, part};
@@ -100,20 +100,16 @@ class TopKSoftmaxNode {
     Select selector(args_, shared_.tables, shared_.scratch, team, peers_);
     Token owned{};  // part 0 finishes the threads' first rows, and part 1 their second
 
-    // One copy of the code serves both rows, which halves what the instruction cache must fetch.
-    MOE_NO_UNROLL
+    MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
       if constexpr (kParts == 1) {
-        selector.template route<false>(rows[0], first_token + 8 * half);
+        selector.template route<false>(rows[half], first_token + 8 * half);
       } else {
-        Token token = selector.prepare(rows[0], first_token + 8 * half);
-        selector.choose(rows[0], token, [&](int rank, Entry entry) { peers_.send_best(half, rank, entry); });
-        selector.tally(rows[0], token);
+        Token token = selector.prepare(rows[half], first_token + 8 * half);
+        selector.choose(rows[half], token);
+        peers_.send_best(selector.chosen(), half);
+        selector.tally(rows[half], token);
         if (half == part) owned = token;
-      }
-      MOE_UNROLL
-      for (int i = 0; i < Row::kValues; ++i) {
-        asm volatile("mov.b32 %0, %1;" : "=f"(rows[0][i]) : "f"(rows[1][i]));  // a plain copy gets the loop peeled
       }
     }
     if constexpr (kParts > 1) {

@@ -1,50 +1,100 @@
 // Group-limited routing: which of a thread's values lie in the row's best groups.
 #pragma once
 
+#include <type_traits>
+#include <utility>
+
 #include "router/top_k.cuh"
 
 namespace moe_gate {
 
-// `scores` include the selection bias. The lower group wins a tie, and a NaN sum ranks first.
+// Whether `lanes` lanes can each hold a run of experts from one group alone.
+template <class Rule>
+constexpr bool lanes_fit_groups(int lanes) {
+  return Rule::kGroups > 1 && lanes % Rule::kGroups == 0 && Rule::kExperts % lanes == 0;
+}
+
+// The layout for a row that is read from memory: one run to a lane if that fits the groups, else runs of up to four.
+template <class Rule, int Lanes, int Values = ceil_div(Rule::kExperts, Lanes), int Run = least(4, ceil_pow2(Values))>
+using LoadedRow = std::conditional_t<lanes_fit_groups<Rule>(Lanes), RowLayout<Lanes, Values, Values>,
+                                     RowLayout<Lanes, Run, round_up(Values, Run)>>;
+
+// The lower group wins a tie, and a NaN sum ranks first.
 template <class Rule, class Row>
-MOE_DEVICE Subset<Row::kValues> in_best_groups(float const (&scores)[Row::kValues]) {
-  constexpr int N = Row::kValues, kGroups = Rule::kGroups, kSize = Rule::kExperts / kGroups;
+class Groups {
+  static constexpr int N = Row::kValues, kGroups = Rule::kGroups, kSize = Rule::kExperts / kGroups;
   static_assert(kGroups <= 32, "the kept groups are the bits of one word");
 
-  int sums[kGroups];
-  MOE_UNROLL
-  for (int g = 0; g < kGroups; ++g) {
-    int begin = g * kSize, end = begin + kSize;
-    BestKeys<Rule::kGroupTop> best;
-    MOE_UNROLL
-    for (int i = 0; i < N; ++i) {
-      if (Row::last_column(i) >= begin && Row::first_column(i) < end) {
-        best.insert(Row::within(i, begin, end) ? scores[i] : -INFINITY);
+ public:
+  static constexpr bool kOnePerLane = lanes_fit_groups<Rule>(Row::kLanes) && Row::kRun == N;
+
+  // `scores` include the selection bias.
+  static MOE_DEVICE Subset<N> in_best(Keys<N> const& scores) {
+    Subset<N> members;
+    int sums[kGroups];
+    if constexpr (kOnePerLane) {
+      constexpr int kSpan = Row::kLanes / kGroups;
+      int sum = sum_of_best<kSpan>(scores);
+      MOE_UNROLL
+      for (int g = 0; g < kGroups; ++g) sums[g] = __shfl_sync(kWholeWarp, sum, g * kSpan, Row::kLanes);
+      members.add_if(is_kept(sums, Row::lane() / kSpan, sum), Subset<N>::where([](int) { return true; }));
+    } else {
+      sum_each(scores, sums, std::make_integer_sequence<int, kGroups>{});
+      // Every lane has every sum, so they share out the ranking.
+      unsigned kept = 0;
+      MOE_UNROLL
+      for (int first = 0; first < kGroups; first += Row::kLanes) {
+        int group = first + Row::lane(), sum = INT_MIN;
+        MOE_UNROLL
+        for (int g = first; g < least(kGroups, first + Row::kLanes); ++g) sum = g == group ? sums[g] : sum;
+        kept |= Row::ballot(is_kept(sums, group, sum)) << first;
+      }
+      MOE_UNROLL
+      for (int g = 0; g < kGroups; ++g) {
+        members.add_if(kept >> g & 1, Subset<N>::where([&](int i) { return Row::within(i, g * kSize, (g + 1) * kSize); }));
       }
     }
-    float sum = 0.f;
-    best.template merge<Row, Rule::kGroupTop, true>([&](float score) { sum = __fadd_rn(sum, score); });
-    sums[g] = to_ordered(sum);
+    return members;
   }
 
-  // Every lane has every sum, so they share out the ranking.
-  unsigned kept = 0;
-  MOE_UNROLL
-  for (int first = 0; first < kGroups; first += Row::kLanes) {
-    int group = first + Row::lane(), sum = INT_MIN, rank = 0;
+ private:
+  struct Depth {
+    static MOE_HOST_DEVICE constexpr int of(int) { return Rule::kGroupTop; }
+  };
+
+  template <int Lanes, int Count>
+  static MOE_DEVICE int sum_of_best(Keys<Count> const& scores) {
+    Keys<Rule::kGroupTop> best = merged_across<Lanes, Depth>(best_of<Rule::kGroupTop>(scores));
+    float sum = best.at[0];
     MOE_UNROLL
-    for (int g = first; g < least(kGroups, first + Row::kLanes); ++g) sum = g == group ? sums[g] : sum;
-    MOE_UNROLL
-    for (int g = 0; g < kGroups; ++g) rank += g < group ? sums[g] >= sum : sums[g] > sum;
-    kept |= Row::ballot(rank < Rule::kTopGroups) << first;
+    for (int i = 1; i < Rule::kGroupTop; ++i) sum = __fadd_rn(sum, best.at[i]);
+    return to_ordered(sum);
   }
 
-  Subset<N> members;
-  MOE_UNROLL
-  for (int g = 0; g < kGroups; ++g) {
-    members.add_if(kept >> g & 1, Subset<N>::where([&](int i) { return Row::within(i, g * kSize, (g + 1) * kSize); }));
+  template <int... Group>
+  static MOE_DEVICE void sum_each(Keys<N> const& scores, int (&sums)[kGroups], std::integer_sequence<int, Group...>) {
+    ((sums[Group] = sum_of_group<Group * kSize>(scores)), ...);
   }
-  return members;
-}
+
+  // Looks only at the runs that reach into the group.
+  template <int Begin>
+  static MOE_DEVICE int sum_of_group(Keys<N> const& scores) {
+    constexpr int kStride = Row::kLanes * Row::kRun, kFirst = Begin / kStride * Row::kRun;
+    constexpr int kCount = ceil_div(Begin + kSize, kStride) * Row::kRun - kFirst;
+    Keys<kCount> members = scores.template slice<kCount>(kFirst);
+    MOE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (!Row::within(kFirst + i, Begin, Begin + kSize)) members.at[i] = -INFINITY;
+    }
+    return sum_of_best<Row::kLanes>(members);
+  }
+
+  static MOE_DEVICE bool is_kept(int const (&sums)[kGroups], int group, int sum) {
+    int rank = 0;
+    MOE_UNROLL
+    for (int g = 0; g < kGroups; ++g) rank += int64_t(sums[g]) + (g < group) > sum;
+    return rank < Rule::kTopGroups;
+  }
+};
 
 }  // namespace moe_gate

@@ -55,8 +55,14 @@ class ClusterPeers {
   }
 
   // Every part sends K entries for each row to the row's owner, which then calls `receive_best`.
-  MOE_DEVICE void send_best(int owner, int rank, Entry entry) {
-    cluster::send(entry, &mailbox_->best[Row::row_in_warp()][part_ * K + rank], &mailbox_->best_arrived, owner);
+  MOE_DEVICE void send_best(Entry const* best, int owner) {
+    Entry* slots = mailbox_->best[Row::row_in_warp()] + part_ * K;
+    MOE_UNROLL
+    for (int j = 0; j < ceil_div(K, Row::kLanes); ++j) {
+      int k = j * Row::kLanes + Row::lane();
+      if (k < K) cluster::send(best[k], slots + k, &mailbox_->best_arrived, owner);
+    }
+    __syncwarp();
   }
 
   MOE_DEVICE Entry const* receive_best() {

@@ -20,7 +20,7 @@ struct Sigmoid {
   static constexpr bool kNeedsRow = false;
   static MOE_DEVICE float scaled(float z, float max) {
     float shift = fminf(max, 0.f);
-    return reciprocal(__fadd_rn(shift == 0.f ? 1.f : fast_exp(shift), fast_exp(shift - z)));
+    return reciprocal(__fadd_rn(shift == 0.f ? 1.f : fast_exp(shift), fast_exp(-(z - shift))));
   }
   static MOE_DEVICE float log_slope(float z) { return scaled(-z, 0.f); }
 };

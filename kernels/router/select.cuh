@@ -8,7 +8,8 @@ namespace moe_gate {
 
 template <class Rule>
 struct SelectKernel {
-  using Row = StridedRow<lanes_for(Rule::kExperts, 16), Rule::kExperts>;
+  static constexpr int kLanes = lanes_for(Rule::kExperts, 16);
+  using Row = std::conditional_t<lanes_fit_groups<Rule>(kLanes), LoadedRow<Rule, kLanes>, StridedRow<kLanes, Rule::kExperts>>;
   using Tables = ExpertTables<Rule, Row::kColumns>;
   using Select = Selector<Rule, Row, Tables>;
   using Scheduler = StaticPersistentScheduler;

@@ -20,8 +20,6 @@ struct alignas(16) ExpertTables {
   float selection_bias[Rule::kSelectionBias ? Columns * Parts : 4];
   int counts[Rule::kExperts];
 
-  static MOE_DEVICE bool needed(Arguments const& args) { return Rule::kSelectionBias || args.bias || args.stats.records; }
-
   // The team must synchronise before selecting.
   MOE_DEVICE void fill(Arguments const& args, int first_expert, Team team) {
     auto copy = [&](float* table, int size, void const* vector, Dtype dtype, int first) {
@@ -70,11 +68,16 @@ class Selector {
   static constexpr bool kGrouped = Rule::kGroups > 1, kScoresChoose = Rule::kSelectionBias || kGrouped;
   static_assert(kParts == 1 || !kGrouped, "groups are ranked within one CTA");
   using Score = typename Rule::Score;
-  using Top = TopK<Row, K>;
+  using Group = Groups<Rule, Row>;
+  using Top = TopK<Row, K, least(Row::kColumns, kExperts / Rule::kGroups * Rule::kTopGroups),
+                   Group::kOnePerLane ? ceil_div(Rule::kGroups, Rule::kTopGroups) : 1>;
   using Slots = StridedRow<least(Row::kLanes, ceil_pow2(K)), K>;  // the K chosen, in a row's first lanes
 
  public:
   using Scratch = WarpScratch<Rule, Row, kParts>;
+
+  // The best K after `choose`, `merge` or a replay.
+  MOE_DEVICE Entry const* chosen() const { return list_; }
 
   // `scratch` has one element for each warp of the team.
   MOE_DEVICE Selector(Arguments const& args, Tables& tables, Scratch* scratch, Team team, Peers& peers)
@@ -86,7 +89,7 @@ class Selector {
   MOE_DEVICE void route(float (&z)[N], int64_t index) {
     Token token = prepare(z, index);
     if (kMayReplay && args_.replay) replay(z, token);
-    else choose(z, token, [&](int rank, Entry entry) { list_[rank] = entry; });
+    else choose(z, token);
     finish(token);
     tally(z, token);
   }
@@ -94,7 +97,8 @@ class Selector {
   // Turns raw accumulators into the rule's logits, and stores them if asked.
   MOE_DEVICE Token prepare(float (&z)[N], int64_t index) {
     Token token{index, index < args_.tokens};
-    token.real = token.present && (!args_.mask || args_.mask[index]);
+    token.real = token.present;
+    if (args_.mask) token.real = token.present && args_.mask[index];
     if (args_.bias) each([&](int i) { z[i] = __fadd_rn(z[i], tables_.bias[Row::column(i)]); });
     if (args_.rounding != Dtype::kFloat32) {
       with_codec(args_.rounding, [&](auto codec) { each([&](int i) { z[i] = codec.decode(codec.encode(z[i])); }); });
@@ -107,7 +111,8 @@ class Selector {
     each([&](int i) { z[i] = is_expert(i) ? z[i] : -INFINITY; });
 
     // Under replay, the row's maximum is how a NaN among the other experts is noticed.
-    if ((Score::kNeedsRow && (kScoresChoose || !args_.weighting.renormalize)) || args_.stats.records || args_.replay) {
+    bool asked = (Score::kNeedsRow & !args_.weighting.renormalize) | bool(args_.stats.records) | bool(args_.replay);
+    if ((Score::kNeedsRow && kScoresChoose) || asked) {
       token.softmax.template update<Row>(z);
       token.softmax.template finish<Row>();
       peers_.merge(token.softmax);
@@ -115,49 +120,49 @@ class Selector {
     return token;
   }
 
-  // Calls put(rank, entry) for the best K of this CTA's experts.
-  template <class Put>
-  MOE_DEVICE void choose(float const (&z)[N], Token const& token, Put put) {
-    float keys[N];
+  // Lists the best K of this CTA's experts.
+  MOE_DEVICE void choose(float const (&z)[N], Token const& token) {
+    Keys<N> keys;
     if constexpr (kScoresChoose) {
-      each([&](int i) { keys[i] = biased_score(z[i], first_expert() + Row::column(i), token); });
+      each([&](int i) { keys.at[i] = biased_score(z[i], first_expert() + Row::column(i), token); });
     }
     Subset<N> eligible = Subset<N>::where([&](int i) { return is_expert(i); });
-    if constexpr (kGrouped) eligible = in_best_groups<Rule, Row>(keys);
-    if constexpr (!Rule::kSelectionBias) each([&](int i) { keys[i] = z[i]; });
-    int length = Top::gather(keys, z, eligible, !token.real, first_expert(), list_);
-    Top::template rank<Top::kRoom>(list_, length, list_, key_of(token), put);
+    if constexpr (kGrouped) eligible = Group::in_best(keys);
+    if constexpr (!Rule::kSelectionBias) each([&](int i) { keys.at[i] = z[i]; });
+    int length = Top::gather(keys.at, z, eligible, !token.real, first_expert(), list_);
+    Top::template rank<least(Top::kRoom, round_up(kExperts, 4))>(list_, length, list_, key_of(token));
   }
 
-  // Chooses among the best K of every part.
+  // Lists the best K of the best K of every part.
   MOE_DEVICE void merge(Entry const* entries, Token const& token) {
-    Top::template rank<Scratch::kMergeRoom>(entries, kParts * K, list_, key_of(token),
-                                            [&](int rank, Entry entry) { list_[rank] = entry; });
+    Top::template rank<Scratch::kMergeRoom>(entries, kParts * K, list_, key_of(token));
   }
 
-  // Weighs the chosen experts and stores them.
+  // Weighs the listed experts and stores them.
   MOE_DEVICE void finish(Token const& token) {
-    Entry chosen[Slots::kValues];
+    int ids[Slots::kValues];
     float z[Slots::kValues], weights[Slots::kValues];
     MOE_UNROLL
     for (int j = 0; j < Slots::kValues; ++j) {
-      chosen[j] = list_[least(Slots::column(j), K - 1)];
-      z[j] = chosen[j].logit;
+      Entry entry = list_[least(Slots::column(j), K - 1)];
+      z[j] = entry.logit;
+      ids[j] = token.real ? entry.id : Slots::column(j);
     }
     __syncwarp();
-    weigh<Score, Slots, K>(z, weights, args_.weighting.renormalize, token.softmax);
+    int64_t first = token.index * K + Slots::lane();
+    auto each_slot = [&](auto body) {
+      MOE_UNROLL
+      for (int j = 0; j < Slots::kValues; ++j) {
+        if (token.present && Row::lane() < Slots::kLanes && Slots::within(j, 0, K)) body(j, Slots::first_column(j));
+      }
+    };
+    if (args_.weighting.int64_ids) each_slot([&](int j, int at) { (static_cast<int64_t*>(args_.ids) + first)[at] = ids[j]; });
+    else each_slot([&](int j, int at) { (static_cast<int*>(args_.ids) + first)[at] = ids[j]; });
 
-    MOE_UNROLL
-    for (int j = 0; j < Slots::kValues; ++j) {
-      if (!token.present || Row::lane() >= Slots::kLanes || !Slots::within(j, 0, K)) continue;
-      int64_t slot = token.index * K + Slots::column(j);
-      int id = token.real ? chosen[j].id : Slots::column(j);
-      args_.weights[slot] = token.real ? weights[j] * args_.weighting.scale : 0.f;
-      if (args_.weighting.int64_ids) static_cast<int64_t*>(args_.ids)[slot] = id;
-      else static_cast<int*>(args_.ids)[slot] = id;
-      if (args_.picked) args_.picked[slot] = token.real ? z[j] : 0.f;
-      if (args_.stats.records && token.real) atomicAdd(&tables_.counts[id], 1);
-    }
+    weigh<Score, Slots, K>(z, weights, args_.weighting.renormalize, token.softmax);
+    each_slot([&](int j, int at) { (args_.weights + first)[at] = token.real ? weights[j] * args_.weighting.scale : 0.f; });
+    if (args_.picked) each_slot([&](int j, int at) { (args_.picked + first)[at] = token.real ? z[j] : 0.f; });
+    if (args_.stats.records && token.real) each_slot([&](int j, int) { atomicAdd(&tables_.counts[ids[j]], 1); });
   }
 
   // Adds the token to the statistics, overwriting `z`.
@@ -222,16 +227,15 @@ class Selector {
   }
 
   MOE_DEVICE void store_logits(float const (&z)[N], Token const& token) const {
-    float* row = args_.logits + token.index * kExperts + first_expert();
-    auto value = [&](int i) { return token.real ? z[i] : 0.f; };
-    each([&](int i) {
-      if (!is_expert(i)) return;
-      if constexpr (Row::kRun == 2 && kExperts % 2 == 0) {
-        if (i % 2) __stwb(reinterpret_cast<float2*>(row + Row::column(i - 1)), make_float2(value(i - 1), value(i)));
-      } else {
-        row[Row::column(i)] = value(i);
-      }
-    });
+    float* row = args_.logits + token.index * kExperts + first_expert() + Row::column(0);
+    constexpr int kWidth = kExperts % Row::kVector == 0 ? Row::kVector : 1;
+    MOE_UNROLL
+    for (int i = 0; i < N; i += kWidth) {
+      Vector<kWidth> part;
+      MOE_UNROLL
+      for (int j = 0; j < kWidth; ++j) part.at[j] = token.real ? z[i + j] : 0.f;
+      if (is_expert(i)) *reinterpret_cast<Vector<kWidth>*>(row + Row::first_column(i)) = part;
+    }
   }
 
   // Lists the given experts in place of the best.

@@ -1,10 +1,9 @@
-// Small and middle batches, which have too few tiles of tokens to fill the card: a tile's work is also cut along the
-// hidden dimension and along the experts.
+// Middle batches, which have too few tiles of tokens to fill the card: a cluster shares each tile of tokens, cut along
+// the experts and along the hidden dimension.
 //
 //   1. Each CTA leaves its partial logits, [tokens, experts], in its own shared memory.
-//   2. The CTAs of a cluster deal out the tokens. Each sums its tokens' slices, in order, from the others' memory.
-//   3. If the cluster spans all experts, each CTA selects for its tokens. If the experts are scattered over several
-//      clusters, the sums go through L2, and whichever CTA completes a token's row selects for it.
+//   2. Each CTA owns a block of the tokens, and the others copy their rows of that block to its shared memory.
+//   3. It sums the slices of each of its tokens, in order, and selects.
 #pragma once
 
 #include "common/cluster.cuh"
@@ -16,40 +15,36 @@ namespace moe_gate {
 
 // Chosen by moe_gate/cuda/schedule.py.
 struct SplitSchedule {
-  int tile_tokens;   // 8, 16, 32, 64 or 128
-  int tile_experts;  // 64, 128, 192 or 256
+  int tile_tokens;   // a multiple of 16, up to 160
+  int tile_experts;  // 64, 128 or 192
   int splits;        // slices of the hidden dimension
-  int scattered;     // a cluster holds one tile of experts, not all
   int stages;
-  int warpgroups;  // at least tile_experts / 64; the rest only sum and select
-  int packed;      // several tokens to a warp, for throughput; else one, for latency
+  int warps;   // four for each 64 experts, one that loads, and up to 16 in all: every warp selects
+  int packed;  // several tokens to a warp, for throughput; else one, for latency
 };
-
-using SplitCounters = CounterPool<64, 4096>;
-static __device__ SplitCounters split_counters;
 
 struct SplitParams {
   CUtensorMap weight, x;
-  Arguments args;
   SplitSchedule schedule;
   TileGrid grid;
-  int cluster, weight_rows;
-  int sums_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
-  unsigned* counters;
+  Divisor tile_experts;
+  int cluster, weight_rows, block_tokens;
+  int inbox_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
+  Arguments args;
 };
 
 template <class Rule, Dtype kOperands>
 struct SplitKernel {
-  static constexpr int kExperts = Rule::kExperts, kMaxThreads = 4 * 128 + 32;
-  static constexpr int kPitch = round_up(kExperts, 32) + 8;  // of the summed rows
-  using WholeWarp = StridedRow<32, kExperts>;
-  using Packed = StridedRow<lanes_for(kExperts, 24), kExperts>;
-  using Tables = ExpertTables<Rule, WholeWarp::kColumns>;
+  static constexpr int kExperts = Rule::kExperts;
+  using WholeWarp = LoadedRow<Rule, 32>;
+  using Packed = LoadedRow<Rule, lanes_for(kExperts, 32)>;
+  using Tables = ExpertTables<Rule, most(WholeWarp::kColumns, Packed::kColumns)>;
   using Scheduler = SingleTileScheduler;
 
   // The buffers follow, on the boundary that the swizzle needs.
   struct alignas(1024) Shared {
     Pipeline pipeline;
+    Barrier inbox_full;
     Tables tables;
   };
 
@@ -59,136 +54,122 @@ struct SplitKernel {
   Tile tile;
 
   MOE_DEVICE void run() const {
-    auto const& schedule = params.schedule;
-    int rank = blockIdx.x % params.cluster;
-    int present = least(schedule.tile_tokens, params.args.tokens - first_token());
-    int owned = ceil_div(most(present - rank, 0), params.cluster);  // tokens rank, rank + cluster, ...
     multiply();
-
-    Rows rows{partial(), partial_pitch(), owned, first_token() + rank};
-    if (params.cluster == 1 && !schedule.scattered) {
-      __syncthreads();
-    } else {
-      cluster::publish_shared();
-      rows.data = reinterpret_cast<float*>(buffers + params.sums_offset), rows.pitch = kPitch;
-      if (schedule.scattered) {
-        rows.data = params.args.workspace + int64_t(rows.first_token) * kPitch, rows.pitch = params.cluster * kPitch;
-      }
-      sum_slices(rows, rank);
-      cluster::arrive();
-      if (!schedule.scattered) __syncthreads();
-    }
-
-    int record = tile.row * params.cluster + rank;
-    bool selects = !schedule.scattered ? true
-                   : owned == 0        ? tile.column == 0
-                                       : arrives_last(params.counters + record, params.grid.columns);
-    if (selects && Packed::kLanes < 32 && schedule.packed) select<Packed>(rows, record);
-    else if (selects) select<WholeWarp>(rows, record);
-    // Our shared memory must outlive the others' reads.
-    if (params.cluster > 1 || schedule.scattered) cluster::wait();
+    if (params.cluster > 1) exchange();
+    else __syncthreads();
+    if (Packed::kLanes < 32 && params.schedule.packed) select<Packed>();
+    else select<WholeWarp>();
+    if (params.cluster > 1) cluster::wait();  // our shared memory must outlive the copies from it
   }
 
  private:
-  // The logits of the tokens that this CTA owns, in shared or global memory.
-  struct Rows {
-    float* data;
-    int pitch, count, first_token;
-  };
-
+  MOE_DEVICE int rank() const { return tile.column * params.schedule.splits + tile.split; }
   MOE_DEVICE int first_token() const { return tile.row * params.schedule.tile_tokens; }
+  MOE_DEVICE int pitch() const { return params.schedule.tile_experts + 4; }  // transposes without bank conflicts
   MOE_DEVICE float* partial() const { return reinterpret_cast<float*>(buffers); }
-  MOE_DEVICE int partial_pitch() const { return params.schedule.tile_experts + 4; }  // transposes without conflicts
+
+  MOE_DEVICE int tokens_of(int owner) const {
+    int present = least(params.schedule.tile_tokens, params.args.tokens - first_token());
+    return most(0, least(params.block_tokens, present - owner * params.block_tokens));
+  }
+
+  // Where, in the owner's memory, the sender's rows of the owner's tokens lie.
+  MOE_DEVICE float* block(int sender, int owner) const {
+    int size = params.block_tokens * pitch();
+    if (sender == owner) return partial() + owner * size;
+    return reinterpret_cast<float*>(buffers + params.inbox_offset) + (sender - (sender > owner)) * size;
+  }
 
   // Step 1. The last warp loads, and the others fill the tables while the first stage is on its way.
   MOE_DEVICE void multiply() const {
     auto const& schedule = params.schedule;
     int steps = ceil_div(params.args.hidden, kTileDepth);
-    int first_step = steps * tile.split / schedule.splits, end_step = steps * (tile.split + 1) / schedule.splits;
+    int first_step = steps * tile.split / params.grid.splits, end_step = steps * (tile.split + 1) / params.grid.splits;
     SplitMainloop<kOperands> mainloop{params.weight, params.x, shared.pipeline, buffers,
-                                    schedule.stages, params.weight_rows, schedule.tile_tokens,
-                                    tile.column * schedule.tile_experts, first_token(),
-                                    first_step, end_step - first_step};
-    int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0), math_warpgroups = schedule.tile_experts / 64;
-    bool loads = warpgroup == schedule.warpgroups;
-    if (loads) mainloop.initialize(math_warpgroups);
-    __syncthreads();
-    if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
-    if (threadIdx.x == 32) prefetch_map(params.x);
-    if (threadIdx.x == 64) prefetch_map(params.weight);
-    wait_for_previous_kernel();
-
-    if (!loads) shared.tables.fill(params.args, 0, {int(threadIdx.x), 128 * schedule.warpgroups});
-    else if (elect_one()) mainloop.produce();
-    __syncwarp();
-    if (warpgroup >= math_warpgroups) return;
-    switch (schedule.tile_tokens) {
-      case 8: return accumulate<8>(mainloop, warpgroup);
-      case 16: return accumulate<16>(mainloop, warpgroup);
-      case 32: return accumulate<32>(mainloop, warpgroup);
-      case 64: return accumulate<64>(mainloop, warpgroup);
-      default: return accumulate<128>(mainloop, warpgroup);
+                                      schedule.stages, params.weight_rows, schedule.tile_tokens,
+                                      tile.column * schedule.tile_experts, first_token(),
+                                      first_step, end_step - first_step};
+    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4, math_warpgroups = schedule.tile_experts / 64;
+    if (warp == schedule.warps - 1) {
+      if (elect_one()) prefetch_map(params.x), prefetch_map(params.weight), shared.inbox_full.initialize(1);
+      mainloop.initialize(math_warpgroups);
+      arrive_threads<1>(blockDim.x);
+      wait_for_previous_kernel();
+      if (elect_one()) mainloop.produce();
+      __syncwarp();
+      return;
     }
+    if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
+    wait_for_previous_kernel();
+    shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
+    sync_threads<1>(blockDim.x);
+    if (warpgroup < math_warpgroups) accumulate<16>(mainloop, warpgroup);
   }
 
   template <int Tokens>
   MOE_DEVICE void accumulate(SplitMainloop<kOperands> const& mainloop, int warpgroup) const {
+    if constexpr (Tokens < 160) {
+      if (params.schedule.tile_tokens > Tokens) return accumulate<Tokens + 16>(mainloop, warpgroup);
+    }
     float sums[Tokens / 2];
     mainloop.template consume<Tokens>(warpgroup, sums);
-    sync_threads<1>(2 * params.schedule.tile_experts);  // the stages become `partial`
-    int lane = threadIdx.x % 32, pitch = partial_pitch();
-    float* first = partial() + lane % 4 * 2 * pitch + threadIdx.x / 32 * 16 + lane / 4;
+    sync_threads<2>(2 * params.schedule.tile_experts);  // the stages become `partial`
+    int lane = threadIdx.x % 32;
+    float* first = partial() + lane % 4 * 2 * pitch() + threadIdx.x / 32 * 16 + lane / 4;
     MOE_UNROLL
-    for (int i = 0; i < Tokens / 2; ++i) first[(i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = sums[i];
+    for (int i = 0; i < Tokens / 2; ++i) first[(i / 4 * 8 + i % 2) * pitch() + i / 2 % 2 * 8] = sums[i];
   }
 
-  // Step 2. A thread takes four experts of one token, and keeps several slices in flight.
-  MOE_DEVICE void sum_slices(Rows const& rows, int rank) const {
-    constexpr int kInFlight = 8, kAll = ceil_div(kExperts, 4);
-    auto const& schedule = params.schedule;
-    unsigned per_tile = schedule.tile_experts / 4, first = schedule.scattered ? tile.column * per_tile : 0;
-    unsigned width = schedule.scattered ? least(per_tile, kAll - first) : kAll;
-    for (unsigned item = threadIdx.x; item < rows.count * width; item += blockDim.x) {
-      unsigned row = item / width, quad = item % width;
-      float const* source = partial() + (row * params.cluster + rank) * partial_pitch() + quad % per_tile * 4;
-      int first_peer = quad / per_tile * schedule.splits;
-      float4 sum{};
-      for (int done = 0; done < schedule.splits; done += kInFlight) {
-        float4 slices[kInFlight] = {};
-        MOE_UNROLL
-        for (int s = 0; s < kInFlight; ++s) {
-          if (done + s < schedule.splits) slices[s] = cluster::load(cluster::twin(source, first_peer + done + s));
-        }
-        MOE_UNROLL
-        for (float4 slice : slices) sum = {sum.x + slice.x, sum.y + slice.y, sum.z + slice.z, sum.w + slice.w};
+  // Step 2. Warp w sends to the w-th CTA after ours, so that no CTA gets all its copies at once.
+  MOE_DEVICE void exchange() const {
+    int row_bytes = pitch() * sizeof(float);
+    if (threadIdx.x == blockDim.x - 32) shared.inbox_full.arrive_expecting((params.cluster - 1) * tokens_of(rank()) * row_bytes);
+    cluster::prepare_copies();
+    for (int hop = 1 + __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); hop < params.cluster; hop += blockDim.x / 32) {
+      int owner = rank() + hop - (rank() + hop < params.cluster ? 0 : params.cluster);
+      if (int bytes = tokens_of(owner) * row_bytes; bytes && elect_one()) {
+        cluster::copy(block(owner, owner), block(rank(), owner), bytes, shared.inbox_full, owner);
       }
-      *reinterpret_cast<float4*>(rows.data + row * rows.pitch + (first + quad) * 4) = sum;
     }
+    shared.inbox_full.wait(0);
+    cluster::arrive();
   }
 
   // Step 3.
   template <class Row>
-  MOE_DEVICE void select(Rows const& rows, int record) const {
+  MOE_DEVICE void select() const {
     using Select = Selector<Rule, Row, Tables>;
     Alone alone;
     auto* scratch = reinterpret_cast<typename Select::Scratch*>(buffers + params.scratch_offset);
     Select selector(params.args, shared.tables, scratch, {int(threadIdx.x), int(blockDim.x)}, alone);
-    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-    for (int first = warp * Row::kRowsPerWarp; first < rows.count; first += blockDim.x / Row::kLanes) {
+    int owned = tokens_of(rank()), warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    MOE_NO_UNROLL
+    for (int first = warp * Row::kRowsPerWarp; first < owned; first += blockDim.x / Row::kLanes) {
       int row = first + Row::row_in_warp();
-      float const* logits = rows.data + least(row, rows.count - 1) * rows.pitch;
-      float z[Row::kValues];
-      MOE_UNROLL
-      for (int i = 0; i < Row::kValues; ++i) z[i] = Row::within(i, 0, kExperts) ? logits[Row::column(i)] : 0.f;
-      selector.route(z, row < rows.count ? rows.first_token + row * params.cluster : params.args.tokens);
+      float z[Row::kValues] = {};
+      MOE_NO_UNROLL
+      for (int split = 0; split < params.schedule.splits; ++split) add_slice<Row>(split, least(row, owned - 1), z);
+      selector.route(z, row < owned ? first_token() + rank() * params.block_tokens + row : params.args.tokens);
     }
-    selector.write_record(record, [] { __syncthreads(); });
+    selector.write_record(blockIdx.x, [] { __syncthreads(); });
+  }
+
+  template <class Row>
+  MOE_DEVICE void add_slice(int split, int row, float (&z)[Row::kValues]) const {
+    MOE_UNROLL
+    for (int i = 0; i < Row::kValues; i += Row::kVector) {
+      int expert = Row::within(i, 0, kExperts) ? Row::column(i) : 0;
+      int column = kExperts <= 64 ? 0 : expert / params.tile_experts;
+      float const* slice = block(column * params.schedule.splits + split, rank());
+      auto part = *reinterpret_cast<Vector<Row::kVector> const*>(slice + row * pitch() + expert - column * params.tile_experts.value);
+      MOE_UNROLL
+      for (int j = 0; j < Row::kVector; ++j) z[i + j] += part.at[j];
+    }
   }
 };
 
-// 96 registers let a decode CTA of two warpgroups share its SM with the next launch's.
 template <class Rule, Dtype kOperands>
-__global__ void __maxnreg__(96) split_kernel(__grid_constant__ SplitParams const params) {
+__global__ void __launch_bounds__(512, 1) split_kernel(__grid_constant__ SplitParams const params) {
   using Kernel = SplitKernel<Rule, kOperands>;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
@@ -199,31 +180,26 @@ __global__ void __maxnreg__(96) split_kernel(__grid_constant__ SplitParams const
 template <class Rule, Dtype kOperands>
 cudaError_t launch_split(Arguments const& args, SplitSchedule const& schedule) {
   using Kernel = SplitKernel<Rule, kOperands>;
-  SplitParams params{{}, {}, args, schedule};
-  params.grid = {ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts), schedule.splits};
-  params.cluster = schedule.splits * (schedule.scattered ? 1 : params.grid.columns);
+  TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts), schedule.splits};
+  SplitParams params{{}, {}, schedule, grid, schedule.tile_experts, grid.columns.value * schedule.splits};
+  params.args = args;
   params.weight_rows = least(schedule.tile_experts, round_up(Rule::kExperts, 8));
+  params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   MOE_TRY(encode_tiles(params.weight, {args.weight, Rule::kExperts, args.hidden, args.weight_stride}, params.weight_rows));
   MOE_TRY(encode_tiles(params.x, {args.x, args.tokens, args.hidden, args.x_stride}, schedule.tile_tokens));
-  if (schedule.scattered) {
-    // The workspace is [tokens, kPitch] floats and then a spare set of counters.
-    auto* spare = reinterpret_cast<unsigned*>(args.workspace + int64_t(args.tokens) * Kernel::kPitch);
-    MOE_TRY(SplitCounters::borrow(split_counters, args.queue, spare, params.counters));
-  }
 
-  int threads = 128 * schedule.warpgroups + 32;
-  int summed = schedule.scattered || params.cluster == 1 ? 0 : ceil_div(schedule.tile_tokens, params.cluster);
+  int threads = 32 * schedule.warps, row_bytes = (schedule.tile_experts + 4) * sizeof(float);
   int scratch = schedule.packed ? sizeof(WarpScratch<Rule, typename Kernel::Packed>)
                                 : sizeof(WarpScratch<Rule, typename Kernel::WholeWarp>);
-  params.sums_offset = schedule.tile_tokens * (schedule.tile_experts + 4) * sizeof(float);
-  params.scratch_offset = params.sums_offset + summed * Kernel::kPitch * sizeof(float);
+  params.inbox_offset = schedule.tile_tokens * row_bytes;
+  params.scratch_offset = params.inbox_offset + (params.cluster - 1) * params.block_tokens * row_bytes;
   int overrun = schedule.tile_experts - params.weight_rows;
   int mainloop_bytes = (schedule.stages * (params.weight_rows + schedule.tile_tokens) + overrun) * kTileRowBytes;
   int bytes = sizeof(typename Kernel::Shared) + most(mainloop_bytes, params.scratch_offset + threads / 32 * scratch);
 
-  Geometry geometry{Kernel::Scheduler::ctas(params.grid, 0), threads, bytes, params.cluster};
+  Geometry geometry{Kernel::Scheduler::ctas(grid, 0), threads, bytes, params.cluster};
   MOE_TRY((launch<split_kernel<Rule, kOperands>>(geometry, args.queue, params)));
-  return launch_totals<Rule>(args, params.grid.rows * params.cluster);
+  return launch_totals<Rule>(args, grid.size());
 }
 
 // How many clusters of `size` CTAs, one to an SM, the card holds at once. That depends on which SMs it lacks.

@@ -1,7 +1,7 @@
 // The GEMM of the split kernel: one tile of logits over one slice of the hidden dimension.
 //
 // The operands are swapped. Experts fill wgmma's fixed 64 rows, a warpgroup to each 64, and tokens its columns,
-// which can be as few as 8.
+// which come in fine steps.
 #pragma once
 
 #include "common/tma.cuh"
@@ -34,6 +34,7 @@ struct SplitMainloop {
       pipeline.empty[stage].initialize(math_warpgroups);
     }
     Barrier::publish();
+    __syncwarp();
   }
 
   // Pulls the weight into L2, sharing the steps among `tiles` tiles of tokens. L2 is coherent, so unlike a read this

@@ -3,7 +3,6 @@
 // Each tile of tokens leaves one record of partial sums in the workspace, and a small kernel adds up the records.
 #pragma once
 
-#include "common/counters.cuh"
 #include "common/row.cuh"
 #include "router/arguments.cuh"
 
@@ -94,6 +93,14 @@ class Tally {
   int tokens_ = 0;
 };
 
+// True in all threads of the last CTA to arrive, which then sees what the others stored before arriving.
+MOE_DEVICE bool arrives_last(unsigned* counter) {
+  __syncthreads();
+  unsigned before = 0;
+  if (threadIdx.x == 0) asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return __syncthreads_or(threadIdx.x == 0 && before == gridDim.x - 1);
+}
+
 struct TotalParams {
   Statistics stats;
   int records, top_k;
@@ -132,7 +139,7 @@ __global__ void __launch_bounds__(1024) total_kernel(__grid_constant__ TotalPara
     if (lane == 0) *(gridDim.x == 1 ? params.stats.balance : &records.balances[blockIdx.x]) = balance;
     if (expert == 0) *params.stats.z = sums.z_squares / tokens;
   }
-  if (gridDim.x > 1 && arrives_last(&records.arrivals, gridDim.x) && warp == 0) {
+  if (gridDim.x > 1 && arrives_last(&records.arrivals) && warp == 0) {
     float balance = 0.f;
     for (int slice = lane; slice < Records<Experts>::kSlices; slice += 32) balance += __ldcg(&records.balances[slice]);
     balance = Warp::sum(balance);

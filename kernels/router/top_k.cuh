@@ -1,14 +1,15 @@
 // The exact top K of a row that lies in registers: the first K of a stable descending sort, NaN first.
 //
 // Carrying ids through a sorting network costs some 26 instructions a value. This takes about 6:
-//   1. bound    Each thread sorts the maxima of a few chunks of its values, without ids, and the lanes merge their
-//               lists. The K-th best maximum is a lower bound on the K-th best value, and a close one.
+//   1. bound    Each thread sorts the maxima of a few chunks of its values, without ids, and a butterfly merges the
+//               lanes' lists. The K-th best maximum is a lower bound on the K-th best value, and a close one.
 //   2. gather   The few values that reach the bound go, with their ids, to a short list in shared memory.
 //   3. rank     Each counts how many of the others precede it.
 // Only when many values tie does the list overflow; a slower scan then finds exactly K.
 #pragma once
 
 #include "common/row.cuh"
+#include "router/sorted_keys.cuh"
 
 namespace moe_gate {
 
@@ -17,21 +18,23 @@ struct alignas(8) Entry {
   int id;
 };
 
-// A subset of a thread's N values.
+// A subset of a thread's N values. They are dealt out over the words, so that work on the words runs side by side.
 template <int N>
 struct Subset {
-  static constexpr int kWords = ceil_div(N, 32);
+  static constexpr int kWords = N > 16 ? most(2, ceil_div(N, 32)) : 1;
   unsigned words[kWords] = {};
+
+  static MOE_HOST_DEVICE constexpr unsigned bit(int i) { return 1u << (i / kWords); }
 
   template <class Predicate>
   static MOE_DEVICE Subset where(Predicate predicate) {
     Subset subset;
     MOE_UNROLL
-    for (int i = 0; i < N; ++i) subset.words[i / 32] |= unsigned(predicate(i)) << (i % 32);
+    for (int i = 0; i < N; ++i) subset.words[i % kWords] |= predicate(i) ? bit(i) : 0u;
     return subset;
   }
 
-  MOE_DEVICE bool has(int i) const { return words[i / 32] >> (i % 32) & 1; }
+  MOE_DEVICE bool has(int i) const { return words[i % kWords] & bit(i); }
 
   MOE_DEVICE int size() const {
     int size = 0;
@@ -46,47 +49,7 @@ struct Subset {
   }
 };
 
-// A thread's best `Depth` keys, sorted without a branch. Call `insert` from unrolled loops only.
-template <int Depth>
-struct BestKeys {
-  float keys[Depth];
-  int filled = 0;
-
-  MOE_DEVICE void insert(float key) {
-    MOE_UNROLL
-    for (int d = 0; d < Depth; ++d) {
-      if (d < filled) {
-        float lower = fminf(keys[d], key);
-        keys[d] = max_nan(keys[d], key);
-        key = lower;
-      } else if (d == filled) {
-        keys[d] = key;
-      }
-    }
-    ++filled;
-  }
-
-  // Merges the lanes' lists, calling take(key) on the row's best `Count`, best first.
-  // Unless `kKeepTies`, equal keys of several lanes are taken as one, which saves a vote. NaN follows the last key.
-  template <class Row, int Count, bool kKeepTies, class Take>
-  MOE_DEVICE void merge(Take take) const {
-    int queue[Depth];
-    MOE_UNROLL
-    for (int d = 0; d < Depth; ++d) queue[d] = d < filled ? to_ordered(keys[d]) : INT_MIN;
-    MOE_UNROLL
-    for (int round = 0; round < Count; ++round) {
-      int best = Row::max(queue[0]);
-      take(from_ordered(best));
-      if (round + 1 == Count) break;
-      bool mine = queue[0] == best;
-      if (kKeepTies) mine = (Row::ballot(mine) & ((2u << Row::lane()) - 1)) == 1u << Row::lane();
-      MOE_UNROLL
-      for (int d = 0; d < Depth; ++d) queue[d] = !mine ? queue[d] : d + 1 < Depth ? queue[d + 1] : INT_MIN;
-    }
-  }
-};
-
-// Room for the K values and for those that only reach the bound: an overflow takes under 1 random row in 5,000.
+// Room for the K values and for those that only reach the bound, such that random rows almost never overflow.
 constexpr int shortlist_room(int k, int lanes) { return round_up(most(2 * k, k + 6), most(4, lanes)); }
 
 // One row's list. The two spare entries stagger the rows of a warp across the banks.
@@ -95,30 +58,32 @@ struct alignas(16) Shortlist {
   Entry entries[Room + 2];
 };
 
-// The order of (key, id) as one 64-bit word: larger is better, and 0 is worse than any.
+// The order of (key, id) as one 64-bit word, with all 32 bits of the key: larger is better.
 struct alignas(8) Priority {
-  unsigned low = 0, high = 0;
+  unsigned low, high;
 
-  Priority() = default;
-  MOE_DEVICE Priority(float key, int id) {
-    unsigned bits = unsigned(to_ordered(key)) ^ 0x80000000u;
-    high = bits >> 16;
-    low = bits << 16 | (0xffff - id);
+  static MOE_DEVICE Priority of(float key, int id, bool present) {
+    int ordered = to_ordered(key);
+    return {(unsigned(ordered) << 30) + (0xffff - id), present ? unsigned(ordered >> 2) + (1u << 29) : 0u};
   }
 
-  // The word is also a positive double, which Hopper compares in one instruction on an otherwise idle pipe.
-  MOE_DEVICE bool precedes(Priority other) const {
+  // Adds 1 to `rank` if `other` comes first.
+  MOE_DEVICE void count(Priority other, int& rank) const {
 #if __CUDA_ARCH__ == 900
-    return __hiloint2double(high, low) > __hiloint2double(other.high, other.low);
+    // The word is also a positive double, which Hopper compares in one instruction on an otherwise idle pipe.
+    asm("{ .reg .pred p; setp.gt.f64 p, %1, %2; @p add.s32 %0, %0, 1; }"
+        : "+r"(rank)
+        : "d"(__hiloint2double(other.high, other.low)), "d"(__hiloint2double(high, low)));
 #else
-    return (uint64_t(high) << 32 | low) > (uint64_t(other.high) << 32 | other.low);
+    rank += (uint64_t(other.high) << 32 | other.low) > (uint64_t(high) << 32 | low);
 #endif
   }
 };
 
-template <class Row, int K>
+// At most `Eligible` of the row's values can be chosen, and as few as 1 in `Sparsity` lanes may hold them.
+template <class Row, int K, int Eligible = Row::kColumns, int Sparsity = 1>
 struct TopK {
-  static constexpr int N = Row::kValues, kRoom = shortlist_room(K, Row::kLanes);
+  static constexpr int N = Row::kValues, kRoom = shortlist_room(K, Row::kLanes), kWords = Subset<N>::kWords;
   using Values = float[N];
 
   // Steps 1 and 2: fills `list` with (logit, first_id + column) of a superset of the best K eligible keys, and
@@ -126,15 +91,15 @@ struct TopK {
   static MOE_DEVICE int gather(Values const& keys, Values const& logits, Subset<N> const& eligible, bool unwanted,
                                int first_id, Entry* list) {
     Subset<N> found = eligible;
-    if constexpr (Row::kColumns > kRoom) {
+    if constexpr (Eligible > kRoom) {
       found = reaching(keys, eligible, lower_bound(keys, eligible));
       if (unwanted) found = Subset<N>::where([](int i) { return Row::within(i, 0, K); });
     }
-    int length, slot = Row::prefix_sum(found.size(), length);
-    if constexpr (Row::kColumns > kRoom) {
-      if (__builtin_expect(__any_sync(kWholeWarp, length > kRoom), false)) {
+    int length, slot = Row::template prefix_sum<N>(found.size(), length);
+    if constexpr (Eligible > kRoom) {
+      if (__any_sync(kWholeWarp, length > kRoom)) {
         found = scan(keys, found);
-        slot = Row::prefix_sum(found.size(), length);
+        slot = Row::template prefix_sum<N>(found.size(), length);
       }
     }
     append(logits, found, first_id, list + slot);
@@ -142,58 +107,59 @@ struct TopK {
     return length;
   }
 
-  // Step 3: calls put(rank, entry) for the best K of `length` <= Room entries. `scratch` may be `entries`,
-  // and `put` may write to either.
-  template <int Room, class KeyOf, class Put>
-  static MOE_DEVICE void rank(Entry const* entries, int length, Entry* scratch, KeyOf key_of, Put put) {
-    constexpr int kMine = Room / Row::kLanes;
-    static_assert(Room % Row::kLanes == 0 && Room % 4 == 0);
+  // Step 3: leaves the best K of `length` <= Room entries, in order, at the head of `list`, which may be `entries`.
+  template <int Room, class KeyOf>
+  static MOE_DEVICE void rank(Entry const* entries, int length, Entry* list, KeyOf key_of) {
+    constexpr int kMine = ceil_div(Room, Row::kLanes), kSure = round_up(K, 4);
     Entry mine[kMine];
     Priority priorities[kMine];
     int ranks[kMine] = {};
     MOE_UNROLL
     for (int j = 0; j < kMine; ++j) {
       int slot = j * Row::kLanes + Row::lane();
-      mine[j] = slot < length ? entries[slot] : Entry{0.f, 0};
-      Priority priority(key_of(mine[j]), mine[j].id);
-      priorities[j] = slot < length ? priority : Priority();
-      scratch[slot] = {__uint_as_float(priorities[j].low), int(priorities[j].high)};
+      bool present = (j + 1) * Row::kLanes <= K || slot < length;
+      mine[j] = present ? entries[slot] : Entry{0.f, 0};
+      priorities[j] = Priority::of(key_of(mine[j]), mine[j].id, present);
+      list[slot] = {__uint_as_float(priorities[j].low), int(priorities[j].high)};
     }
-    int longest = Row::kLanes == 32 ? length : __reduce_max_sync(kWholeWarp, length);
     __syncwarp();
-    MOE_NO_UNROLL
-    for (int first = 0; first < longest; first += 4) {
+    MOE_UNROLL
+    for (int first = 0; first < Room; first += 4) {
+      if (first > kSure && !__any_sync(kWholeWarp, first < length)) break;
       Priority others[4];
-      memcpy(others, __builtin_assume_aligned(scratch + first, 16), sizeof(others));
+      memcpy(others, __builtin_assume_aligned(list + first, 16), sizeof(others));
       MOE_UNROLL
-      for (int n = 0; n < 4 * kMine; ++n) {
-        if (others[n / kMine].precedes(priorities[n % kMine])) ++ranks[n % kMine];
-      }
+      for (int n = 0; n < 4 * kMine; ++n) priorities[n % kMine].count(others[n / kMine], ranks[n % kMine]);
     }
     __syncwarp();
     // An empty slot is preceded by all `length` >= K entries.
     MOE_UNROLL
     for (int j = 0; j < kMine; ++j) {
-      if (ranks[j] < K) put(ranks[j], mine[j]);
+      if (ranks[j] < K) list[ranks[j]] = mine[j];
     }
     __syncwarp();
   }
 
  private:
-  // With 4K chunks to a row, few of the best K share one. Chunks are strided, so that each meets every group.
-  static MOE_DEVICE float lower_bound(Values const& keys, Subset<N> const& eligible) {
-    constexpr int kChunks = least(N, ceil_div(4 * K, Row::kLanes));
-    BestKeys<least(kChunks, ceil_div(3 * K, 2 * Row::kLanes) + 2)> maxima;
-    MOE_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      float max = eligible.has(chunk) ? keys[chunk] : -INFINITY;
-      MOE_UNROLL
-      for (int i = chunk + kChunks; i < N; i += kChunks) max = eligible.has(i) ? max_nan(max, keys[i]) : max;
-      maxima.insert(max);
+  // Some lanes seldom hold much more than their share of the best K. Cutting a list short only loosens the bound.
+  struct Depth {
+    static MOE_HOST_DEVICE constexpr int of(int lanes) {
+      return least(K, ceil_div(3 * K * Sparsity * lanes, 2 * Row::kLanes) + 2);
     }
-    float bound;
-    maxima.template merge<Row, K, false>([&](float key) { bound = key; });
-    return bound;
+  };
+
+  // With 3K chunks to a row, few of the best K share one. Chunks are strided, so that each meets every group.
+  static MOE_DEVICE float lower_bound(Values const& keys, Subset<N> const& eligible) {
+    constexpr int kChunks = least(N, ceil_pow2(ceil_div(3 * K * Sparsity, Row::kLanes)));
+    Keys<kChunks> maxima;
+    MOE_UNROLL
+    for (int i = 0; i < N; ++i) {
+      float& max = maxima.at[i % kChunks];
+      if (i < kChunks) max = eligible.has(i) ? keys[i] : -INFINITY;
+      else max = eligible.has(i) ? max_nan(max, keys[i]) : max;
+    }
+    Keys<K> best = merged_across<Row::kLanes, Depth>(best_of<Depth::of(1)>(maxima));
+    return best.at[K - 1];
   }
 
   // The keys that are not below the bound, which a NaN on either side is not.
@@ -203,11 +169,11 @@ struct TopK {
     for (int i = 0; i < N; ++i) {
       // Two instructions, where the compiler's own take three.
       asm("{ .reg .pred p; setp.geu.f32 p, %1, %2; @p add.u32 %0, %0, %3; }"
-          : "+r"(found.words[i / 32])
-          : "f"(keys[i]), "f"(bound), "r"(1u << (i % 32)));
+          : "+r"(found.words[i % kWords])
+          : "f"(keys[i]), "f"(bound), "r"(Subset<N>::bit(i)));
     }
     MOE_UNROLL
-    for (int w = 0; w < Subset<N>::kWords; ++w) found.words[w] &= eligible.words[w];
+    for (int w = 0; w < kWords; ++w) found.words[w] &= eligible.words[w];
     return found;
   }
 
@@ -221,13 +187,13 @@ struct TopK {
       for (int i = 0; i < N; ++i) {
         float key = keys[i];
         asm volatile("" : "+f"(key));  // hoisting the conversion out of the rounds would take N more registers
-        if (int ordered = to_ordered(key); among.has(i) && ordered > best) best = ordered, at = i;
+        if (int ordered = to_ordered(key); among.has(i) & (ordered > best)) best = ordered, at = i;
       }
       int bid = best == Row::max(best) ? -Row::column(at) : INT_MIN;
       bool won = bid == Row::max(bid);
       MOE_UNROLL
-      for (int w = 0; w < Subset<N>::kWords; ++w) {
-        unsigned bit = won && at / 32 == w ? 1u << (at % 32) : 0u;
+      for (int w = 0; w < kWords; ++w) {
+        unsigned bit = won && at % kWords == w ? Subset<N>::bit(at) : 0u;
         found.words[w] |= bit;
         among.words[w] &= ~bit;
       }
@@ -235,21 +201,32 @@ struct TopK {
     return found;
   }
 
-  static MOE_DEVICE void append(Values const& logits, Subset<N> const& found, int first_id, Entry* slots) {
-    constexpr bool kFewValues = N <= 16;
-    Entry* next = slots;
-    MOE_UNROLL
-    for (int i = 0; i < N; ++i) {
-      if (!found.has(i)) continue;
-      if (kFewValues) *next++ = {logits[i], first_id + Row::column(i)};
-      else next++->logit = logits[i];
-    }
-    // Registers cannot be indexed, so logits take a pass over all values. Ids need only the set bits.
-    if constexpr (!kFewValues) {
+  static MOE_DEVICE void append(Values const& logits, Subset<N> found, int first_id, Entry* slots) {
+    if constexpr (N <= 16) {
       MOE_UNROLL
-      for (int w = 0; w < Subset<N>::kWords; ++w) {
-        for (unsigned bits = found.words[w]; bits; bits &= bits - 1) {
-          slots++->id = first_id + Row::column(32 * w + __ffs(bits) - 1);
+      for (int i = 0; i < N; ++i) {
+        if (found.has(i)) *slots++ = {logits[i], first_id + Row::column(i)};
+      }
+    } else {
+      Entry* next[kWords] = {slots};
+      MOE_UNROLL
+      for (int w = 1; w < kWords; ++w) next[w] = next[w - 1] + __popc(found.words[w - 1]);
+      // Registers cannot be indexed, so the logits take a pass over all values.
+      MOE_UNROLL
+      for (int w = 0; w < kWords; ++w) {
+        MOE_UNROLL
+        for (int i = w; i < N; i += kWords) {
+          if (found.has(i)) next[w]++->logit = logits[i];
+        }
+      }
+      // The ids need only the set bits, and walk back over the same slots.
+      for (unsigned left = 1; left;) {
+        left = 0;
+        MOE_UNROLL
+        for (int w = 0; w < kWords; ++w) {
+          unsigned top = 31 - __clz(found.words[w] | 1);
+          if (found.words[w]) (--next[w])->id = first_id + Row::column(top * kWords + w);
+          left |= found.words[w] &= ~(1u << top);
         }
       }
     }

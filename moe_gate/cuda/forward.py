@@ -19,6 +19,8 @@ from moe_gate.cuda.support import MAX_TOKENS, device_arch
 
 # `Arguments` in kernels/router/arguments.cuh.
 _ARGUMENTS = struct.Struct(f"PqPq14P{binding.QUEUE}6i{binding.WEIGHTING}")
+_WORKSPACE_OFFSET = struct.calcsize("PqPq13P")
+_POOL_EXHAUSTED = b"device not ready"  # how `launch_decode` asks for a workspace
 _NO_STATS = (0, 0, 0, 0, 0)
 _REMEMBERED_TOKEN_COUNTS = 16384
 
@@ -29,10 +31,10 @@ _launchers: "weakref.WeakSet[Forward]" = weakref.WeakSet()
 class _Launch(NamedTuple):
     run: binding.Run
     schedule: bytes
-    fused: bool
-    workspace: int
-    """In floats, as is `records`."""
+    option: schedule.Option | None
+    """None for the select kernel."""
     records: int
+    """The size of the statistics' workspace, in floats."""
 
 
 class Forward:
@@ -68,10 +70,10 @@ class Forward:
                 total.zero_()  # type: ignore[union-attr]
             return outputs
         key = tokens, replay is not None
-        run, config, fused, workspace_size, records_size = self.launches.get(key) or self._plan(*key)
+        run, config, option, records_size = self.launches.get(key) or self._plan(*key)
 
         # Every tensor stays in a variable until the launch, so that its memory is not handed out again.
-        if weight is None or not fused:
+        if weight is None or option is None:
             x = (x if weight is None else self.gemm(x, weight)).contiguous()
             x_stride, weight_stride = call.rule.experts, 0
         else:
@@ -81,7 +83,6 @@ class Forward:
         selection_bias, selection_bias_dtype = (None, 0) if selection_bias is None else _vector(selection_bias)
         mask = None if mask is None else mask.contiguous()
         replay = None if replay is None else replay.long().contiguous()
-        workspace = weights.new_empty(workspace_size) if workspace_size else None
         records = weights.new_empty(records_size) if records_size else None
 
         arguments = _ARGUMENTS.pack(
@@ -89,34 +90,36 @@ class Forward:
             address(bias), address(selection_bias), address(mask), address(replay),
             weights.data_ptr(), ids.data_ptr(), address(logits), address(picked),
             *(map(address, (counts, shares, balance, z, records)) if records_size else _NO_STATS),
-            address(workspace), torch._C._cuda_getCurrentRawStream(device), device,
+            0, torch._C._cuda_getCurrentRawStream(device), device,
             tokens, call.width, DTYPE_CODES[x.dtype], bias_dtype, selection_bias_dtype, *self.last_arguments,
         )  # fmt: skip
-        binding.check(run(arguments, config))
+        error = run(arguments, config)
+        if error == _POOL_EXHAUSTED and isinstance(option, schedule.Decode):
+            workspace = weights.new_zeros(option.workspace(tokens, call.rule.experts))
+            lent = bytearray(arguments)
+            struct.pack_into("P", lent, _WORKSPACE_OFFSET, workspace.data_ptr())
+            error = run(bytes(lent), config)
+        binding.check(error)
         return outputs
 
     def _plan(self, tokens: int, replay: bool) -> _Launch:
         if tokens > MAX_TOKENS:
             raise ValueError(f"x holds {tokens} tokens, but the kernels take at most {MAX_TOKENS} in one call")
         call = self.call
-        if self._libraries and _forced != "select":
-            problem = schedule.Problem(call.rule, tokens, call.width, call.batch_invariant, replay)
+        if "split" in self._libraries and _forced != "select":
+            problem = schedule.Problem(call.rule, schedule.bucket(tokens), call.width, call.batch_invariant, replay)
             launch = self.launch_for(schedule.choose(problem, self.card, _forced), tokens)
         else:
             ctas = schedule.SMALL_CTAS_PER_SM * binding.sm_count(call.device)
-            launch = _Launch(self._select, binding.ints(ctas), False, 0, self._records_size(min(ctas, tokens)))
+            launch = _Launch(self._select, binding.ints(ctas), None, self._records_size(min(ctas, tokens)))
         if len(self.launches) >= _REMEMBERED_TOKEN_COUNTS:
             self.launches.clear()
         self.launches[tokens, replay] = launch
         return launch
 
-    def launch_for(self, chosen: schedule.Persistent | schedule.Split, tokens: int) -> _Launch:
-        experts = self.call.rule.experts
-        records = self._records_size(chosen.records(tokens, experts))
-        if isinstance(chosen, schedule.Persistent):
-            return _Launch(binding.entry(self._libraries[0]), binding.ints(chosen.ctas), True, 0, records)
-        run = binding.entry(self._libraries[-1])
-        return _Launch(run, binding.ints(*chosen), True, chosen.workspace(tokens, experts), records)
+    def launch_for(self, option: schedule.Option, tokens: int) -> _Launch:
+        records = self._records_size(option.records(tokens, self.call.rule.experts))
+        return _Launch(binding.entry(self._libraries[option.kind]), binding.ints(*option.arguments), option, records)
 
     def _records_size(self, records: int) -> int:
         """`Records` and its `Record`s, in kernels/router/stats.cuh."""
@@ -124,12 +127,12 @@ class Forward:
         return 1 + -(-experts // 32) + records * (2 * experts + 2) if self.call.stats else 0
 
     @functools.cached_property
-    def _libraries(self) -> list[ctypes.CDLL]:
-        """The persistent kernel, if the rule has one, and the split kernel. Empty if the GEMM is not fused."""
-        call, arch = self.call, device_arch(self.call.device)
+    def _libraries(self) -> dict[str, ctypes.CDLL]:
+        """All of the gate's kernels, by kind."""
+        call = self.call
         dtype = operand_dtype(call.x_dtype, call.weight_dtype)
-        libraries = jit.load(source.builds(call.rule, dtype, selection_bias=call.selection_bias, arch=arch))
-        return libraries[:-1] if source.is_fused(call.rule, dtype, arch) else []
+        builds = source.builds_by_kind(call.rule, dtype, call.selection_bias, device_arch(call.device))
+        return dict(zip(builds, jit.load(list(builds.values())), strict=True))
 
     @functools.cached_property
     def _select(self) -> binding.Run:
@@ -138,7 +141,7 @@ class Forward:
 
     @functools.cached_property
     def card(self) -> schedule.Card:
-        count_clusters, found = self._libraries[-1].count_clusters, ctypes.c_int()
+        count_clusters, found = self._libraries["split"].count_clusters, ctypes.c_int()
         count_clusters.restype = ctypes.c_char_p
         clusters = [binding.sm_count(self.call.device)]
         for size in range(2, schedule.MAX_CLUSTER + 1):

@@ -1,12 +1,13 @@
 """Problem -> config: which kernel routes a batch, and how its work is cut. Pure functions, with no GPU."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from moe_gate.rule import Rule
 
-KINDS = ("select", "split", "scatter", "persistent")
+KINDS = ("select", "split", "decode", "persistent")
 MAX_FUSED_EXPERTS = 1024
 MAX_CLUSTER = 16
 SMALL_CTAS_PER_SM = 8
@@ -14,7 +15,6 @@ SMALL_CTAS_PER_SM = 8
 
 _STEP = 64  # hidden elements in a pipeline stage
 _SHARED_BYTES = 227 * 1024
-_COUNTERS = 64
 _MAX_STAGES = 32
 
 
@@ -51,6 +51,12 @@ class Persistent(NamedTuple):
     tiling: Tiling
     ctas: int
 
+    kind = "persistent"  # type: ignore[misc]
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return (self.ctas,)
+
     def records(self, tokens: int, _: int) -> int:
         return _round_up(_ceil_div(tokens, self.tiling.tokens), self.tiling.across) * self.tiling.parts
 
@@ -61,22 +67,48 @@ class Split(NamedTuple):
     tile_tokens: int
     tile_experts: int
     splits: int
-    scattered: bool
     stages: int
-    warpgroups: int
+    warps: int
     packed: bool
 
+    kind = "split"
+
+    @property
+    def arguments(self):
+        return self
+
     def cluster(self, experts: int) -> int:
-        return self.splits * (1 if self.scattered else _ceil_div(experts, self.tile_experts))
+        return self.splits * _ceil_div(experts, self.tile_experts)
+
+    def ctas(self, tokens: int, experts: int) -> int:
+        return _ceil_div(tokens, self.tile_tokens) * self.cluster(experts)
+
+    records = ctas
+
+
+class Decode(NamedTuple):
+    tile_tokens: int
+    tile_experts: int
+    splits: int
+    selectors: int
+
+    kind = "decode"
+
+    @property
+    def arguments(self):
+        return self
 
     def ctas(self, tokens: int, experts: int) -> int:
         return _ceil_div(tokens, self.tile_tokens) * _ceil_div(experts, self.tile_experts) * self.splits
 
-    def records(self, tokens: int, experts: int) -> int:
-        return _ceil_div(tokens, self.tile_tokens) * self.cluster(experts)
+    def records(self, tokens, experts):
+        return self.selectors
 
     def workspace(self, tokens: int, experts: int) -> int:
-        return tokens * _pitch(experts) + _COUNTERS if self.scattered else 0
+        return tokens * self.splits * _round_up(experts, 8)
+
+
+Option = Persistent | Split | Decode
 
 
 def persistent_tiling(rule: Rule) -> Tiling | None:
@@ -91,84 +123,86 @@ def persistent_tiling(rule: Rule) -> Tiling | None:
     return Tiling(128, _round_up(_ceil_div(experts, parts), 16), 1, parts)
 
 
+def bucket(tokens: int) -> int:
+    """Rounds a token count up to four significant bits, so that few counts need a schedule of their own."""
+    return _round_up(tokens, 1 << max(0, tokens.bit_length() - 4))
+
+
+@functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, card: Card, prefer: str | None = None) -> Persistent | Split:
     options = list(candidates(problem, card))
     options = [option for option in options if kind(option) == prefer] or options
     return min(options, key=lambda option: cost(option, problem, card))
 
 
-def kind(option: Persistent | Split) -> str:
-    return "persistent" if isinstance(option, Persistent) else "scatter" if option.scattered else "split"
+def kind(option):
+    return option.kind
 
 
-def candidates(problem: Problem, card: Card) -> Iterator[Persistent | Split]:
+def candidates(problem: Problem, card: Card) -> Iterator[Option]:
     rule, tokens = problem.rule, problem.tokens
     experts, steps = rule.experts, _ceil_div(problem.hidden, _STEP)
     tiling = persistent_tiling(rule)
     if tiling and not (problem.batch_invariant or problem.replay) and (tiling.parts == 1 or steps > 6):
         yield Persistent(tiling, card.resident(tiling.across * tiling.parts))
 
-    for tile_tokens, tile_experts, splits, scattered in itertools.product(
-        (8, 16, 32, 64, 128), (64, 128, 192, 256), (1, 2, 3, 4, 6, 7, 8, 16), (False, True)
-    ):
+    for tile_tokens, tile_experts, splits in itertools.product(range(16, 161, 16), (64, 128, 192), range(1, 9)):
         columns = _ceil_div(experts, tile_experts)
-        cluster = splits * (1 if scattered else columns)
-        if tile_experts - 64 >= _ceil_div(experts, columns) or tile_tokens >= 2 * max(tokens, 8):
+        cluster = splits * columns
+        if tile_experts - 64 >= _ceil_div(experts, columns) or tile_tokens - 16 >= tokens:
             continue  # a smaller tile does the same work
         if splits > (1 if problem.batch_invariant else steps) or cluster > MAX_CLUSTER or not card.resident(cluster):
             continue
-        if scattered and (columns == 1 or _ceil_div(tokens, tile_tokens) * splits > _COUNTERS):
-            continue
-        owned = _ceil_div(min(tokens, tile_tokens), cluster)
-        packed = problem.batch_invariant or owned > 8
-        option = fit(problem, Split(tile_tokens, tile_experts, splits, scattered, 0, 0, packed))
+        packed = problem.batch_invariant or _ceil_div(tile_tokens, cluster) > 8
+        option = fit(problem, Split(tile_tokens, tile_experts, splits, 0, 0, packed))
         if option:
             yield option
+
+    if problem.hidden % 8 == 0 and not problem.batch_invariant:
+        for tile, splits in itertools.product(((16, 8), (16, 16), (16, 32), (32, 32), (32, 48)), (1, 2, 3, 4, 6, 8)):
+            option = Decode(*tile, splits, min(tokens, max(4, _ceil_div(tokens, 8))))
+            if splits <= steps and option.workspace(tokens, experts) <= 2**18 and tile[1] < 2 * max(8, experts):
+                yield option
 
 
 def fit(problem: Problem, option: Split, budget: int = _SHARED_BYTES) -> Split | None:
     """Fills in the stages and warpgroups, or returns None if shared memory cannot hold the option."""
     experts, cluster = problem.rule.experts, option.cluster(problem.rule.experts)
-    owned = _ceil_div(min(problem.tokens, option.tile_tokens), cluster)
-    rows_per_warp = 32 // _lanes(experts) if option.packed else 1
-    warpgroups = max(option.tile_experts // 64, min(4, _ceil_div(owned, 4 * rows_per_warp)))
+    owned = _ceil_div(option.tile_tokens, cluster)
+    rows_per_warp = (4 if experts <= 256 else 2 if experts <= 512 else 1) if option.packed else 1
+    warps = max(option.tile_experts // 16 + 1, min(16, _ceil_div(owned, rows_per_warp)))
 
-    budget -= 2048 + 12 * _round_up(experts, 32)
-    summed = 0 if option.scattered or cluster == 1 else _ceil_div(option.tile_tokens, cluster)
-    scratch = max(4 * _pitch(experts), rows_per_warp * 8 * (_round_up(2 * problem.rule.top_k + 6, 32) + 2))
-    epilogue = 4 * (option.tile_tokens * (option.tile_experts + 4) + summed * _pitch(experts))
+    columns = _round_up(experts, 128)
+    budget -= 2048 + 12 * columns
+    scratch = max(4 * columns + 16, 4 * 8 * (_round_up(2 * problem.rule.top_k + 6, 32) + 2))
+    epilogue = 4 * (option.tile_tokens + (cluster - 1) * owned) * (option.tile_experts + 4)
     weight_rows = min(option.tile_experts, _round_up(experts, 8))
     room = (budget // 128 - (option.tile_experts - weight_rows)) // (weight_rows + option.tile_tokens)
     stages = min(_ceil_div(_ceil_div(problem.hidden, _STEP), option.splits), room, _MAX_STAGES)
-    if epilogue + (4 * warpgroups + 1) * scratch > budget or room < 2:
+    if epilogue + warps * scratch > budget or room < 2:
         return None
-    return option._replace(stages=stages, warpgroups=warpgroups)
+    return option._replace(stages=stages, warps=warps)
 
 
-def cost(option: Persistent | Split, problem: Problem, card: Card) -> float:
+def cost(option: Option, problem: Problem, card: Card) -> float:
     experts, tokens, steps = problem.rule.experts, problem.tokens, _ceil_div(problem.hidden, _STEP)
     stream = 2 * problem.hidden * (tokens + experts) / 3.0e6
     if isinstance(option, Persistent):
         t = option.tiling
         waves = _ceil_div(option.records(tokens, experts), option.ctas)
         step = max((t.tokens + t.experts) * 128 / 115e3, t.tokens * t.experts / 52e3)
-        return 4 + max(stream, waves * (steps * step + (2.5 if t.cooperative else 0)))
+        return 4 + max(stream, waves * (steps * step + (4 if t.cooperative else 0)))
+    rows, present = min(option.tile_experts, experts), min(tokens, option.tile_tokens)
+    if isinstance(option, Decode):
+        waves = _ceil_div(option.ctas(tokens, experts), card.resident(1))
+        load = waves * (rows + present) * 2 * problem.hidden / option.splits / 90e3
+        return 2.3 + max(load, stream / 2) + 0.3 * (option.splits > 4) + tokens * 1e-3
     cluster = option.cluster(experts)
     waves = _ceil_div(option.ctas(tokens, experts), card.resident(cluster))
-    rows = min(option.tile_experts, experts)
-    present = min(tokens, option.tile_tokens)
-    step = max((option.tile_tokens + rows) * 128 / 115e3, option.tile_tokens * option.tile_experts / 52e3, 0.05)
-    after = present * rows * 4 / 30e3 * (cluster > 1) + _ceil_div(present, cluster) * experts * 2e-4
-    after += 0.5 + 0.4 * (cluster > 1) + 1.0 * option.scattered
-    return 1.5 + after + max(stream, waves * (_ceil_div(steps, option.splits) * step + after + 1) - after - 1)
-
-
-def _lanes(experts: int) -> int:
-    return 8 if experts <= 192 else 16 if experts <= 384 else 32
-
-
-def _pitch(experts: int) -> int:
-    return _round_up(experts, 32) + 8
+    step = max((option.tile_tokens + rows) * 128 / 100e3, option.tile_tokens * option.tile_experts / 48e3, 0.145)
+    after = present * rows * 4 / 40e3 * (1 - 1 / cluster) + _ceil_div(present, cluster) * experts * 1.5e-4
+    after += 0.8 + 0.5 * (cluster > 1)
+    return 2 + after + max(stream, waves * (_ceil_div(steps, option.splits) * step + after + 1) - after - 1)
 
 
 def _ceil_div(a: int, b: int) -> int:

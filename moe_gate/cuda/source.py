@@ -21,10 +21,14 @@ def is_fused(rule: Rule, dtype: torch.dtype, arch: str) -> bool:
 
 def builds(rule: Rule, dtype: torch.dtype, *, selection_bias: bool, arch: str = HOPPER) -> list[Build]:
     """Everything that a gate can need at any token count, forward and backward. The slowest to build is first."""
+    return list(builds_by_kind(rule, dtype, selection_bias, arch).values())
+
+
+def builds_by_kind(rule: Rule, dtype: torch.dtype, selection_bias: bool, arch: str) -> dict[str, Build]:
     if not is_fused(rule, dtype, arch):
-        return [select(rule, selection_bias, arch), backward(rule, arch)]
-    large = [persistent(rule, dtype, selection_bias)] if persistent_tiling(rule) else []
-    return [*large, split(rule, dtype, selection_bias), backward(rule, arch)]
+        return {"select": select(rule, selection_bias, arch), "backward": backward(rule, arch)}
+    kinds = [persistent, split, decode] if persistent_tiling(rule) else [split, decode]
+    return {kind.__name__: kind(rule, dtype, selection_bias) for kind in kinds} | {"backward": backward(rule, arch)}
 
 
 def persistent(rule: Rule, dtype: torch.dtype, selection_bias: bool) -> Build:
@@ -53,7 +57,13 @@ def split(rule: Rule, dtype: torch.dtype, selection_bias: bool) -> Build:
         + f"  return moe_gate::on_device(device, [&] {{ return moe_gate::resident_clusters<{types}>"
         + "(device, size, *clusters); });\n}\n"
     )
-    return Build(_name("small-batch", rule), source, HOPPER)
+    return Build(_name("middle-batch", rule), source, HOPPER)
+
+
+def decode(rule: Rule, dtype: torch.dtype, selection_bias: bool) -> Build:
+    launch = f"launch_decode<Rule, moe_gate::Dtype::{_ELEMENTS[dtype][1]}>"
+    source = _preamble("decode", rule, selection_bias) + _entry(launch, "DecodeSchedule")
+    return Build(_name("decode", rule), source, HOPPER)
 
 
 def select(rule: Rule, selection_bias: bool, arch: str) -> Build:
