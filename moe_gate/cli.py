@@ -47,7 +47,7 @@ def _info(args: argparse.Namespace) -> None:
         ("cache", _fact_or_reason(_describe_cache)),
     ]
     for name, gate in _gates(args).items():
-        if reason := cuda.obstacle(gate.rule, dtype, device, selection_bias=gate.selection_bias):
+        if reason := cuda.obstacle(gate.rule, dtype, device, bias=gate.bias, selection_bias=gate.selection_bias):
             backend = f"torch, because {reason}"
         else:
             backend = f"cutlass: {cuda.describe(gate.rule, dtype, device)}"
@@ -67,7 +67,9 @@ def _build(args: argparse.Namespace) -> None:
     builds = [
         build
         for gate in _gates(args).values()
-        for build in cuda.builds(gate.rule, _DTYPES[args.dtype], selection_bias=gate.selection_bias, arch=arch)
+        for build in cuda.builds(
+            gate.rule, _DTYPES[args.dtype], bias=gate.bias, selection_bias=gate.selection_bias, arch=arch
+        )
     ]
     if args.layer:
         builds += permute.builds(arch)
@@ -88,7 +90,7 @@ def _bench(args: argparse.Namespace) -> None:
     if args.plot:
         bench.check_plot(args.plot)
     for name, gate in gates.items():
-        reason = cuda.obstacle(gate.rule, dtype, device, selection_bias=gate.selection_bias)
+        reason = cuda.obstacle(gate.rule, dtype, device, bias=gate.bias, selection_bias=gate.selection_bias)
         if reason and device.type == "cuda":
             raise ValueError(f"the kernels cannot serve {name}: {reason}")
     (_bench_layers if args.layer else _bench_routers)(args, gates, token_counts, method)

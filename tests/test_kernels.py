@@ -25,7 +25,8 @@ CUTLASS_NODE = jit.Build("CUTLASS's top-K node", Path(__file__).with_name("cutla
 def launcher_of(variant, hidden, stats=False):
     rule, dtype, selection_bias = VARIANTS[variant]
     device = torch.device("cuda", torch.cuda.current_device())
-    return launcher(cuda.Call(rule, dtype, dtype, hidden, device, selection_bias, torch.int64, False, False, stats))
+    call = cuda.Call(rule, dtype, dtype, hidden, device, False, selection_bias, torch.int64, False, False, stats)
+    return launcher(call)
 
 
 @on("persistent", "split")

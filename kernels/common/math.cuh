@@ -41,12 +41,16 @@ struct alignas(4 * Width) Vector {
   float at[Width];
 };
 
-// e^x as one multiplication and the hardware's base-2 exponential.
-MOE_DEVICE float fast_exp(float x) {
+constexpr float kLog2E = 1.4426950408889634f;
+
+// The hardware's exponential, which is in base 2.
+MOE_DEVICE float fast_exp2(float x) {
   float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(__fmul_rn(x, 1.4426950408889634f)));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+
+MOE_DEVICE float fast_exp(float x) { return fast_exp2(__fmul_rn(x, kLog2E)); }
 
 // Within one ulp, and exact for powers of two.
 MOE_DEVICE float reciprocal(float x) {

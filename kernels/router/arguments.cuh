@@ -5,6 +5,7 @@
 //   kExperts, kTopK
 //   kGroups, kTopGroups, kGroupTop          all 1 when no group is left out
 //   kSelectionBias, kSoftcap                whether there is one
+//   kPlainLogits                            a promise that there is neither a linear bias nor rounding
 #pragma once
 
 #include "common/dtype.cuh"

@@ -1,4 +1,4 @@
-// A few tokens, where latency is everything: every SM reads a piece of the weight straight into registers.
+// A few tokens, where latency is everything: every SM reads a small piece of the weight.
 //
 // Most CTAs are multipliers, each with a tile of tokens and experts and a slice of the hidden dimension. They leave
 // partial logits in a workspace of zeros, and never write a plain zero. The last CTAs are selectors, a warp to a token,
@@ -15,7 +15,7 @@ namespace moe_gate {
 
 // Chosen by moe_gate/cuda/schedule.py.
 struct DecodeSchedule {
-  int tile_tokens, tile_experts;  // one of the shapes in `launch_decode`
+  int tile_tokens, tile_experts;  // one of the shapes in `decode_kernel`
   int splits;                     // slices of the hidden dimension
   int selectors;                  // CTAs
 };
@@ -25,8 +25,9 @@ static __device__ DecodePool decode_pool;
 
 struct DecodeParams {
   Arguments args;
+  DecodeSchedule schedule;
   TileGrid grid;
-  int multipliers, selectors;
+  int multipliers;
   float* partial;  // [tokens, splits, pitch]
 };
 
@@ -47,8 +48,8 @@ struct DecodeSelector {
     Team team{int(threadIdx.x), 32 * kDecodeWarps};
     Alone alone;
     Select selector(args, shared.tables, shared.scratch, team, alone);
-    int first = index + params.selectors * __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-    int step = params.selectors * kDecodeWarps;
+    int first = index + params.schedule.selectors * __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    int step = params.schedule.selectors * kDecodeWarps;
 
     // The first round is a rehearsal on no token, while we would only be waiting. It fetches the code and the parameters.
     MOE_NO_UNROLL
@@ -66,35 +67,40 @@ struct DecodeSelector {
   }
 
  private:
-  // Sums the token's slices in order, several in flight.
+  // Sums the token's slices in order, as many at once as registers allow.
   static MOE_DEVICE void collect(DecodeParams const& params, int token, float (&z)[N]) {
-    constexpr int kInFlight = most(1, least(4, 48 / N));
+    constexpr int kMost = least(8, ceil_pow2(64 / N + 1) / 2);
     int splits = params.grid.splits.value;
     float* slices = params.partial + token * splits * kPitch + Row::column(0);
     MOE_NO_UNROLL
-    for (int left = splits; left > 0; left -= kInFlight, slices += kInFlight * kPitch) {
-      auto each_vector = [&](auto body) {
-        MOE_UNROLL
-        for (int s = 0; s < kInFlight; ++s) {
-          MOE_UNROLL
-          for (int i = 0; i < N; i += kWidth) {
-            if (s < left && Row::within(i, 0, kPitch)) body(s * N + i, slices + s * kPitch + Row::first_column(i));
-          }
-        }
-      };
-      unsigned words[kInFlight * N], smallest;
-      MOE_UNROLL
-      for (int i = 0; i < kInFlight * N; ++i) words[i] = kNegativeZero;
-      do {
-        each_vector([&](int i, float const* address) { load_volatile<kWidth>(address, words + i); });
-        smallest = words[0];
-        MOE_UNROLL
-        for (int i = 1; i < kInFlight * N; ++i) smallest = min(smallest, words[i]);
-      } while (__any_sync(kWholeWarp, smallest == 0));
-      MOE_UNROLL
-      for (int i = 0; i < kInFlight * N; ++i) z[i % N] += __uint_as_float(words[i]);
-      each_vector([](int, float* address) { *reinterpret_cast<Vector<kWidth>*>(address) = {}; });
+    for (int done = 0; done < splits; done += kMost) add_slices<kMost>(slices + done * kPitch, splits - done, z);
+  }
+
+  template <int Most>
+  static MOE_DEVICE void add_slices(float* slices, int count, float (&z)[N]) {
+    if constexpr (Most > 1) {
+      if (count <= Most / 2) return add_slices<Most / 2>(slices, count, z);
     }
+    auto each_vector = [&](auto body) {
+      MOE_UNROLL
+      for (int n = 0; n < Most * N; n += kWidth) {
+        int slice = n / N, i = n % N;
+        if ((slice <= Most / 2 || slice < count) && Row::within(i, 0, kPitch)) body(n, slices + slice * kPitch + Row::first_column(i));
+      }
+    };
+    unsigned words[Most * N];
+    MOE_UNROLL
+    for (int n = 0; n < Most * N; ++n) words[n] = kNegativeZero;
+    for (bool missing = true; missing;) {
+      each_vector([&](int n, float const* address) { load_volatile<kWidth>(address, words + n); });
+      unsigned smallest[4] = {1, 1, 1, 1};
+      MOE_UNROLL
+      for (int n = 0; n < Most * N; ++n) smallest[n % 4] = min(smallest[n % 4], words[n]);
+      missing = __any_sync(kWholeWarp, min(min(smallest[0], smallest[1]), min(smallest[2], smallest[3])) == 0);
+    }
+    MOE_UNROLL
+    for (int n = 0; n < Most * N; ++n) z[n % N] += __uint_as_float(words[n]);
+    each_vector([](int, float* address) { *reinterpret_cast<Vector<kWidth>*>(address) = {}; });
   }
 
   template <int Width>
@@ -110,46 +116,49 @@ struct DecodeSelector {
   }
 };
 
+constexpr int kDecodeSharedBytes = 96 << 10;
+
+template <class Rule, Dtype kOperands, int Tokens, int Experts>
+MOE_DEVICE bool multiply_if(DecodeParams const& params, Tile tile, char* shared) {
+  using Multiplier = DecodeMultiplier<kOperands, Rule::kExperts, DecodeSelector<Rule>::kPitch, Tokens, Experts>;
+  static_assert(kDecodeWarps * sizeof(typename Multiplier::Shared) <= kDecodeSharedBytes);
+  if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) return false;
+  Multiplier::run(params.args, params.grid, tile, params.partial, reinterpret_cast<typename Multiplier::Shared*>(shared));
+  return true;
+}
+
 // Two CTAs to an SM, so that the next launch's can prefetch their weights while ours run.
-template <class Rule, class Multiplier>
+template <class Rule, Dtype kOperands>
 __global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_constant__ DecodeParams const params) {
   using Selector = DecodeSelector<Rule>;
-  extern __shared__ __align__(16) char shared[];
+  static_assert(sizeof(typename Selector::Shared) <= kDecodeSharedBytes);
+  extern __shared__ __align__(128) char shared[];
   if (int index = blockIdx.x - params.multipliers; index >= 0) {
     Selector::run(params, *reinterpret_cast<typename Selector::Shared*>(shared), index);
   } else {
-    SingleTileScheduler work(params.grid, blockIdx.x, params.multipliers);
-    Multiplier::run(params.args, params.grid, work.tile(), params.partial, *reinterpret_cast<typename Multiplier::Shared*>(shared));
+    Tile tile = SingleTileScheduler(params.grid, blockIdx.x, params.multipliers).tile();
+    bool known = multiply_if<Rule, kOperands, 16, 8>(params, tile, shared) ||
+                 multiply_if<Rule, kOperands, 16, 16>(params, tile, shared) ||
+                 multiply_if<Rule, kOperands, 16, 32>(params, tile, shared) ||
+                 multiply_if<Rule, kOperands, 32, 32>(params, tile, shared) ||
+                 multiply_if<Rule, kOperands, 32, 48>(params, tile, shared);
+    if (!known) __trap();
   }
 }
 
 // Launches nothing and returns cudaErrorNotReady if the pool has run out: call again with a zeroed `args.workspace`.
-template <class Rule, Dtype kOperands, int Tokens, int Experts>
-cudaError_t launch_decode_tile(Arguments const& args, DecodeSchedule const& schedule) {
-  using Selector = DecodeSelector<Rule>;
-  using Multiplier = DecodeMultiplier<kOperands, Rule::kExperts, Selector::kPitch, Tokens, Experts>;
+template <class Rule, Dtype kOperands>
+cudaError_t launch_decode(Arguments const& args, DecodeSchedule const& schedule) {
   void* partial = args.workspace;
-  int bytes = args.tokens * schedule.splits * Selector::kPitch * sizeof(float);
+  int bytes = args.tokens * schedule.splits * DecodeSelector<Rule>::kPitch * sizeof(float);
   if (!partial) MOE_TRY(DecodePool::borrow(decode_pool, args.queue, bytes, partial));
   if (!partial) return cudaErrorNotReady;
 
-  TileGrid grid{ceil_div(args.tokens, Tokens), ceil_div(Rule::kExperts, Experts), schedule.splits};
-  DecodeParams params{args, grid, SingleTileScheduler::ctas(grid, 0), schedule.selectors, static_cast<float*>(partial)};
-  Geometry geometry{params.multipliers + params.selectors, 32 * kDecodeWarps,
-                    most(sizeof(typename Selector::Shared), sizeof(typename Multiplier::Shared))};
-  MOE_TRY((launch<decode_kernel<Rule, Multiplier>>(geometry, args.queue, params)));
-  return launch_totals<Rule>(args, params.selectors);
-}
-
-template <class Rule, Dtype kOperands>
-cudaError_t launch_decode(Arguments const& args, DecodeSchedule const& schedule) {
-  auto is = [&](int tokens, int experts) { return schedule.tile_tokens == tokens && schedule.tile_experts == experts; };
-  if (is(16, 8)) return launch_decode_tile<Rule, kOperands, 16, 8>(args, schedule);
-  if (is(16, 16)) return launch_decode_tile<Rule, kOperands, 16, 16>(args, schedule);
-  if (is(16, 32)) return launch_decode_tile<Rule, kOperands, 16, 32>(args, schedule);
-  if (is(32, 32)) return launch_decode_tile<Rule, kOperands, 32, 32>(args, schedule);
-  if (is(32, 48)) return launch_decode_tile<Rule, kOperands, 32, 48>(args, schedule);
-  return cudaErrorInvalidValue;
+  TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts), schedule.splits};
+  DecodeParams params{args, schedule, grid, SingleTileScheduler::ctas(grid, 0), static_cast<float*>(partial)};
+  Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, kDecodeSharedBytes};
+  MOE_TRY((launch<decode_kernel<Rule, kOperands>>(geometry, args.queue, params)));
+  return launch_totals<Rule>(args, schedule.selectors);
 }
 
 }  // namespace moe_gate

@@ -1,8 +1,10 @@
 // The GEMM of the decode kernel: one small tile of logits over one slice of the hidden dimension.
 //
-// Nothing is read twice, so the operands skip shared memory. The warps take turns along the slice, 32 elements each.
+// The warps take turns along the slice, 64 elements each, and each stages its own operands. Nothing but the final sum
+// makes one warp wait for another, and the first bytes arrive sooner than through the TMA engine.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "common/scheduler.cuh"
 #include "router/arguments.cuh"
 
@@ -13,100 +15,132 @@ constexpr unsigned kNegativeZero = 0x80000000u;
 
 // Writes partial[token, split, expert], in rows of `Pitch` floats.
 template <Dtype kOperands, int AllExperts, int Pitch, int Tokens, int Experts>
-struct DecodeMultiplier {
-  static constexpr int kTokenRows = Tokens / 8, kExpertRows = Experts / 8;  // that a thread loads from, 8 apart
-  static constexpr int kRows = kTokenRows + kExpertRows, kBlocks = Tokens / 16 * kExpertRows;
-  static constexpr int kInFlight = least(8, (96 - 4 * kBlocks) / (4 * kRows));  // turns, as registers allow
-  static constexpr int kRound = 32 * kDecodeWarps;                              // hidden elements
+class DecodeMultiplier {
+  static constexpr int kRows = Tokens + Experts, kAcross = Experts / 8, kBlocks = Tokens / 16 * kAcross;
+  static constexpr int kStages = 96 / kRows;  // 96 KB, so that two CTAs fit an SM
+  static constexpr int kRound = 64 * kDecodeWarps;
 
-  struct Shared {
-    float4 sums[kDecodeWarps][kBlocks][32];
+  // Tokens, then experts. Odd rows have their halves swapped, so that two rows' halves never share a bank.
+  using Stage = uint4[kRows][8];
+
+ public:
+  union Shared {
+    Stage stages[kStages];
+    float4 sums[kBlocks][32];  // a block is 16 tokens by 8 experts
   };
 
-  static MOE_DEVICE void run(Arguments const& args, TileGrid const& grid, Tile tile, float* partial, Shared& shared) {
-    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    int lines = ceil_div(args.hidden, 64);
-    int begin = 64 * (lines * tile.split / grid.splits);
+  static MOE_DEVICE void run(Arguments const& args, TileGrid const& grid, Tile tile, float* partial, Shared* warps) {
+    int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    int lines = ceil_div(args.hidden, 64), first_token = tile.row * Tokens, first_expert = tile.column * Experts;
+    int begin = 64 * (lines * tile.split / grid.splits + warp);
     int end = least(64 * (lines * (tile.split + 1) / grid.splits), args.hidden);
-    int token = tile.row * Tokens + lane / 4, expert = tile.column * Experts + lane / 4;
-    auto const* x = static_cast<uint16_t const*>(args.x) + token * args.x_stride;
-    auto const* weight = static_cast<uint16_t const*>(args.weight) + expert * args.weight_stride;
-    auto has_expert = [&](int r) { return AllExperts % Experts == 0 || expert + 8 * r < AllExperts; };
+    Operand x(args.x, args.x_stride, first_token, args.tokens);
+    Operand weight(args.weight, args.weight_stride, first_expert, AllExperts);
+    Shared& shared = warps[warp];
 
-    // L2 is coherent, so unlike a read this is safe while the previous kernel may still be writing the weight.
-    MOE_NO_UNROLL
-    for (int k = begin + 64 * (warp * 4 + lane % 4); k < end && tile.row == 0; k += 64 * 4 * kDecodeWarps) {
-      MOE_UNROLL
-      for (int r = 0; r < kExpertRows; ++r) {
-        if (has_expert(r)) asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + 8 * r * args.weight_stride + k));
+    auto fetch = [&](Stage& stage, int k) {
+      if (k < end) {
+        x.template fetch<Tokens>(stage, k, end);
+        weight.template fetch<Experts>(stage + Tokens, k, end);
       }
-    }
+      asm volatile("cp.async.commit_group;" ::: "memory");
+    };
+    if (tile.row == 0) weight.template prefetch<Experts>(begin, end);
     float4 sums[kBlocks] = {};
-    int k = begin + 32 * warp + 8 * (lane % 4);
     wait_for_previous_kernel();
 
+    MOE_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) fetch(shared.stages[stage], begin + stage * kRound);
     MOE_NO_UNROLL
-    for (int done = begin; done < end; done += kInFlight * kRound, k += kInFlight * kRound) {
-      uint4 loaded[kInFlight][kRows];
-      MOE_UNROLL
-      for (int turn = 0; turn < kInFlight; ++turn) {
-        int at = k + turn * kRound;
-        MOE_UNROLL
-        for (int r = 0; r < kTokenRows; ++r) {
-          loaded[turn][r] = load_or_zero(x + 8 * r * args.x_stride + at, at < end && token + 8 * r < args.tokens);
-        }
-        MOE_UNROLL
-        for (int r = 0; r < kExpertRows; ++r) {
-          loaded[turn][kTokenRows + r] = load_or_zero(weight + 8 * r * args.weight_stride + at, at < end && has_expert(r));
-        }
-      }
-      // The order of the hidden elements is free if both operands agree, so a thread's 16 bytes feed two steps.
-      MOE_UNROLL
-      for (int n = 0; n < kInFlight * kBlocks; ++n) {
-        int turn = n / kBlocks, block = n % kBlocks;
-        uint4 upper = loaded[turn][block / kExpertRows * 2], lower = loaded[turn][block / kExpertRows * 2 + 1];
-        uint4 experts = loaded[turn][kTokenRows + block % kExpertRows];
-        multiply(sums[block], {upper.x, lower.x, upper.y, lower.y}, {experts.x, experts.y});
-        multiply(sums[block], {upper.z, lower.z, upper.w, lower.w}, {experts.z, experts.w});
-      }
+    for (int k = begin, stage = 0; k < end; k += kRound, stage = stage + 1 < kStages ? stage + 1 : 0) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+      __syncwarp();
+      multiply(shared.stages[stage], sums);
+      __syncwarp();
+      fetch(shared.stages[stage], k + kStages * kRound);
     }
 
     MOE_UNROLL
-    for (int block = 0; block < kBlocks; ++block) shared.sums[warp][block][lane] = sums[block];
+    for (int block = 0; block < kBlocks; ++block) shared.sums[block][lane] = sums[block];
     __syncthreads();
-    // A block is 16 tokens by 8 experts. A lane has two neighbouring experts, of two tokens 8 apart.
+    // A lane has two neighbouring experts, of two tokens 8 apart.
     MOE_UNROLL
     for (int n = 0; n < ceil_div(kBlocks, kDecodeWarps); ++n) {
-      int block = n * kDecodeWarps + warp;
+      unsigned block = n * kDecodeWarps + warp;
       if (block >= kBlocks) break;
-      float4 sum = shared.sums[0][block][lane];
+      float4 sum = warps[0].sums[block][lane];
       MOE_UNROLL
       for (int w = 1; w < kDecodeWarps; ++w) {
-        float4 term = shared.sums[w][block][lane];
+        float4 term = warps[w].sums[block][lane];
         sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
       }
-      int row = token + block / kExpertRows * 16, column = tile.column * Experts + block % kExpertRows * 8 + lane % 4 * 2;
-      float* target = partial + (row * grid.splits.value + tile.split) * Pitch + column;
-      if (column < Pitch && row < args.tokens) publish(target, sum.x, sum.y);
-      if (column < Pitch && row + 8 < args.tokens) publish(target + 8 * grid.splits.value * Pitch, sum.z, sum.w);
+      int token = first_token + block / kAcross * 16 + lane / 4, expert = first_expert + block % kAcross * 8 + lane % 4 * 2;
+      float* target = partial + (token * grid.splits.value + tile.split) * Pitch + expert;
+      if (expert < Pitch && token < args.tokens) publish(target, sum.x, sum.y);
+      if (expert < Pitch && token + 8 < args.tokens) publish(target + 8 * grid.splits.value * Pitch, sum.z, sum.w);
     }
   }
 
  private:
-  static MOE_DEVICE uint4 load_or_zero(void const* address, bool wanted) {
-    uint4 v{};
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-                 : "l"(address), "r"(int(wanted)));
-    return v;
+  // Eight lanes copy one 128-byte line: half lines would halve what an SM can take in.
+  // Rows that do not exist are left as they are, and reach only logits that nobody uses.
+  struct Operand {
+    uint16_t const* row;
+    int64_t stride;
+    int rows_left;
+
+    MOE_DEVICE Operand(void const* matrix, int64_t stride, int first, int rows) : stride(stride) {
+      first += threadIdx.x % 32 / 8;
+      row = static_cast<uint16_t const*>(matrix) + first * stride;
+      rows_left = rows - first;
+    }
+
+    template <int Rows>
+    MOE_DEVICE void fetch(uint4 (*rows)[8], int k, int end) const {
+      int lane = threadIdx.x % 32, at = k + lane % 8 * 8, bytes = at < end ? 16 : 0;  // the rest is filled with zeros
+      uint32_t target = shared_address(&rows[lane / 8][lane % 8 ^ (lane / 8 % 2 * 4)]);
+      MOE_UNROLL
+      for (int r = 0; r < Rows; r += 4) {
+        if (r >= rows_left) continue;
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + r * 128),
+                     "l"(row + r * stride + (bytes ? at : 0)), "r"(bytes) : "memory");
+      }
+    }
+
+    // L2 is coherent, so unlike a read this is safe while the previous kernel may still be writing the matrix.
+    template <int Rows>
+    MOE_DEVICE void prefetch(int begin, int end) const {
+      MOE_NO_UNROLL
+      for (int k = begin + threadIdx.x % 8 * kRound; k < end; k += 8 * kRound) {
+        MOE_UNROLL
+        for (int r = 0; r < Rows; r += 4) {
+          if (r < rows_left) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + r * stride + k));
+        }
+      }
+    }
+  };
+
+  // The order of the hidden elements is free if both operands agree, so a thread's 16 bytes feed two steps.
+  static MOE_DEVICE void multiply(Stage const& stage, float4 (&sums)[kBlocks]) {
+    int row = threadIdx.x % 32 / 4;
+    MOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      int chunk = (half ^ row % 2) * 4 + threadIdx.x % 4;
+      MOE_UNROLL
+      for (int block = 0; block < kBlocks; ++block) {
+        uint4 upper = stage[block / kAcross * 16 + row][chunk], lower = stage[block / kAcross * 16 + 8 + row][chunk];
+        uint4 experts = stage[Tokens + block % kAcross * 8 + row][chunk];
+        mma(sums[block], {upper.x, lower.x, upper.y, lower.y}, {experts.x, experts.y});
+        mma(sums[block], {upper.z, lower.z, upper.w, lower.w}, {experts.z, experts.w});
+      }
+    }
   }
 
-  static MOE_DEVICE void multiply(float4& sum, uint4 a, uint2 b) {
-#define MOE_MMA(types)                                                                                           \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
-               "{%0, %1, %2, %3};"                                                                               \
-               : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                                              \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  static MOE_DEVICE void mma(float4& sum, uint4 a, uint2 b) {
+#define MOE_MMA(types)                                                                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                                                           \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
     if constexpr (kOperands == Dtype::kBFloat16) MOE_MMA("bf16.bf16");
     else MOE_MMA("f16.f16");
 #undef MOE_MMA

@@ -27,11 +27,11 @@ class TopKSoftmaxNode {
   using Arguments = moe_gate::Arguments;
   using Params = Arguments;
 
-  // Ping-pong warpgroups take turns in the epilogue, so they share one copy.
+  // Ping-pong warpgroups take turns in the epilogue, so they share the tables and the scratch.
   struct SharedStorage {
     Tables tables;
     typename Select::Scratch scratch[kWarps];
-    std::conditional_t<kParts == 1, char, typename Cluster::Mailbox> mailboxes[kWarps];
+    std::conditional_t<kParts == 1, char, typename Cluster::Mailbox> mailboxes[8];  // for each consumer warp
   };
 
   template <class Problem>
@@ -42,8 +42,7 @@ class TopKSoftmaxNode {
   MOE_DEVICE TopKSoftmaxNode(Params const& args, SharedStorage const& shared)
       : args_(args), shared_(const_cast<SharedStorage&>(shared)) {
     if constexpr (kParts > 1) {
-      int consumer_warp = cutlass::canonical_warp_idx_sync() - cutlass::NumWarpsPerWarpGroup;
-      if (consumer_warp >= 0) Cluster::initialize(shared_.mailboxes[consumer_warp]);
+      if (int warp = consumer_warp(); warp >= 0) Cluster::initialize(shared_.mailboxes[warp]);
     }
   }
 
@@ -95,8 +94,10 @@ class TopKSoftmaxNode {
   }
 
  private:
+  static MOE_DEVICE int consumer_warp() { return cutlass::canonical_warp_idx_sync() - cutlass::NumWarpsPerWarpGroup; }
+
   MOE_DEVICE void route(float (&rows)[2][Row::kValues], int64_t first_token, int tile, int part, Team team) {
-    if constexpr (kParts > 1) peers_.bind(shared_.mailboxes[team.thread / 32], part);
+    if constexpr (kParts > 1) peers_.bind(shared_.mailboxes[consumer_warp()], part);
     Select selector(args_, shared_.tables, shared_.scratch, team, peers_);
     Token owned{};  // part 0 finishes the threads' first rows, and part 1 their second
 

@@ -99,8 +99,8 @@ class Selector {
     Token token{index, index < args_.tokens};
     token.real = token.present;
     if (args_.mask) token.real = token.present && args_.mask[index];
-    if (args_.bias) each([&](int i) { z[i] = __fadd_rn(z[i], tables_.bias[Row::column(i)]); });
-    if (args_.rounding != Dtype::kFloat32) {
+    if (!Rule::kPlainLogits && args_.bias) each([&](int i) { z[i] = __fadd_rn(z[i], tables_.bias[Row::column(i)]); });
+    if (!Rule::kPlainLogits && args_.rounding != Dtype::kFloat32) {
       with_codec(args_.rounding, [&](auto codec) { each([&](int i) { z[i] = codec.decode(codec.encode(z[i])); }); });
     }
     if constexpr (Rule::kSoftcap) {
@@ -113,7 +113,7 @@ class Selector {
     // Under replay, the row's maximum is how a NaN among the other experts is noticed.
     bool asked = (Score::kNeedsRow & !args_.weighting.renormalize) | bool(args_.stats.records) | bool(args_.replay);
     if ((Score::kNeedsRow && kScoresChoose) || asked) {
-      token.softmax.template update<Row>(z);
+      token.softmax.template update<Row>(z, [](int, float) {});
       token.softmax.template finish<Row>();
       peers_.merge(token.softmax);
     }

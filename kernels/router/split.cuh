@@ -23,11 +23,14 @@ struct SplitSchedule {
   int packed;  // several tokens to a warp, for throughput; else one, for latency
 };
 
+// Copies between SMs take about as long as selecting, so a block goes in batches and the two overlap.
+constexpr int kBatches = 4;
+
 struct SplitParams {
   CUtensorMap weight, x;
   SplitSchedule schedule;
   TileGrid grid;
-  Divisor tile_experts;
+  Divisor tile_experts, batch_tokens;
   int cluster, weight_rows, block_tokens;
   int inbox_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
   Arguments args;
@@ -44,7 +47,8 @@ struct SplitKernel {
   // The buffers follow, on the boundary that the swizzle needs.
   struct alignas(1024) Shared {
     Pipeline pipeline;
-    Barrier inbox_full;
+    Barrier arrived[kBatches];
+    int blocks[16];  // `block_offset` of each sender, for our own tokens
     Tables tables;
   };
 
@@ -59,13 +63,14 @@ struct SplitKernel {
     else __syncthreads();
     if (Packed::kLanes < 32 && params.schedule.packed) select<Packed>();
     else select<WholeWarp>();
-    if (params.cluster > 1) cluster::wait();  // our shared memory must outlive the copies from it
+    if (params.cluster > 1) cluster::arrive(), cluster::wait();  // our shared memory must outlive the copies from it
   }
 
  private:
   MOE_DEVICE int rank() const { return tile.column * params.schedule.splits + tile.split; }
   MOE_DEVICE int first_token() const { return tile.row * params.schedule.tile_tokens; }
   MOE_DEVICE int pitch() const { return params.schedule.tile_experts + 4; }  // transposes without bank conflicts
+  MOE_DEVICE int row_bytes() const { return pitch() * sizeof(float); }
   MOE_DEVICE float* partial() const { return reinterpret_cast<float*>(buffers); }
 
   MOE_DEVICE int tokens_of(int owner) const {
@@ -73,11 +78,10 @@ struct SplitKernel {
     return most(0, least(params.block_tokens, present - owner * params.block_tokens));
   }
 
-  // Where, in the owner's memory, the sender's rows of the owner's tokens lie.
-  MOE_DEVICE float* block(int sender, int owner) const {
-    int size = params.block_tokens * pitch();
-    if (sender == owner) return partial() + owner * size;
-    return reinterpret_cast<float*>(buffers + params.inbox_offset) + (sender - (sender > owner)) * size;
+  // Where, in the owner's buffers, the sender's rows of the owner's tokens lie.
+  MOE_DEVICE int block_offset(int sender, int owner) const {
+    int size = params.block_tokens * row_bytes();
+    return sender == owner ? owner * size : params.inbox_offset + (sender - (sender > owner)) * size;
   }
 
   // Step 1. The last warp loads, and the others fill the tables while the first stage is on its way.
@@ -91,7 +95,8 @@ struct SplitKernel {
                                       first_step, end_step - first_step};
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4, math_warpgroups = schedule.tile_experts / 64;
     if (warp == schedule.warps - 1) {
-      if (elect_one()) prefetch_map(params.x), prefetch_map(params.weight), shared.inbox_full.initialize(1);
+      if (elect_one()) prefetch_map(params.x), prefetch_map(params.weight);
+      if (int lane = threadIdx.x % 32; lane < kBatches) shared.arrived[lane].initialize(1);
       mainloop.initialize(math_warpgroups);
       arrive_threads<1>(blockDim.x);
       wait_for_previous_kernel();
@@ -99,6 +104,7 @@ struct SplitKernel {
       __syncwarp();
       return;
     }
+    if (threadIdx.x < params.cluster) shared.blocks[threadIdx.x] = block_offset(threadIdx.x, rank());
     if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
     wait_for_previous_kernel();
     shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
@@ -120,19 +126,25 @@ struct SplitKernel {
     for (int i = 0; i < Tokens / 2; ++i) first[(i / 4 * 8 + i % 2) * pitch() + i / 2 % 2 * 8] = sums[i];
   }
 
-  // Step 2. Warp w sends to the w-th CTA after ours, so that no CTA gets all its copies at once.
+  // Step 2. Lane l of the last warp sends to the l-th CTA after ours, so that no CTA gets all its copies at once.
   MOE_DEVICE void exchange() const {
-    int row_bytes = pitch() * sizeof(float);
-    if (threadIdx.x == blockDim.x - 32) shared.inbox_full.arrive_expecting((params.cluster - 1) * tokens_of(rank()) * row_bytes);
+    int batch_tokens = params.batch_tokens.value, lane = threadIdx.x % 32;
+    auto bytes_of = [&](int owner, int batch) {
+      return most(0, least(batch_tokens, tokens_of(owner) - batch * batch_tokens)) * row_bytes();
+    };
+    bool sends = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0) == params.schedule.warps - 1;
+    if (sends && lane < kBatches) shared.arrived[lane].arrive_expecting((params.cluster - 1) * bytes_of(rank(), lane));
+    int owner = rank() + lane - (rank() + lane < params.cluster ? 0 : params.cluster);
+    char *source = buffers + block_offset(owner, owner), *target = buffers + block_offset(rank(), owner);
     cluster::prepare_copies();
-    for (int hop = 1 + __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); hop < params.cluster; hop += blockDim.x / 32) {
-      int owner = rank() + hop - (rank() + hop < params.cluster ? 0 : params.cluster);
-      if (int bytes = tokens_of(owner) * row_bytes; bytes && elect_one()) {
-        cluster::copy(block(owner, owner), block(rank(), owner), bytes, shared.inbox_full, owner);
+    if (sends && lane > 0 && lane < params.cluster) {
+      MOE_NO_UNROLL
+      for (int batch = 0; batch < kBatches && bytes_of(owner, batch); ++batch) {
+        int offset = batch * batch_tokens * row_bytes();
+        cluster::copy(source + offset, target + offset, bytes_of(owner, batch), shared.arrived[batch], owner);
       }
     }
-    shared.inbox_full.wait(0);
-    cluster::arrive();
+    __syncwarp();
   }
 
   // Step 3.
@@ -147,23 +159,32 @@ struct SplitKernel {
     for (int first = warp * Row::kRowsPerWarp; first < owned; first += blockDim.x / Row::kLanes) {
       int row = first + Row::row_in_warp();
       float z[Row::kValues] = {};
-      MOE_NO_UNROLL
-      for (int split = 0; split < params.schedule.splits; ++split) add_slice<Row>(split, least(row, owned - 1), z);
+      if (params.cluster > 1) shared.arrived[first / params.batch_tokens].wait(0);
+      sum_slices<Row>(least(row, owned - 1), z);
       selector.route(z, row < owned ? first_token() + rank() * params.block_tokens + row : params.args.tokens);
     }
     selector.write_record(blockIdx.x, [] { __syncthreads(); });
   }
 
   template <class Row>
-  MOE_DEVICE void add_slice(int split, int row, float (&z)[Row::kValues]) const {
+  MOE_DEVICE void sum_slices(int row, float (&z)[Row::kValues]) const {
+    constexpr int kWidth = Row::kVector, kVectors = Row::kValues / kWidth;
+    int senders[kVectors], offsets[kVectors];
     MOE_UNROLL
-    for (int i = 0; i < Row::kValues; i += Row::kVector) {
-      int expert = Row::within(i, 0, kExperts) ? Row::column(i) : 0;
+    for (int v = 0; v < kVectors; ++v) {
+      int expert = Row::within(v * kWidth, 0, kExperts) ? Row::column(v * kWidth) : 0;
       int column = kExperts <= 64 ? 0 : expert / params.tile_experts;
-      float const* slice = block(column * params.schedule.splits + split, rank());
-      auto part = *reinterpret_cast<Vector<Row::kVector> const*>(slice + row * pitch() + expert - column * params.tile_experts.value);
+      senders[v] = column * params.schedule.splits;
+      offsets[v] = row * row_bytes() + (expert - column * params.tile_experts.value) * int(sizeof(float));
+    }
+    MOE_NO_UNROLL
+    for (int split = 0; split < params.schedule.splits; ++split) {
       MOE_UNROLL
-      for (int j = 0; j < Row::kVector; ++j) z[i + j] += part.at[j];
+      for (int v = 0; v < kVectors; ++v) {
+        auto part = *reinterpret_cast<Vector<kWidth> const*>(buffers + shared.blocks[senders[v] + split] + offsets[v]);
+        MOE_UNROLL
+        for (int j = 0; j < kWidth; ++j) z[v * kWidth + j] += part.at[j];
+      }
     }
   }
 };
@@ -181,10 +202,12 @@ template <class Rule, Dtype kOperands>
 cudaError_t launch_split(Arguments const& args, SplitSchedule const& schedule) {
   using Kernel = SplitKernel<Rule, kOperands>;
   TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts), schedule.splits};
-  SplitParams params{{}, {}, schedule, grid, schedule.tile_experts, grid.columns.value * schedule.splits};
+  SplitParams params{{}, {}, schedule, grid, schedule.tile_experts};
   params.args = args;
+  params.cluster = grid.columns.value * schedule.splits;
   params.weight_rows = least(schedule.tile_experts, round_up(Rule::kExperts, 8));
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
+  params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
   MOE_TRY(encode_tiles(params.weight, {args.weight, Rule::kExperts, args.hidden, args.weight_stride}, params.weight_rows));
   MOE_TRY(encode_tiles(params.x, {args.x, args.tokens, args.hidden, args.x_stride}, schedule.tile_tokens));
 

@@ -24,6 +24,7 @@ class Call(NamedTuple):
     width: int
     """The last dimension of `x`."""
     device: torch.device
+    bias: bool
     selection_bias: bool
     index_dtype: torch.dtype
     batch_invariant: bool

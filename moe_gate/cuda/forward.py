@@ -131,7 +131,7 @@ class Forward:
         """All of the gate's kernels, by kind."""
         call = self.call
         dtype = operand_dtype(call.x_dtype, call.weight_dtype)
-        builds = source.builds_by_kind(call.rule, dtype, call.selection_bias, device_arch(call.device))
+        builds = source.builds_by_kind(call.rule, dtype, call.selection_bias, call.bias, device_arch(call.device))
         return dict(zip(builds, jit.load(list(builds.values())), strict=True))
 
     @functools.cached_property

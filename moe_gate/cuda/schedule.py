@@ -116,11 +116,11 @@ def persistent_tiling(rule: Rule) -> Tiling | None:
     if experts <= 128:  # ping-pong: one warpgroup selects while the other multiplies
         return Tiling(64, _round_up(experts, 16), 1, 1)
     if experts <= 256:  # 64-token tiles would load the weight faster than an SM can take it in
-        return Tiling(128, _round_up(experts, 16), 2, 1)
+        return Tiling(64, _round_up(experts, 16), 2, 1)
     if rule.grouped:
         return None
     parts = 2 if experts <= 512 else 4
-    return Tiling(128, _round_up(_ceil_div(experts, parts), 16), 1, parts)
+    return Tiling(64, _round_up(_ceil_div(experts, parts), 16), 1, parts)
 
 
 def bucket(tokens: int) -> int:
@@ -159,8 +159,10 @@ def candidates(problem: Problem, card: Card) -> Iterator[Option]:
             yield option
 
     if problem.hidden % 8 == 0 and not problem.batch_invariant:
-        for tile, splits in itertools.product(((16, 8), (16, 16), (16, 32), (32, 32), (32, 48)), (1, 2, 3, 4, 6, 8)):
-            option = Decode(*tile, splits, min(tokens, max(4, _ceil_div(tokens, 8))))
+        for tile, splits in itertools.product(((16, 8), (16, 16), (16, 32), (32, 32), (32, 48)), range(1, 9)):
+            option = Decode(*tile, splits, 0)
+            spare = card.resident(1) - option.ctas(tokens, experts)
+            option = option._replace(selectors=max(_ceil_div(tokens, 8), min(spare, _ceil_div(tokens, 2))))
             if splits <= steps and option.workspace(tokens, experts) <= 2**18 and tile[1] < 2 * max(8, experts):
                 yield option
 
@@ -194,9 +196,9 @@ def cost(option: Option, problem: Problem, card: Card) -> float:
         return 4 + max(stream, waves * (steps * step + (4 if t.cooperative else 0)))
     rows, present = min(option.tile_experts, experts), min(tokens, option.tile_tokens)
     if isinstance(option, Decode):
-        waves = _ceil_div(option.ctas(tokens, experts), card.resident(1))
+        waves = _ceil_div(option.ctas(tokens, experts) + option.selectors, card.resident(1))
         load = waves * (rows + present) * 2 * problem.hidden / option.splits / 90e3
-        return 2.3 + max(load, stream / 2) + 0.3 * (option.splits > 4) + tokens * 1e-3
+        return 2.3 + max(load, stream / 2) + 0.05 * option.splits + tokens * 1e-3
     cluster = option.cluster(experts)
     waves = _ceil_div(option.ctas(tokens, experts), card.resident(cluster))
     step = max((option.tile_tokens + rows) * 128 / 100e3, option.tile_tokens * option.tile_experts / 48e3, 0.145)

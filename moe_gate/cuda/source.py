@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from moe_gate.cuda.call import HALVES
-from moe_gate.cuda.schedule import MAX_FUSED_EXPERTS, persistent_tiling
+from moe_gate.cuda.schedule import MAX_FUSED_EXPERTS, Tiling, persistent_tiling
 from moe_gate.jit import Build
 from moe_gate.rule import Rule
 
@@ -19,28 +19,34 @@ def is_fused(rule: Rule, dtype: torch.dtype, arch: str) -> bool:
     return arch == HOPPER and dtype in HALVES and rule.experts <= MAX_FUSED_EXPERTS
 
 
-def builds(rule: Rule, dtype: torch.dtype, *, selection_bias: bool, arch: str = HOPPER) -> list[Build]:
+def builds(
+    rule: Rule, dtype: torch.dtype, *, selection_bias: bool, bias: bool = False, arch: str = HOPPER
+) -> list[Build]:
     """Everything that a gate can need at any token count, forward and backward. The slowest to build is first."""
-    return list(builds_by_kind(rule, dtype, selection_bias, arch).values())
+    return list(builds_by_kind(rule, dtype, selection_bias, bias, arch).values())
 
 
-def builds_by_kind(rule: Rule, dtype: torch.dtype, selection_bias: bool, arch: str) -> dict[str, Build]:
+def builds_by_kind(rule: Rule, dtype: torch.dtype, selection_bias: bool, bias: bool, arch: str) -> dict[str, Build]:
     if not is_fused(rule, dtype, arch):
         return {"select": select(rule, selection_bias, arch), "backward": backward(rule, arch)}
-    kinds = [persistent, split, decode] if persistent_tiling(rule) else [split, decode]
-    return {kind.__name__: kind(rule, dtype, selection_bias) for kind in kinds} | {"backward": backward(rule, arch)}
-
-
-def persistent(rule: Rule, dtype: torch.dtype, selection_bias: bool) -> Build:
     tiling = persistent_tiling(rule)
-    assert tiling is not None
+    return ({"persistent": persistent(rule, dtype, selection_bias, bias, tiling)} if tiling else {}) | {
+        "split": split(rule, dtype, selection_bias),
+        "decode": decode(rule, dtype, selection_bias),
+        "backward": backward(rule, arch),
+    }
+
+
+def persistent(rule: Rule, dtype: torch.dtype, selection_bias: bool, bias: bool, tiling: Tiling) -> Build:
+    # A branch that may change the logits makes the compiler copy them, and a wide tile has no registers for that.
+    plain = tiling.experts > 128 and not (bias or rule.round_logits)
     call = (
         f"emit({_ELEMENTS[dtype][0]!r}, tile={[tiling.tokens, tiling.experts, 64]}, "
         f"cluster={[tiling.across, tiling.parts, 1]}, cooperative={tiling.cooperative}, "
         "node='moe_gate::TopKSoftmaxNode<Rule, Tiling>')\n"
     )
     source = (
-        _preamble("persistent", rule, selection_bias)
+        _preamble("persistent", rule, selection_bias, plain)
         + _struct("Tiling", kTokens=tiling.tokens, kExperts=tiling.experts, kParts=tiling.parts)
         + '#include "generated.cuh"\n'
         + _entry("launch_persistent<Rule, Tiling, Gemm>", "Residency")
@@ -79,7 +85,7 @@ def backward(rule: Rule, arch: str) -> Build:
     return Build(_name("backward", rule), source, arch)
 
 
-def _preamble(kernel: str, rule: Rule, selection_bias: bool) -> str:
+def _preamble(kernel: str, rule: Rule, selection_bias: bool, plain: bool = False) -> str:
     groups = (rule.num_groups, rule.top_groups, rule.group_top) if rule.grouped else (1, 1, 1)
     return f'#include "router/{kernel}.cuh"\n' + _struct(
         "Rule",
@@ -89,6 +95,7 @@ def _preamble(kernel: str, rule: Rule, selection_bias: bool) -> str:
         **dict(zip(("kGroups", "kTopGroups", "kGroupTop"), groups, strict=True)),
         kSelectionBias=selection_bias,
         kSoftcap=rule.softcap is not None,
+        kPlainLogits=plain,
     )
 
 

@@ -22,7 +22,9 @@ def device_arch(device: torch.device) -> str:
     return source.HOPPER if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 
 
-def obstacle(rule: Rule, dtype: torch.dtype, device: torch.device, *, selection_bias: bool) -> str | None:
+def obstacle(
+    rule: Rule, dtype: torch.dtype, device: torch.device, *, selection_bias: bool, bias: bool = False
+) -> str | None:
     """Why the kernels cannot serve a rule on operands of `dtype`, or None if they can."""
     limits = {"the number of experts": (rule.experts, MAX_EXPERTS), "top_k": (rule.top_k, MAX_TOP_K)}
     if rule.grouped:
@@ -33,7 +35,7 @@ def obstacle(rule: Rule, dtype: torch.dtype, device: torch.device, *, selection_
     if dtype == torch.float64:
         return "an operand is torch.float64, and the kernels take bfloat16, float16 and float32"
     return card_obstacle(device) or jit.obstacle(
-        source.builds(rule, dtype, selection_bias=selection_bias, arch=device_arch(device))
+        source.builds(rule, dtype, selection_bias=selection_bias, bias=bias, arch=device_arch(device))
     )
 
 

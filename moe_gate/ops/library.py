@@ -48,14 +48,15 @@ def route_on_kernels(
     return weights, chosen, logits if plan.return_logits else None, counts, shares, balance, z, None
 
 
-def _describe(x: Tensor, weight: Tensor | None, _: Any, selection_bias: Tensor | None, *rest: Any) -> cuda.Call:
-    _, _, logits, stats, picked, index_dtype, batch_invariant, *options = rest
+def _describe(x: Tensor, weight: Tensor | None, *rest: Any) -> cuda.Call:
+    bias, selection_bias, _, _, logits, stats, picked, index_dtype, batch_invariant, *options = rest
     return cuda.Call(
         Rule(int(x.shape[-1] if weight is None else weight.shape[0]), *options),
         x_dtype=x.dtype,
         weight_dtype=None if weight is None else weight.dtype,
         width=int(x.shape[-1]),
         device=x.device,
+        bias=bias is not None,
         selection_bias=selection_bias is not None,
         index_dtype=index_dtype,
         batch_invariant=batch_invariant,

@@ -42,9 +42,10 @@ def make_plan(
     others = [None if signature is None else Spec(*signature) for signature in (weight, bias, selection_bias)]
     experts = check_operands(Spec(*x), *others)
     if torch.compiler.is_compiling():  # With dynamic shapes even Python numbers are symbols; a rule is static.
-        fix = torch.fx.experimental.symbolic_shapes.guard_scalar
-        experts, *fixed = (fix(value) if isinstance(value, int | float) else value for value in (experts, *options))
-        options = tuple(fixed)
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        experts = int(guard_scalar(experts))
+        options = tuple(guard_scalar(value) if isinstance(value, int | float) else value for value in options)
     rule = Rule(experts, *options)
     check_choice("index_dtype", index_dtype, INDEX_DTYPES)
     check_choice("backend", backend, BACKENDS)
@@ -52,7 +53,8 @@ def make_plan(
     on_kernels = backend == "cutlass" or (backend == "auto" and x[2].type == "cuda")
     if on_kernels:
         dtype = cuda.operand_dtype(x[1], None if weight is None else weight[1])
-        obstacle = _obstacle(dtype, x[2], selection_bias is not None, backend == "auto", rule.experts, *options)
+        biases = bias is not None, selection_bias is not None
+        obstacle = _obstacle(dtype, x[2], *biases, backend == "auto", rule.experts, *options)
         if obstacle and backend == "cutlass":
             raise ValueError(f"backend='cutlass' cannot serve this call: {obstacle}")
         on_kernels = not obstacle
@@ -71,6 +73,7 @@ def cached_plan(x: Signature, weight: Signature | None, bias: Any, selection_bia
         weight_dtype=None if weight is None else weight[1],
         width=x[0][0],
         device=x[2],
+        bias=bias is not None,
         selection_bias=selection_bias is not None,
         index_dtype=plan.index_dtype,
         batch_invariant=plan.batch_invariant,
@@ -92,9 +95,9 @@ def _library_gemm(x: torch.Tensor, weight: torch.Tensor, batch_invariant: bool) 
     return reference.linear(x, weight, None, batch_invariant=batch_invariant)
 
 
-def _obstacle(dtype: torch.dtype, device: torch.device, selection_bias: bool, warn: bool, *fields: Any) -> str:
+def _obstacle(dtype: torch.dtype, device: torch.device, bias: bool, selection: bool, warn: bool, *fields: Any) -> str:
     """Why the kernels cannot run, or "". It asks the driver and the disk, so `torch.compile` must not trace it."""
-    obstacle = cuda.obstacle(Rule(*fields), dtype, device, selection_bias=selection_bias)
+    obstacle = cuda.obstacle(Rule(*fields), dtype, device, bias=bias, selection_bias=selection)
     if obstacle and warn:
         _warn_once(obstacle)
     return obstacle or ""
