@@ -14,6 +14,7 @@ from variants import VARIANTS
 import moe_gate
 from moe_gate import cuda, jit
 from moe_gate.cuda import schedule
+from moe_gate.cuda.options import Problem
 from moe_gate.ops.plan import launcher
 
 pytestmark = pytest.mark.gpu
@@ -46,7 +47,7 @@ def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
     hidden = moe_gate.PRESETS[variant.replace("_", "-")].hidden_size
     card, rule = launcher_of(variant, hidden).card, VARIANTS[variant].rule
     counts = sorted({schedule.bucket(tokens) for tokens in range(1, 20_000)})
-    chosen = {tokens: schedule.choose(schedule.Problem(rule, tokens, hidden), card) for tokens in counts}
+    chosen = {tokens: schedule.choose(Problem(rule, tokens, hidden), card) for tokens in counts}
     switches = [below for below, above in itertools.pairwise(counts) if chosen[below] != chosen[above]]
     assert len(switches) > 3
     problem = backend.problem(variant, 20_000, hidden=hidden, integers=True)
@@ -69,8 +70,8 @@ def test_every_schedule_that_could_be_chosen(variant, tokens):
     kept = problem.mask[:, None].expand_as(ids)
     oracle.check(moe_gate.Routing(weights, ids, problem.rule.experts, kept, None, *stats), problem)
     try:
-        for option in schedule.candidates(schedule.Problem(problem.rule, tokens, hidden), forward.card):
-            forward.launches[tokens, False] = forward.launch_for(option, tokens)
+        for option in schedule.candidates(Problem(problem.rule, tokens, hidden), forward.card):
+            forward.use(option, problem.x.shape)
             torch.testing.assert_close(forward(*operands), expected, rtol=2e-5, atol=1e-7, msg=str(option))
     finally:
         forward.launches.clear()
@@ -101,6 +102,23 @@ def test_workspaces_are_not_shared_by_streams_or_graphs(backend):
     for routings, wanted in zip(results, expected, strict=True):
         for routing in routings:
             oracle.check_same_bits(routing, wanted)
+
+
+@on("decode")
+def test_more_live_graphs_than_the_pool_can_serve(backend):
+    problem = backend.problem("qwen3_next", 256)  # Half a megabyte or more each, from a pool of 16.
+    expected = backend.run(problem)
+    graphs = [torch.cuda.CUDAGraph() for _ in range(40)]
+    routings = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for graph in graphs:
+            graph.capture_begin()
+            routings.append(backend.run(problem))
+            graph.capture_end()
+    for graph, routing in zip(graphs, routings, strict=True):
+        graph.replay()
+        graph.replay()
+        oracle.check_same_bits(routing, expected)
 
 
 @on(*SCHEDULES)

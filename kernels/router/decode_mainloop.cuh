@@ -32,7 +32,7 @@ class DecodeMultiplier {
   static MOE_DEVICE void run(Arguments const& args, TileGrid const& grid, Tile tile, float* partial, Shared* warps) {
     int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     int lines = ceil_div(args.hidden, 64), first_token = tile.row * Tokens, first_expert = tile.column * Experts;
-    int begin = 64 * (lines * tile.split / grid.splits + warp);
+    int slice = 64 * (lines * tile.split / grid.splits), begin = slice + 64 * warp;
     int end = least(64 * (lines * (tile.split + 1) / grid.splits), args.hidden);
     Operand x(args.x, args.x_stride, first_token, args.tokens);
     Operand weight(args.weight, args.weight_stride, first_expert, AllExperts);
@@ -45,12 +45,22 @@ class DecodeMultiplier {
       }
       asm volatile("cp.async.commit_group;" ::: "memory");
     };
-    if (tile.row == 0) weight.template prefetch<Experts>(begin, end);
+    // Pulls the slice into L2, a row to a lane. L2 is coherent, so unlike a read this is safe before the wait.
+    auto prefetch = [&](void const* matrix, int64_t stride, int first, int last) {
+      if (int row = first + lane * kDecodeWarps + warp; row < last) {
+        auto const* start = static_cast<uint16_t const*>(matrix) + row * stride + slice;
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(2 * (end - slice)));
+      }
+    };
+    if (tile.row == 0) prefetch(args.weight, args.weight_stride, first_expert, least(first_expert + Experts, AllExperts));
     float4 sums[kBlocks] = {};
     wait_for_previous_kernel();
 
     MOE_UNROLL
     for (int stage = 0; stage < kStages; ++stage) fetch(shared.stages[stage], begin + stage * kRound);
+    if (tile.column == 0 && slice + kStages * kRound < end) {
+      prefetch(args.x, args.x_stride, first_token, least(first_token + Tokens, args.tokens));
+    }
     MOE_NO_UNROLL
     for (int k = begin, stage = 0; k < end; k += kRound, stage = stage + 1 < kStages ? stage + 1 : 0) {
       asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
@@ -106,24 +116,12 @@ class DecodeMultiplier {
                      "l"(row + r * stride + (bytes ? at : 0)), "r"(bytes) : "memory");
       }
     }
-
-    // L2 is coherent, so unlike a read this is safe while the previous kernel may still be writing the matrix.
-    template <int Rows>
-    MOE_DEVICE void prefetch(int begin, int end) const {
-      MOE_NO_UNROLL
-      for (int k = begin + threadIdx.x % 8 * kRound; k < end; k += 8 * kRound) {
-        MOE_UNROLL
-        for (int r = 0; r < Rows; r += 4) {
-          if (r < rows_left) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + r * stride + k));
-        }
-      }
-    }
   };
 
   // The order of the hidden elements is free if both operands agree, so a thread's 16 bytes feed two steps.
   static MOE_DEVICE void multiply(Stage const& stage, float4 (&sums)[kBlocks]) {
     int row = threadIdx.x % 32 / 4;
-    MOE_UNROLL
+#pragma unroll(kBlocks > 8 ? 1 : 2)
     for (int half = 0; half < 2; ++half) {
       int chunk = (half ^ row % 2) * 4 + threadIdx.x % 4;
       MOE_UNROLL

@@ -17,6 +17,7 @@ template <class Rule, class Tiling>
 class TopKSoftmaxNode {
   using Row = AccumulatorRow<Tiling::kExperts>;
   static constexpr int kParts = Tiling::kParts, kThreads = 2 * Tiling::kTokens, kWarps = kThreads / 32;
+  static_assert(kParts == 1 || kWarps == 8, "a mailbox belongs to one consumer warp");
   using Cluster = ClusterPeers<Row, kParts, Rule::kTopK>;
   using Peers = std::conditional_t<kParts == 1, Alone, Cluster>;
   using Tables = ExpertTables<Rule, Tiling::kExperts, kParts>;
@@ -31,7 +32,7 @@ class TopKSoftmaxNode {
   struct SharedStorage {
     Tables tables;
     typename Select::Scratch scratch[kWarps];
-    std::conditional_t<kParts == 1, char, typename Cluster::Mailbox> mailboxes[8];  // for each consumer warp
+    std::conditional_t<kParts == 1, char, typename Cluster::Mailbox> mailboxes[kWarps];
   };
 
   template <class Problem>

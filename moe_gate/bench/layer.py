@@ -107,6 +107,8 @@ def _time_parts(layer: MoE, x: Tensor, method: Method) -> tuple[dict[str, float]
         moves["activation"] = partial(permute.swiglu, gate_up, plan.offsets), 3 * hidden.nbytes
         moves["activation, backward"] = partial(permute.swiglu, gate_up, plan.offsets, hidden), 5 * hidden.nbytes
     times |= {part: clock(call) for part, (call, _) in moves.items()}
+    # A graph hands a copy to the copy engine, which is slower than the kernel that an eager call launches.
+    times["copy of the rows"] = min(times["copy of the rows"], wall_time([partial(copy.copy_, rows)], x.device))
     times["two grouped GEMMs"] = clock(
         lambda: (grouped_linear(rows, gate_up_proj, plan.offsets), grouped_linear(hidden, down_proj, plan.offsets))
     )

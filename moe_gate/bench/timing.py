@@ -19,7 +19,7 @@ def graph_time(calls: Sequence[Call], device: torch.device) -> float:
     The L2 is emptied before each replay and no two calls share an input, so every call reads from memory, as a
     router does in a model.
     """
-    # Warm up on the stream that captures: builds, and workspaces kept per stream, cannot be made during capture.
+    # Warm up on the stream that captures: cuBLAS cannot make a stream's workspace during capture.
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):

@@ -1,7 +1,7 @@
 """The kernels' host side: problem -> config (`schedule`), config -> C++ text (`source`), allocate and launch."""
 
 from moe_gate.cuda.backward import backward
-from moe_gate.cuda.call import Call, Outputs, allocate, operand_dtype
+from moe_gate.cuda.call import Call, Outputs, allocate_extras, operand_dtype
 from moe_gate.cuda.forward import Forward, force_schedule
 from moe_gate.cuda.source import builds
 from moe_gate.cuda.support import describe, device_arch, obstacle
@@ -10,7 +10,7 @@ __all__ = [
     "Call",
     "Forward",
     "Outputs",
-    "allocate",
+    "allocate_extras",
     "backward",
     "builds",
     "describe",

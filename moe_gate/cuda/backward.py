@@ -17,7 +17,7 @@ _ARGUMENTS = struct.Struct(f"10P{binding.QUEUE}3i{binding.WEIGHTING}0P")
 
 
 def backward(rule: Rule, dense: bool, dtype: torch.dtype, saved: Tensor, ids: Tensor, *rest: Tensor | None) -> Tensor:
-    """The raw logits' gradient. `rest` is the mask, the counts and the five incoming gradients, in the struct's order."""
+    """The raw logits' gradient. `rest` is the mask, the counts and the five incoming gradients."""
     gradient = saved.new_empty(*ids.shape[:-1], rule.experts, dtype=dtype)
     if not gradient.numel():
         return gradient
@@ -27,7 +27,7 @@ def backward(rule: Rule, dense: bool, dtype: torch.dtype, saved: Tensor, ids: Te
     with torch.cuda.device(device):
         arguments = _ARGUMENTS.pack(
             *map(binding.address, tensors),
-            torch._C._cuda_getCurrentRawStream(device.index),
+            binding.current_stream(device.index),
             device.index,
             ids.numel() // rule.top_k,
             dense,

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,14 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 # `Queue` in kernels/common/launch.cuh, and `Weighting` in kernels/router/arguments.cuh.
 QUEUE = "Pi4x"
 WEIGHTING = "ffii"
+
+# What Inductor's generated code calls, at a fraction of the cost of the public functions. A CPU build has no stream.
+_C: Any = torch._C
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    _C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+empty: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _C._dynamo.guards._empty_strided_cuda
 
 
 def entry(library: ctypes.CDLL) -> Run:

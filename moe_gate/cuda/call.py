@@ -1,6 +1,5 @@
 """The static facts of a routing call, and the tensors that it returns."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,9 @@ from moe_gate.rule import Rule
 
 HALVES = (torch.bfloat16, torch.float16)
 
-# weights, indices, logits, counts, shares, balance loss, z-loss, picked
+# logits, counts, shares, balance loss, z-loss, picked
+Extras = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+# weights, indices, and those
 Outputs = tuple[
     Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
 ]
@@ -39,15 +40,11 @@ def operand_dtype(x: torch.dtype, weight: torch.dtype | None) -> torch.dtype:
     return torch.promote_types(x, torch.float32 if weight is None else weight)
 
 
-def allocate(call: Call, batch: Sequence[int]) -> Outputs:
-    experts, device, float32 = call.rule.experts, call.device, torch.float32
-    slots = (*batch, call.rule.top_k)
-    weights = torch.empty(slots, dtype=float32, device=device)
-    indices = torch.empty(slots, dtype=call.index_dtype, device=device)
-    logits = torch.empty((*batch, experts), dtype=float32, device=device) if call.logits else None
+def allocate_extras(call: Call, weights: Tensor) -> Extras:
+    experts = call.rule.experts
+    logits = weights.new_empty(*weights.shape[:-1], experts) if call.logits else None
     picked = torch.empty_like(weights) if call.picked else None
     if not call.stats:
-        return weights, indices, logits, None, None, None, None, picked
-    counts = torch.empty(experts, dtype=torch.int64, device=device)
-    shares, balance, z = weights.new_empty(experts), weights.new_empty(()), weights.new_empty(())
-    return weights, indices, logits, counts, shares, balance, z, picked
+        return logits, None, None, None, None, picked
+    counts, shares = weights.new_empty(experts, dtype=torch.int64), weights.new_empty(experts)
+    return logits, counts, shares, weights.new_empty(()), weights.new_empty(()), picked

@@ -34,7 +34,9 @@ class _Epilogue:
         self.node = node
 
     def emit(self, _: Any) -> tuple[str, str]:
-        declarations = "".join(f"using Element{m} = void;\nusing Stride{m} = cutlass::layout::RowMajor;\n" for m in "CD")
+        declarations = "".join(
+            f"using Element{m} = void;\nusing Stride{m} = cutlass::layout::RowMajor;\n" for m in "CD"
+        )
         return self.node, declarations
 
 

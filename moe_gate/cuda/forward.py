@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import struct
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,28 +14,34 @@ from torch import Tensor
 
 from moe_gate import jit
 from moe_gate.cuda import binding, schedule, source
-from moe_gate.cuda.binding import DTYPE_CODES, address
-from moe_gate.cuda.call import Call, Outputs, allocate, operand_dtype
+from moe_gate.cuda.binding import DTYPE_CODES, address, current_device, current_stream, empty
+from moe_gate.cuda.call import Call, Outputs, allocate_extras, operand_dtype
+from moe_gate.cuda.options import Card, Decode, Option, Problem, ceil_div
 from moe_gate.cuda.support import MAX_TOKENS, device_arch
 
-# `Arguments` in kernels/router/arguments.cuh.
-_ARGUMENTS = struct.Struct(f"PqPq14P{binding.QUEUE}6i{binding.WEIGHTING}")
-_WORKSPACE_OFFSET = struct.calcsize("PqPq13P")
+# `Arguments` in kernels/router/arguments.cuh, cut into operands, optional outputs, and the rest.
+_OPERANDS = struct.Struct("PqPq6P")
+_EXTRAS = struct.Struct("8P")
+_SETTINGS = struct.Struct(f"{binding.QUEUE}6i{binding.WEIGHTING}")
+_NO_EXTRAS = bytes(_EXTRAS.size)
 _POOL_EXHAUSTED = b"device not ready"  # how `launch_decode` asks for a workspace
-_NO_STATS = (0, 0, 0, 0, 0)
-_REMEMBERED_TOKEN_COUNTS = 16384
+_REMEMBERED_SHAPES = 16384
 
 _forced: str | None = None
 _launchers: "weakref.WeakSet[Forward]" = weakref.WeakSet()
 
 
 class _Launch(NamedTuple):
+    """What is settled once for each shape of `x`."""
+
     run: binding.Run
     schedule: bytes
-    option: schedule.Option | None
+    option: Option | None
     """None for the select kernel."""
     records: int
-    """The size of the statistics' workspace, in floats."""
+    tokens: int
+    slots: tuple[int, ...]
+    slot_strides: tuple[int, ...]
 
 
 class Forward:
@@ -43,9 +50,11 @@ class Forward:
     def __init__(self, call: Call, gemm: Callable[[Tensor, Tensor], Tensor]) -> None:
         """`gemm(x, weight)` gives float32 logits where the GEMM is not fused."""
         self.call, self.gemm = call, gemm
-        self.launches: dict[tuple[int, bool], _Launch] = {}
+        self.launches: dict[tuple[torch.Size, bool], _Launch] = {}
+        self._device, self._width = call.device.index, call.width
+        self._has_extras = call.logits or call.picked or call.stats
         rounding = DTYPE_CODES[call.x_dtype] if call.rule.round_logits else 0
-        self.last_arguments = (rounding, *binding.weighting(call.rule, call.index_dtype))
+        self._last_settings = (rounding, *binding.weighting(call.rule, call.index_dtype))
         _launchers.add(self)
 
     def __call__(
@@ -57,78 +66,82 @@ class Forward:
         mask: Tensor | None,
         replay: Tensor | None,
     ) -> Outputs:
-        call = self.call
-        device = call.device.index
-        if torch._C._cuda_getDevice() != device:
+        device, width = self._device, self._width
+        if current_device() != device:
             with torch.cuda.device(device):
                 return self(x, weight, bias, selection_bias, mask, replay)
-
-        outputs = weights, ids, logits, counts, shares, balance, z, picked = allocate(call, x.shape[:-1])
-        tokens = x.numel() // call.width
+        key = x.shape, replay is not None
+        run, config, option, records, tokens, slots, strides = self.launches.get(key) or self._plan(*key)
+        weights, ids = empty(slots, strides, torch.float32), empty(slots, strides, self.call.index_dtype)
+        extras = allocate_extras(self.call, weights) if self._has_extras else (None,) * 6
         if not tokens:
-            for total in (counts, shares, balance, z) if call.stats else ():
+            for total in extras[1:5] if self.call.stats else ():
                 total.zero_()  # type: ignore[union-attr]
-            return outputs
-        key = tokens, replay is not None
-        run, config, option, records_size = self.launches.get(key) or self._plan(*key)
+            return weights, ids, *extras
 
         # Every tensor stays in a variable until the launch, so that its memory is not handed out again.
         if weight is None or option is None:
             x = (x if weight is None else self.gemm(x, weight)).contiguous()
-            x_stride, weight_stride = call.rule.experts, 0
+            rows = x.data_ptr(), self.call.rule.experts, 0, 0
         else:
-            x, x_stride = _tma_rows(x, call.width)
-            weight, weight_stride = _tma_rows(weight, call.width)
-        bias, bias_dtype = (None, 0) if bias is None else _vector(bias)
-        selection_bias, selection_bias_dtype = (None, 0) if selection_bias is None else _vector(selection_bias)
-        mask = None if mask is None else mask.contiguous()
-        replay = None if replay is None else replay.long().contiguous()
-        records = weights.new_empty(records_size) if records_size else None
+            rows = x.data_ptr(), width, weight.data_ptr(), width
+            if (rows[0] | rows[2] | 2 * width) % 16 or not (x.is_contiguous() and weight.is_contiguous()):
+                x, weight = _aligned_rows(x), _aligned_rows(weight)
+                rows = x.data_ptr(), x.stride(0), weight.data_ptr(), weight.stride(0)
+        bias, bias_at, bias_dtype = (None, 0, 0) if bias is None else _vector(bias)
+        selection_bias, selection_at, selection_dtype = (
+            (None, 0, 0) if selection_bias is None else _vector(selection_bias)
+        )
+        mask_at = 0 if mask is None else (mask := mask.contiguous()).data_ptr()
+        replay_at = 0 if replay is None else (replay := replay.long().contiguous()).data_ptr()
+        optional = _NO_EXTRAS
+        if self._has_extras:
+            logits, *totals, picked = extras
+            scratch = weights.new_empty(self._records_size(records)) if self.call.stats else None
+            optional = _EXTRAS.pack(*map(address, (logits, picked, *totals, scratch)), 0)
 
-        arguments = _ARGUMENTS.pack(
-            x.data_ptr(), x_stride, address(weight), weight_stride,
-            address(bias), address(selection_bias), address(mask), address(replay),
-            weights.data_ptr(), ids.data_ptr(), address(logits), address(picked),
-            *(map(address, (counts, shares, balance, z, records)) if records_size else _NO_STATS),
-            0, torch._C._cuda_getCurrentRawStream(device), device,
-            tokens, call.width, DTYPE_CODES[x.dtype], bias_dtype, selection_bias_dtype, *self.last_arguments,
-        )  # fmt: skip
-        error = run(arguments, config)
-        if error == _POOL_EXHAUSTED and isinstance(option, schedule.Decode):
-            workspace = weights.new_zeros(option.workspace(tokens, call.rule.experts))
-            lent = bytearray(arguments)
-            struct.pack_into("P", lent, _WORKSPACE_OFFSET, workspace.data_ptr())
-            error = run(bytes(lent), config)
-        binding.check(error)
-        return outputs
+        operands = _OPERANDS.pack(*rows, bias_at, selection_at, mask_at, replay_at, weights.data_ptr(), ids.data_ptr())
+        dtypes = DTYPE_CODES[x.dtype], bias_dtype, selection_dtype
+        settings = _SETTINGS.pack(current_stream(device), device, tokens, width, *dtypes, *self._last_settings)
+        if error := run(operands + optional + settings, config):
+            if error == _POOL_EXHAUSTED and isinstance(option, Decode):
+                workspace = weights.new_zeros(option.workspace(tokens, self.call.rule.experts))
+                error = run(operands + optional[:-8] + struct.pack("P", workspace.data_ptr()) + settings, config)
+            binding.check(error)
+        return weights, ids, *extras
 
-    def _plan(self, tokens: int, replay: bool) -> _Launch:
-        if tokens > MAX_TOKENS:
-            raise ValueError(f"x holds {tokens} tokens, but the kernels take at most {MAX_TOKENS} in one call")
-        call = self.call
-        if "split" in self._libraries and _forced != "select":
-            problem = schedule.Problem(call.rule, schedule.bucket(tokens), call.width, call.batch_invariant, replay)
-            launch = self.launch_for(schedule.choose(problem, self.card, _forced), tokens)
+    def use(self, option: Option | None, shape: torch.Size, replay: bool = False) -> _Launch:
+        """From now on, routes an `x` of this shape by `option`, or by the select kernel if it is None."""
+        tokens, experts, slots = math.prod(shape[:-1]), self.call.rule.experts, (*shape[:-1], self.call.rule.top_k)
+        if option is None:
+            ctas = schedule.SMALL_CTAS_PER_SM * binding.sm_count(self.call.device)
+            run, config, records = self._select, binding.ints(ctas), min(ctas, tokens)
         else:
-            ctas = schedule.SMALL_CTAS_PER_SM * binding.sm_count(call.device)
-            launch = _Launch(self._select, binding.ints(ctas), None, self._records_size(min(ctas, tokens)))
-        if len(self.launches) >= _REMEMBERED_TOKEN_COUNTS:
+            run, config = binding.entry(self._libraries[option.kind]), binding.ints(*option.arguments)
+            records = option.selectors if isinstance(option, Decode) else option.tiles(tokens, experts)
+        if len(self.launches) >= _REMEMBERED_SHAPES:
             self.launches.clear()
-        self.launches[tokens, replay] = launch
+        strides = torch.empty(slots, device="meta").stride()
+        launch = self.launches[shape, replay] = _Launch(run, config, option, records, tokens, slots, strides)
         return launch
 
-    def launch_for(self, option: schedule.Option, tokens: int) -> _Launch:
-        records = self._records_size(option.records(tokens, self.call.rule.experts))
-        return _Launch(binding.entry(self._libraries[option.kind]), binding.ints(*option.arguments), option, records)
+    def _plan(self, shape: torch.Size, replay: bool) -> _Launch:
+        call, tokens = self.call, math.prod(shape[:-1])
+        if tokens > MAX_TOKENS:
+            raise ValueError(f"x holds {tokens} tokens, but the kernels take at most {MAX_TOKENS} in one call")
+        if "select" in self._libraries or _forced == "select":
+            return self.use(None, shape, replay)
+        problem = Problem(call.rule, schedule.bucket(max(tokens, 1)), call.width, call.batch_invariant, replay)
+        return self.use(schedule.choose(problem, self.card, _forced), shape, replay)
 
     def _records_size(self, records: int) -> int:
-        """`Records` and its `Record`s, in kernels/router/stats.cuh."""
+        """`Records` and its `Record`s, in kernels/router/stats.cuh, in floats."""
         experts = self.call.rule.experts
-        return 1 + -(-experts // 32) + records * (2 * experts + 2) if self.call.stats else 0
+        return 1 + ceil_div(experts, 32) + records * (2 * experts + 2)
 
     @functools.cached_property
     def _libraries(self) -> dict[str, ctypes.CDLL]:
-        """All of the gate's kernels, by kind."""
+        """All of the gate's kernels, by kind. They are built together, so that no later shape waits for a build."""
         call = self.call
         dtype = operand_dtype(call.x_dtype, call.weight_dtype)
         builds = source.builds_by_kind(call.rule, dtype, call.selection_bias, call.bias, device_arch(call.device))
@@ -140,14 +153,14 @@ class Forward:
         return binding.entry(jit.load([source.select(call.rule, call.selection_bias, device_arch(call.device))])[0])
 
     @functools.cached_property
-    def card(self) -> schedule.Card:
+    def card(self) -> Card:
         count_clusters, found = self._libraries["split"].count_clusters, ctypes.c_int()
         count_clusters.restype = ctypes.c_char_p
         clusters = [binding.sm_count(self.call.device)]
         for size in range(2, schedule.MAX_CLUSTER + 1):
-            binding.check(count_clusters(self.call.device.index, size, ctypes.byref(found)))
+            binding.check(count_clusters(self._device, size, ctypes.byref(found)))
             clusters.append(found.value)
-        return schedule.Card(tuple(clusters))
+        return Card(tuple(clusters))
 
 
 @contextlib.contextmanager
@@ -170,19 +183,19 @@ def _forget_launches() -> None:
         launcher.launches.clear()
 
 
-def _tma_rows(matrix: Tensor, width: int) -> tuple[Tensor, int]:
-    """The matrix and its row stride. TMA needs rows that start on 16 bytes; any other layout is copied."""
-    if matrix.is_contiguous() and not (width % 8 or matrix.data_ptr() % 16):
-        return matrix, width
-    rows = matrix.reshape(-1, width)
+def _aligned_rows(tensor: Tensor) -> Tensor:
+    """A matrix whose rows start on 16 bytes, as the kernels' copies need. Any other layout is copied."""
+    width = tensor.shape[-1]
+    rows = tensor.reshape(-1, width)
     stride, step = rows.stride()
-    if step != 1 or stride < width or stride % 8 or rows.data_ptr() % 16:
-        stride = -(-width // 8) * 8
-        rows = rows.new_empty(len(rows), stride)[:, :width].copy_(rows)
-    return rows, stride
+    if step == 1 and stride >= width and (rows.data_ptr() | 2 * stride) % 16 == 0:
+        return rows
+    return rows.new_empty(len(rows), ceil_div(width, 8) * 8)[:, :width].copy_(rows)
 
 
-def _vector(vector: Tensor) -> tuple[Tensor, int]:
-    if vector.dtype == torch.float64:
-        vector = vector.float()
-    return vector.contiguous(), DTYPE_CODES[vector.dtype]
+def _vector(vector: Tensor) -> tuple[Tensor, int, int]:
+    """A bias that the kernels can read, its address and its dtype's code."""
+    code = DTYPE_CODES.get(vector.dtype)
+    if code is None or not vector.is_contiguous():
+        vector, code = vector.float().contiguous(), 0
+    return vector, vector.data_ptr(), code

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_gate import jit
-from moe_gate.cuda.binding import DTYPE_CODES, QUEUE, address, check
+from moe_gate.cuda.binding import DTYPE_CODES, QUEUE, address, check, current_device, current_stream
 from moe_gate.cuda.source import HOPPER
 from moe_gate.cuda.support import card_obstacle, device_arch
 
@@ -141,11 +141,11 @@ def _last(offsets: Tensor) -> int:
 def _launch(entry: str, beside: Tensor, *fields: int) -> None:
     """Runs an entry point on the current stream of the device that holds `beside`."""
     device = beside.get_device()
-    if torch._C._cuda_getDevice() != device:
+    if current_device() != device:
         with torch.cuda.device(device):
             return _launch(entry, beside, *fields)
     run, pack = _entry_points(device)[entry]
-    return check(run(pack(torch._C._cuda_getCurrentRawStream(device), device, *fields), device))
+    return check(run(pack(current_stream(device), device, *fields), device))
 
 
 @functools.cache

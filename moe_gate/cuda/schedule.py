@@ -3,213 +3,109 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from moe_gate.cuda.cost import microseconds
+from moe_gate.cuda.options import (
+    HALF_SHARED_BYTES,
+    SHARED_BYTES,
+    Card,
+    Decode,
+    Option,
+    Persistent,
+    Problem,
+    Split,
+    Tiling,
+    ceil_div,
+    packed_rows,
+    round_up,
+)
 from moe_gate.rule import Rule
 
-KINDS = ("select", "split", "decode", "persistent")
+KINDS = ("select", "decode", "split", "persistent")
 MAX_FUSED_EXPERTS = 1024
 MAX_CLUSTER = 16
 SMALL_CTAS_PER_SM = 8
 """Of the select and backward kernels."""
 
-_STEP = 64  # hidden elements in a pipeline stage
-_SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 32
-
-
-class Card(NamedTuple):
-    clusters: tuple[int, ...]
-    """How many clusters of 1, 2, ... 16 CTAs are resident at once, a CTA to an SM."""
-
-    def resident(self, cluster: int) -> int:
-        return self.clusters[cluster - 1] * cluster
-
-
-class Problem(NamedTuple):
-    rule: Rule
-    tokens: int
-    hidden: int
-    batch_invariant: bool = False
-    replay: bool = False
-
-
-class Tiling(NamedTuple):
-    """The persistent kernel's CTA tile, and its cluster of `across` tiles of tokens by `parts` of the experts."""
-
-    tokens: int
-    experts: int
-    across: int
-    parts: int
-
-    @property
-    def cooperative(self) -> bool:
-        return self.tokens == 128
-
-
-class Persistent(NamedTuple):
-    tiling: Tiling
-    ctas: int
-
-    kind = "persistent"  # type: ignore[misc]
-
-    @property
-    def arguments(self) -> tuple[int, ...]:
-        return (self.ctas,)
-
-    def records(self, tokens: int, _: int) -> int:
-        return _round_up(_ceil_div(tokens, self.tiling.tokens), self.tiling.across) * self.tiling.parts
-
-
-class Split(NamedTuple):
-    """`SplitSchedule` in kernels/router/split.cuh."""
-
-    tile_tokens: int
-    tile_experts: int
-    splits: int
-    stages: int
-    warps: int
-    packed: bool
-
-    kind = "split"
-
-    @property
-    def arguments(self):
-        return self
-
-    def cluster(self, experts: int) -> int:
-        return self.splits * _ceil_div(experts, self.tile_experts)
-
-    def ctas(self, tokens: int, experts: int) -> int:
-        return _ceil_div(tokens, self.tile_tokens) * self.cluster(experts)
-
-    records = ctas
-
-
-class Decode(NamedTuple):
-    tile_tokens: int
-    tile_experts: int
-    splits: int
-    selectors: int
-
-    kind = "decode"
-
-    @property
-    def arguments(self):
-        return self
-
-    def ctas(self, tokens: int, experts: int) -> int:
-        return _ceil_div(tokens, self.tile_tokens) * _ceil_div(experts, self.tile_experts) * self.splits
-
-    def records(self, tokens, experts):
-        return self.selectors
-
-    def workspace(self, tokens: int, experts: int) -> int:
-        return tokens * self.splits * _round_up(experts, 8)
-
-
-Option = Persistent | Split | Decode
+_MAX_WORKSPACE = 2**18
+_DECODE_TILES = (16, 8), (16, 16), (16, 32), (32, 32), (32, 48)
 
 
 def persistent_tiling(rule: Rule) -> Tiling | None:
+    """It depends on the rule alone, so a gate needs one CUTLASS build."""
     experts = rule.experts
-    if experts <= 128:  # ping-pong: one warpgroup selects while the other multiplies
-        return Tiling(64, _round_up(experts, 16), 1, 1)
-    if experts <= 256:  # 64-token tiles would load the weight faster than an SM can take it in
-        return Tiling(64, _round_up(experts, 16), 2, 1)
+    if experts <= 128:  # Ping-pong: one warpgroup selects while the other multiplies.
+        return Tiling(64, round_up(experts, 16), 1, 1)
+    if experts <= 256:  # Tiles of 64 tokens would want the weight faster than an SM can take it in.
+        return Tiling(128, round_up(experts, 16), 2, 1)
     if rule.grouped:
         return None
     parts = 2 if experts <= 512 else 4
-    return Tiling(64, _round_up(_ceil_div(experts, parts), 16), 1, parts)
+    return Tiling(128, round_up(ceil_div(experts, parts), 16), 1, parts)
 
 
 def bucket(tokens: int) -> int:
-    """Rounds a token count up to four significant bits, so that few counts need a schedule of their own."""
-    return _round_up(tokens, 1 << max(0, tokens.bit_length() - 4))
+    """Rounds a token count up to five significant bits, so that few counts need a schedule of their own."""
+    return round_up(tokens, 1 << max(0, tokens.bit_length() - 5))
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: Problem, card: Card, prefer: str | None = None) -> Persistent | Split:
+def choose(problem: Problem, card: Card, prefer: str | None = None) -> Option:
+    """The option that should be fastest, among those of the kind `prefer` if there are any."""
     options = list(candidates(problem, card))
-    options = [option for option in options if kind(option) == prefer] or options
-    return min(options, key=lambda option: cost(option, problem, card))
-
-
-def kind(option):
-    return option.kind
+    options = [option for option in options if option.kind == prefer] or options
+    return min(options, key=lambda option: microseconds(option, problem, card))
 
 
 def candidates(problem: Problem, card: Card) -> Iterator[Option]:
-    rule, tokens = problem.rule, problem.tokens
-    experts, steps = rule.experts, _ceil_div(problem.hidden, _STEP)
-    tiling = persistent_tiling(rule)
-    if tiling and not (problem.batch_invariant or problem.replay) and (tiling.parts == 1 or steps > 6):
-        yield Persistent(tiling, card.resident(tiling.across * tiling.parts))
+    # Only the split kernel is batch invariant: unsplit and packed, it sums in one order whatever its tile.
+    yield from _splits(problem, card)
+    if problem.batch_invariant:
+        return
+    if problem.hidden % 8 == 0:
+        yield from _decodes(problem, card)
+    tiling = persistent_tiling(problem.rule)
+    # Parts keep in step through a mainloop that is longer than their pipeline, of six stages at most.
+    if tiling and not problem.replay and (tiling.parts == 1 or problem.steps > 6):
+        ctas = card.resident(tiling.across * tiling.parts)
+        if ctas:
+            yield Persistent(tiling, ctas)
 
-    for tile_tokens, tile_experts, splits in itertools.product(range(16, 161, 16), (64, 128, 192), range(1, 9)):
-        columns = _ceil_div(experts, tile_experts)
-        cluster = splits * columns
-        if tile_experts - 64 >= _ceil_div(experts, columns) or tile_tokens - 16 >= tokens:
-            continue  # a smaller tile does the same work
-        if splits > (1 if problem.batch_invariant else steps) or cluster > MAX_CLUSTER or not card.resident(cluster):
+
+def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
+    tokens, experts = problem.tokens, problem.rule.experts
+    for tile, splits in itertools.product(_DECODE_TILES, range(1, min(8, problem.steps) + 1)):
+        bare = Decode(*tile, splits, 0)
+        if bare.workspace(tokens, experts) <= _MAX_WORKSPACE and bare.tile_experts < 2 * max(8, experts):
+            idle = card.resident() - bare.tiles(tokens, experts)
+            yield Decode(*tile, splits, selectors=max(ceil_div(tokens, 8), min(idle, ceil_div(tokens, 2))))
+
+
+def _splits(problem: Problem, card: Card) -> Iterator[Split]:
+    experts, most_splits = problem.rule.experts, 1 if problem.batch_invariant else min(8, problem.steps)
+    for tile_experts, splits in itertools.product((64, 128, 192), range(1, most_splits + 1)):
+        columns = ceil_div(experts, tile_experts)
+        cluster = columns * splits
+        if tile_experts - 64 >= ceil_div(experts, columns) or cluster > MAX_CLUSTER or not card.resident(cluster):
             continue
-        packed = problem.batch_invariant or _ceil_div(tile_tokens, cluster) > 8
-        option = fit(problem, Split(tile_tokens, tile_experts, splits, 0, 0, packed))
-        if option:
-            yield option
-
-    if problem.hidden % 8 == 0 and not problem.batch_invariant:
-        for tile, splits in itertools.product(((16, 8), (16, 16), (16, 32), (32, 32), (32, 48)), range(1, 9)):
-            option = Decode(*tile, splits, 0)
-            spare = card.resident(1) - option.ctas(tokens, experts)
-            option = option._replace(selectors=max(_ceil_div(tokens, 8), min(spare, _ceil_div(tokens, 2))))
-            if splits <= steps and option.workspace(tokens, experts) <= 2**18 and tile[1] < 2 * max(8, experts):
-                yield option
+        for tile_tokens in range(16, min(160, round_up(problem.tokens, 16)) + 1, 16):
+            if splits == 1 or ceil_div(problem.tokens, tile_tokens) * cluster <= card.resident(cluster):
+                yield from _fitted(problem, tile_tokens, tile_experts, splits, cluster)
 
 
-def fit(problem: Problem, option: Split, budget: int = _SHARED_BYTES) -> Split | None:
-    """Fills in the stages and warpgroups, or returns None if shared memory cannot hold the option."""
-    experts, cluster = problem.rule.experts, option.cluster(problem.rule.experts)
-    owned = _ceil_div(option.tile_tokens, cluster)
-    rows_per_warp = (4 if experts <= 256 else 2 if experts <= 512 else 1) if option.packed else 1
-    warps = max(option.tile_experts // 16 + 1, min(16, _ceil_div(owned, rows_per_warp)))
+def _fitted(problem: Problem, tile_tokens: int, tile_experts: int, splits: int, cluster: int) -> Iterator[Split]:
+    """The ways to give a tile its warps and shared memory. Sizes bound those of `launch_split`."""
+    experts, owned = problem.rule.experts, ceil_div(tile_tokens, cluster)
+    columns, weight_rows = round_up(experts, 128), min(tile_experts, round_up(experts, 8))
+    scratch = max(4 * columns + 16, 32 * (round_up(2 * problem.rule.top_k + 6, 32) + 2))
+    logits = 4 * (tile_tokens + (cluster - 1) * owned) * (tile_experts + 4)
 
-    columns = _round_up(experts, 128)
-    budget -= 2048 + 12 * columns
-    scratch = max(4 * columns + 16, 4 * 8 * (_round_up(2 * problem.rule.top_k + 6, 32) + 2))
-    epilogue = 4 * (option.tile_tokens + (cluster - 1) * owned) * (option.tile_experts + 4)
-    weight_rows = min(option.tile_experts, _round_up(experts, 8))
-    room = (budget // 128 - (option.tile_experts - weight_rows)) // (weight_rows + option.tile_tokens)
-    stages = min(_ceil_div(_ceil_div(problem.hidden, _STEP), option.splits), room, _MAX_STAGES)
-    if epilogue + warps * scratch > budget or room < 2:
-        return None
-    return option._replace(stages=stages, warps=warps)
-
-
-def cost(option: Option, problem: Problem, card: Card) -> float:
-    experts, tokens, steps = problem.rule.experts, problem.tokens, _ceil_div(problem.hidden, _STEP)
-    stream = 2 * problem.hidden * (tokens + experts) / 3.0e6
-    if isinstance(option, Persistent):
-        t = option.tiling
-        waves = _ceil_div(option.records(tokens, experts), option.ctas)
-        step = max((t.tokens + t.experts) * 128 / 115e3, t.tokens * t.experts / 52e3)
-        return 4 + max(stream, waves * (steps * step + (4 if t.cooperative else 0)))
-    rows, present = min(option.tile_experts, experts), min(tokens, option.tile_tokens)
-    if isinstance(option, Decode):
-        waves = _ceil_div(option.ctas(tokens, experts) + option.selectors, card.resident(1))
-        load = waves * (rows + present) * 2 * problem.hidden / option.splits / 90e3
-        return 2.3 + max(load, stream / 2) + 0.05 * option.splits + tokens * 1e-3
-    cluster = option.cluster(experts)
-    waves = _ceil_div(option.ctas(tokens, experts), card.resident(cluster))
-    step = max((option.tile_tokens + rows) * 128 / 100e3, option.tile_tokens * option.tile_experts / 48e3, 0.145)
-    after = present * rows * 4 / 40e3 * (1 - 1 / cluster) + _ceil_div(present, cluster) * experts * 1.5e-4
-    after += 0.8 + 0.5 * (cluster > 1)
-    return 2 + after + max(stream, waves * (_ceil_div(steps, option.splits) * step + after + 1) - after - 1)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _round_up(a: int, b: int) -> int:
-    return _ceil_div(a, b) * b
+    for packed in (True,) if problem.batch_invariant or owned > 16 else (True, False):
+        warps = max(tile_experts // 16 + 1, min(16, ceil_div(owned, packed_rows(experts) if packed else 1)))
+        for shared_bytes in (SHARED_BYTES, HALF_SHARED_BYTES) if warps <= 8 else (SHARED_BYTES,):
+            budget = shared_bytes - 2048 - 12 * columns
+            room = (budget // 128 - (tile_experts - weight_rows)) // (weight_rows + tile_tokens)
+            if logits + warps * scratch <= budget and room >= 4:
+                stages = min(ceil_div(problem.steps, splits), room, _MAX_STAGES)
+                yield Split(tile_tokens, tile_experts, splits, stages, warps, packed)

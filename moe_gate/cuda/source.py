@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from moe_gate.cuda.call import HALVES
-from moe_gate.cuda.schedule import MAX_FUSED_EXPERTS, Tiling, persistent_tiling
+from moe_gate.cuda.options import Tiling
+from moe_gate.cuda.schedule import MAX_FUSED_EXPERTS, persistent_tiling
 from moe_gate.jit import Build
 from moe_gate.rule import Rule
 
@@ -79,9 +80,7 @@ def select(rule: Rule, selection_bias: bool, arch: str) -> Build:
 
 def backward(rule: Rule, arch: str) -> Build:
     ungrouped = Rule(rule.experts, rule.top_k, rule.score, softcap=rule.softcap)  # how they were chosen plays no part
-    source = _preamble("backward", ungrouped, False) + _entry(
-        "launch_backward<Rule>", "Residency", "BackwardArguments"
-    )
+    source = _preamble("backward", ungrouped, False) + _entry("launch_backward<Rule>", "Residency", "BackwardArguments")
     return Build(_name("backward", rule), source, arch)
 
 

@@ -75,7 +75,9 @@ def _route(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _route_fake(*args: Any) -> tuple[Tensor, ...]:
-    return _filled(cuda.allocate(_describe(*args), args[0].shape[:-1]))
+    call, x = _describe(*args), args[0]
+    weights = x.new_empty(*x.shape[:-1], call.rule.top_k, dtype=torch.float32)
+    return _filled((weights, torch.empty_like(weights, dtype=call.index_dtype), *cuda.allocate_extras(call, weights)))
 
 
 def _route_backward(*args: Any) -> Tensor:

@@ -63,7 +63,8 @@ def route(
         batch_invariant: Give a token the same bits in any batch, at any position.
         backend: "cutlass" runs the kernels or raises, "torch" is the definition, and "auto" prefers the kernels.
     """
-    check_tensor("weight", weight)
+    if weight is None:
+        check_tensor("weight", weight)
     if _is_any_autocast_enabled():
         x, weight, bias = _autocast(x), _autocast(weight), _autocast(bias)
     return _run(
@@ -116,7 +117,7 @@ def _run(
     eager = not is_compiling() and type(x) in _PLAIN and not _len_torch_dispatch_stack()
     try:
         plan = (cached_plan if eager else make_plan)(
-            (x.shape[-1:], x.dtype, x.device),
+            ((x.shape[-1],) if x.ndim else (), x.dtype, x.device),
             None if weight is None else (weight.shape, weight.dtype, weight.device),
             None if bias is None else (bias.shape, bias.dtype, bias.device),
             None if selection_bias is None else (selection_bias.shape, selection_bias.dtype, selection_bias.device),
@@ -124,6 +125,7 @@ def _run(
         )
     except AttributeError:
         check_tensor("logits" if weight is None else "x", x)
+        check_tensor("weight", weight, optional=True)
         check_tensor("bias", bias, optional=True)
         check_tensor("selection_bias", selection_bias, optional=True)
         raise
