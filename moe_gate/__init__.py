@@ -20,7 +20,7 @@ from moe_gate.nn import (
     set_auxiliary_loss_scale,
     update_selection_bias,
 )
-from moe_gate.ops import DispatchPlan, combine, dispatch, route, select, swiglu_experts
+from moe_gate.ops import DispatchPlan, attend, combine, dispatch, route, select, swiglu_experts
 from moe_gate.presets import PRESETS, Preset
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
@@ -38,6 +38,7 @@ __all__ = [
     "SwiGLUExperts",
     "TopKGate",
     "add_auxiliary_losses",
+    "attend",
     "auxiliary_losses",
     "combine",
     "dispatch",

@@ -1,7 +1,8 @@
 """The verbs: argument checks, choice of backend, autograd and `torch.library` registration."""
 
+from moe_gate.ops.attention import attend
 from moe_gate.ops.experts import swiglu_experts
 from moe_gate.ops.permute import DispatchPlan, combine, dispatch
 from moe_gate.ops.verbs import route, select
 
-__all__ = ["DispatchPlan", "combine", "dispatch", "route", "select", "swiglu_experts"]
+__all__ = ["DispatchPlan", "attend", "combine", "dispatch", "route", "select", "swiglu_experts"]

@@ -1,0 +1,110 @@
+// Writing a tile's result. Each warp does its own 16 rows, and waits for no other.
+#pragma once
+
+#include "attention/mainloop.cuh"
+
+namespace moe_gate::attention {
+
+// Where a row of the tile belongs.
+struct Destination {
+  bool exists;
+  int position, head;
+
+  MOE_DEVICE Destination(Params const& params, Work const& work, int row) {
+    int within = row / params.pack;
+    exists = within < work.queries;
+    position = work.first_query + within;
+    head = work.head + row - within * params.pack.value;
+  }
+
+  MOE_DEVICE int64_t in_out(Arguments const& args, int batch) const {
+    return int64_t((batch * args.length() + position) * args.heads() + head) * args.head_dim();
+  }
+  MOE_DEVICE int in_lse(Arguments const& args, int batch) const {
+    return (batch * args.heads() + head) * args.length() + position;
+  }
+};
+
+// Rows pass through `staging` 64 columns at a time, so that eight lanes write one whole line of memory.
+// Chunk c of row r, 16 bytes, lies at c ^ r % 8, which keeps both sides free of bank conflicts.
+template <Dtype kDtype, int Values>
+MOE_DEVICE void store_rows(Params const& params, Work const& work, float const (&sums)[Values], char* staging) {
+  Arguments const& args = params.args;
+  int lane = threadIdx.x % 32;
+  auto chunk = [&](int row, int index) { return staging + row * kTileRowBytes + (index ^ row % 8) * 16; };
+  uint16_t* targets[4];
+  bool exists[4];
+  MOE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    Destination to(params, work, first_row_of_warp() + 4 * i + lane / 8);
+    targets[i] = static_cast<uint16_t*>(args.out) + to.in_out(args, work.batch) + lane % 8 * 8;
+    exists[i] = to.exists;
+  }
+  MOE_UNROLL
+  for (int slab = 0; slab < Values / 32; ++slab) {
+    MOE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      auto pair = [&](int j) {
+        return encode_pair<kDtype>(sums[32 * slab + 8 * i + 2 * j], sums[32 * slab + 8 * i + 2 * j + 1]);
+      };
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                   :
+                   : "r"(shared_address(chunk(lane % 16, 2 * i + lane / 16))), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)),
+                     "r"(pair(3))
+                   : "memory");
+    }
+    __syncwarp();
+    uint4 lines[4];
+    MOE_UNROLL
+    for (int i = 0; i < 4; ++i) lines[i] = *reinterpret_cast<uint4*>(chunk(4 * i + lane / 8, lane % 8));
+    __syncwarp();
+    bool within_head = slab * kTileDepth + lane % 8 * 8 < args.head_dim();
+    MOE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (exists[i] && within_head) *reinterpret_cast<uint4*>(targets[i] + slab * kTileDepth) = lines[i];
+    }
+  }
+}
+
+// One split's rows, in float32. Four lanes fill a sector as they are.
+template <int Values>
+MOE_DEVICE void store_partial_rows(Params const& params, Work const& work, float const (&sums)[Values]) {
+  Arguments const& args = params.args;
+  float* part = args.partial_out + work.split * args.output_rows() * args.head_dim() + threadIdx.x % 4 * 2;
+  MOE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    Destination to(params, work, row_of_thread(half));
+    float* row = part + to.in_out(args, work.batch);
+    MOE_UNROLL
+    for (int i = 0; i < Values / 4; ++i) {
+      float2 pair{sums[4 * i + 2 * half], sums[4 * i + 2 * half + 1]};
+      if (to.exists && 8 * i < args.head_dim()) *reinterpret_cast<float2*>(row + 8 * i) = pair;
+    }
+  }
+}
+
+// A row that saw no key gets zeros, and a log-sum-exp of -inf.
+template <class Config>
+MOE_DEVICE void store_result(Params const& params, Work const& work, Attended<Config::kHeadDim> const& result,
+                             Storage<Config>& storage) {
+  Arguments const& args = params.args;
+  float* lse = args.splits > 1 ? args.partial_lse + work.split * args.output_rows() : args.lse;
+  float factors[2], rows[Config::kHeadDim / 2];
+  MOE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    OnlineSoftmax const& softmax = result.softmax[half];
+    factors[half] = softmax.sum == 0.f ? 0.f : reciprocal(softmax.sum);
+    if (Destination to(params, work, row_of_thread(half)); lse && to.exists && threadIdx.x % 4 == 0) {
+      lse[to.in_lse(args, work.batch)] = softmax.log_sum_exp(ScaledExponent{params.scale_log2});
+    }
+  }
+  MOE_UNROLL
+  for (int i = 0; i < Config::kHeadDim / 2; ++i) rows[i] = result.sums[i] * factors[half_of(i)];
+  if (args.splits > 1) {
+    store_partial_rows(params, work, rows);
+  } else {
+    store_rows<Config::kDtype>(params, work, rows, storage.out[first_row_of_warp() / 16]);
+  }
+}
+
+}  // namespace moe_gate::attention

@@ -1,0 +1,170 @@
+// One warpgroup's 64 queries against a tile's blocks of keys.
+//
+// The exponentials take half as long as the two GEMMs, and hide behind them in two ways. A warpgroup starts a block's
+// scores together with the previous block's P V, and takes the softmax while the second runs. And warpgroups take
+// turns at starting GEMMs, so that the tensor cores work for one while the others are at their softmax.
+#pragma once
+
+#include "attention/mask.cuh"
+#include "attention/storage.cuh"
+#include "common/online_softmax.cuh"
+#include "common/wgmma_chain.cuh"
+
+namespace moe_gate::attention {
+
+// The softmax of scale * x, at one multiply-add for each term. The scale is positive, so it keeps the maximum.
+struct ScaledExponent {
+  float scale_log2;
+  MOE_DEVICE float term(float x, float max) const { return fast_exp2(__fmaf_rn(x, scale_log2, -offset(max))); }
+  MOE_DEVICE float rescale(float old_max, float max) const { return fast_exp2(offset(old_max) - offset(max)); }
+  MOE_DEVICE float scaled(float max) const { return offset(max) * (1 / kLog2E); }
+  MOE_DEVICE float offset(float max) const { return __fmul_rn(max, scale_log2); }
+};
+
+// A thread's part of two rows of the result, before the division by each softmax's sum.
+template <int HeadDim>
+struct Attended {
+  float sums[HeadDim / 2] = {};
+  OnlineSoftmax softmax[2];
+};
+
+template <class Config>
+class Mainloop {
+  using Sizes = Storage<Config>;
+  using Result = Attended<Config::kHeadDim>;
+  using Row = AccumulatorRow<Config::kBlockKeys>;
+  using Scores = float[2 * Row::kValues];
+  using Probabilities = uint32_t[Row::kValues];
+  static constexpr int kTurnBarriers = 1, kClearBarriers = kTurnBarriers + Config::kWarpgroups;
+
+ public:
+  MOE_DEVICE Mainloop(Params const& params, Sizes& storage, int warpgroup)
+      : params_(params), storage_(storage), warpgroup_(warpgroup) {
+    if (warpgroup == Config::kWarpgroups - 1) pass_turn();
+  }
+
+  // The work has at least one block.
+  MOE_DEVICE void run(Work const& work, Result& result) {
+    Probabilities probabilities;
+    int block = work.end - 1;
+    first_step(work, block--, probabilities, result);
+    // Separate loops, because a branch around the mask would make the compiler copy the scores.
+    MOE_NO_UNROLL
+    for (int stop = work.clear_end; block >= stop; --block) step<true>(work, block, probabilities, result);
+    MOE_NO_UNROLL
+    for (int stop = work.clear_begin; block >= stop; --block) step<false>(work, block, probabilities, result);
+    MOE_NO_UNROLL
+    for (int stop = work.begin; block >= stop; --block) step<true>(work, block, probabilities, result);
+    storage_.q_ring.release(q_at_);
+    q_at_.advance();
+
+    start_values(probabilities, result);
+    for (OnlineSoftmax& softmax : result.softmax) softmax.template finish<Row>();
+    finish_values(probabilities, result);
+  }
+
+ private:
+  MOE_DEVICE void first_step(Work const& work, int block, Probabilities& probabilities, Result& result) {
+    Scores scores;
+    float rescale[2];
+    storage_.q_ring.wait(q_at_);
+    storage_.k_ring.wait(at_);
+    start_scores(scores);
+    finish_scores<0>(scores);
+    mask_scores(params_, work, block, scores);
+    exponentiate(scores, result, rescale);
+    encode(scores, probabilities);
+    if (int used = work.keys - block * Config::kBlockKeys; used < Config::kBlockKeys) {
+      storage_.v_ring.wait(at_);
+      clear_values<Sizes::kSlabs, Config::kBlockKeys>(storage_.v[at_.stage()], used, kClearBarriers + warpgroup_);
+    }
+    at_.advance();
+  }
+
+  template <bool Masked>
+  MOE_DEVICE void step(Work const& work, int block, Probabilities& probabilities, Result& result) {
+    Scores scores;
+    float rescale[2];
+    storage_.k_ring.wait(at_);
+    await_turn();
+    start_scores(scores);
+    start_values(probabilities, result);
+    pass_turn();
+    finish_scores<1>(scores);
+    if constexpr (Masked) mask_scores(params_, work, block, scores);
+    exponentiate(scores, result, rescale);
+    pin(scores);
+    finish_values(probabilities, result);
+    encode(scores, probabilities);
+    MOE_UNROLL
+    for (int i = 0; i < Config::kHeadDim / 2; ++i) result.sums[i] *= rescale[half_of(i)];
+    at_.advance();
+  }
+
+  MOE_DEVICE void start_scores(Scores& scores) {
+    uint64_t q = advanced(tile_descriptor(storage_.q),
+                          q_at_.stage() * int(sizeof(storage_.q[0])) + warpgroup_ * 64 * kTileRowBytes);
+    uint64_t k = advanced(tile_descriptor(storage_.k), at_.stage() * int(sizeof(storage_.k[0])));
+    start_product<Config::kDtype, Sizes::kSlabs>(q, Sizes::kQuerySlab, k, Sizes::kKeySlab, scores);
+  }
+
+  template <int LaterProducts>
+  MOE_DEVICE void finish_scores(Scores& scores) {
+    cute::warpgroup_wait<LaterProducts>();
+    pin(scores);
+    storage_.k_ring.release(at_);
+  }
+
+  // Values lag one block behind keys.
+  MOE_DEVICE void start_values(Probabilities& probabilities, Result& result) {
+    storage_.v_ring.wait(at_.previous());
+    uint64_t v = advanced(tile_descriptor(storage_.v), at_.previous().stage() * int(sizeof(storage_.v[0])));
+    start_chained_product<Config::kDtype>(probabilities, v, Sizes::kKeySlab, result.sums);
+  }
+
+  MOE_DEVICE void finish_values(Probabilities& probabilities, Result& result) {
+    cute::warpgroup_wait<0>();
+    pin(result.sums);
+    pin(probabilities);
+    storage_.v_ring.release(at_.previous());
+  }
+
+  MOE_DEVICE void exponentiate(Scores& scores, Result& result, float (&rescale)[2]) const {
+    ScaledExponent exponent{params_.scale_log2};
+    float rows[2][Row::kValues];
+    MOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      MOE_UNROLL
+      for (int i = 0; i < Row::kValues; ++i) rows[half][i] = scores[value_in_accumulator(half, i)];
+      rescale[half] = result.softmax[half].template observe<Row>(rows[half], exponent);
+    }
+    MOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      auto keep = [&](int i, float term) { scores[value_in_accumulator(half, i)] = term; };
+      result.softmax[half].accumulate(rows[half], keep, exponent);
+    }
+  }
+
+  static MOE_DEVICE void encode(Scores const& scores, Probabilities& probabilities) {
+    MOE_UNROLL
+    for (int i = 0; i < Row::kValues; ++i) {
+      probabilities[i] = encode_pair<Config::kDtype>(scores[2 * i], scores[2 * i + 1]);
+    }
+  }
+
+  // One turn goes round the warpgroups, which all take the same number of steps.
+  MOE_DEVICE void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(kTurnBarriers + warpgroup_) : "memory"); }
+
+  MOE_DEVICE void pass_turn() const {
+    int next = warpgroup_ + 1 == Config::kWarpgroups ? 0 : warpgroup_ + 1;
+    asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarriers + next) : "memory");
+  }
+
+  Params const& params_;
+  Sizes& storage_;
+  int warpgroup_;
+  Cursor<2> q_at_;
+  Cursor<Config::kStages> at_;
+};
+
+}  // namespace moe_gate::attention

@@ -1,0 +1,85 @@
+// The two wgmma forms of chained GEMMs, in which one product stays in registers as the next one's left operand.
+#pragma once
+
+#include <type_traits>
+
+#include "common/tma.cuh"
+#include "common/wgmma.cuh"
+
+namespace moe_gate {
+namespace detail {
+
+template <Dtype kOperands, int N>
+struct RegisterWgmma;
+
+#define MOE_WGMMA(N)                                                              \
+  template <>                                                                     \
+  struct RegisterWgmma<Dtype::kBFloat16, N>                                       \
+      : gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::MN> {}; \
+  template <>                                                                     \
+  struct RegisterWgmma<Dtype::kFloat16, N> : gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::MN> {};
+MOE_WGMMA(64) MOE_WGMMA(128)
+#undef MOE_WGMMA
+
+template <class Atom, size_t... I, class... Operands>
+MOE_DEVICE void issue(float (&sums)[sizeof...(I)], std::index_sequence<I...>, bool add, Operands... operands) {
+  Atom::fma(operands..., sums[I]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+}  // namespace detail
+
+// Two values in one register, the first in its lower half.
+template <Dtype kDtype>
+MOE_DEVICE uint32_t encode_pair(float first, float second) {
+  uint32_t bits;
+  if constexpr (kDtype == Dtype::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  }
+  return bits;
+}
+
+template <int Values>
+MOE_DEVICE void pin(uint32_t (&pairs)[Values]) {
+  MOE_UNROLL
+  for (int i = 0; i < Values; ++i) cute::warpgroup_fence_operand(pairs[i]);
+}
+
+// Moves a descriptor on. Its address field never carries, so the upper word stays a constant.
+MOE_DEVICE uint64_t advanced(uint64_t descriptor, int bytes) {
+  return descriptor & 0xffffffff00000000 | uint32_t(descriptor) + uint32_t(bytes / 16);
+}
+
+// Starts sums[64, 2 * Values] = a b^T. Each operand is `Slabs` tiles of [rows, kTileDepth], `*_slab` bytes apart.
+template <Dtype kOperands, int Slabs, int Values>
+MOE_DEVICE void start_product(uint64_t a, int a_slab, uint64_t b, int b_slab, float (&sums)[Values]) {
+  pin(sums);
+  cute::warpgroup_arrive();
+  MOE_UNROLL
+  for (int k = 0; k < 4 * Slabs; ++k) {
+    detail::issue<detail::Wgmma<kOperands, 2 * Values>>(sums, std::make_index_sequence<Values>{}, k > 0,
+                                                        advanced(a, k / 4 * a_slab + k % 4 * 32),
+                                                        advanced(b, k / 4 * b_slab + k % 4 * 32));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Starts sums[64, 2 * Values] += a[64, 4 * Pairs] b, where `a` is an accumulator encoded pair by pair.
+// The sum runs down the rows of b's tiles, so the descriptor also holds the distance from one tile to the next.
+template <Dtype kOperands, int Pairs, int Values>
+MOE_DEVICE void start_chained_product(uint32_t (&a)[Pairs], uint64_t b, int b_slab, float (&sums)[Values]) {
+  b |= uint64_t(b_slab / 16) << 16;
+  pin(a);
+  pin(sums);
+  cute::warpgroup_arrive();
+  MOE_UNROLL
+  for (int k = 0; k < Pairs / 4; ++k) {
+    detail::issue<detail::RegisterWgmma<kOperands, 2 * Values>>(sums, std::make_index_sequence<Values>{}, true,
+                                                                a[4 * k], a[4 * k + 1], a[4 * k + 2], a[4 * k + 3],
+                                                                advanced(b, 16 * k * kTileRowBytes));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+}  // namespace moe_gate

@@ -1,0 +1,121 @@
+"""Attention in plain PyTorch, a block of queries at a time, so that memory is linear in the length.
+
+Operands are `[batch, length, heads, head_dim]`, and packed sequences are a batch of one. Lengths are read on the host.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from moe_gate.reference.precision import working_dtype
+
+_SCORES_PER_BLOCK = 2**24
+
+
+class Options(NamedTuple):
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seqused_k: Tensor | None
+    causal: bool
+    """True wherever there is a window."""
+    window: int | None
+    scale: float
+
+
+class _Block(NamedTuple):
+    """Some queries of one sequence, and the keys that any of them sees. Each sees at least one."""
+
+    batch: int
+    queries: slice
+    keys: slice
+    hidden: Tensor | None
+    """`[queries, keys]`."""
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """The result, and the `[batch, heads, length]` log-sum-exp."""
+    dtype, key_heads = working_dtype(q), k.shape[2]
+    out, lse = q.new_zeros(q.shape), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+    with torch.autocast(q.device.type, enabled=False):
+        for block in _blocks(q, k, options):
+            rows, columns = (block.batch, block.queries), (block.batch, block.keys)
+            scores = _scores(_grouped(q[rows], key_heads, dtype), k[columns].to(dtype), block, options.scale)
+            out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v[columns].to(dtype)).flatten(1, 2)
+            lse[rows] = rearrange(scores.logsumexp(-1), "h g q -> q (h g)")
+    return out, lse.mT.contiguous()
+
+
+def backward(
+    d_out: Tensor, d_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `q`, `k` and `v`."""
+    dtype, key_heads = working_dtype(q), k.shape[2]
+    d_q, d_k, d_v = q.new_zeros(q.shape), k.new_zeros(k.shape, dtype=dtype), v.new_zeros(v.shape, dtype=dtype)
+    with torch.autocast(q.device.type, enabled=False):
+        for block in _blocks(q, k, options):
+            rows, columns = (block.batch, block.queries), (block.batch, block.keys)
+            queries, d_rows = _grouped(q[rows], key_heads, dtype), _grouped(d_out[rows], key_heads, dtype)
+            keys = k[columns].to(dtype)
+            p = _scores(queries, keys, block, options.scale).softmax(-1)
+            d_p = torch.einsum("qhgd,khd->hgqk", d_rows, v[columns].to(dtype))
+            d_p -= (p * d_p).sum(-1, keepdim=True)
+            if d_lse is not None:
+                d_p += rearrange(d_lse[block.batch, :, block.queries], "(h g) q -> h g q 1", h=key_heads)
+            d_scores = d_p.mul_(p).mul_(options.scale)
+            d_q[rows] = torch.einsum("hgqk,khd->qhgd", d_scores, keys).flatten(1, 2)
+            d_k[columns] += torch.einsum("hgqk,qhgd->khd", d_scores, queries)
+            d_v[columns] += torch.einsum("hgqk,qhgd->khd", p, d_rows)
+    return d_q, d_k.to(k.dtype), d_v.to(v.dtype)
+
+
+def _grouped(rows: Tensor, key_heads: int, dtype: torch.dtype) -> Tensor:
+    return rearrange(rows.to(dtype), "q (h g) d -> q h g d", h=key_heads)
+
+
+def _scores(queries: Tensor, keys: Tensor, block: _Block, scale: float) -> Tensor:
+    scores = torch.einsum("qhgd,khd->hgqk", queries, keys).mul_(scale)
+    return scores if block.hidden is None else scores.masked_fill_(block.hidden, -torch.inf)
+
+
+def _blocks(q: Tensor, k: Tensor, options: Options) -> Iterator[_Block]:
+    for batch, queries, keys in _sequences(q, k, options):
+        if not keys:
+            continue
+        # Under the causal rule, query i is aligned with key i + shift.
+        shift, window = keys.stop - queries.stop, min(options.window or len(keys), len(keys))
+        first = max(queries.start, keys.start - shift) if options.causal else queries.start
+        step = max(1, _SCORES_PER_BLOCK // (len(keys) * q.shape[2]))
+        for begin in range(first, queries.stop, step):
+            end = min(begin + step, queries.stop)
+            if not options.causal:
+                yield _Block(batch, slice(begin, end), slice(keys.start, keys.stop), None)
+                continue
+            seen = slice(max(keys.start, begin + shift + 1 - window), end + shift)
+            aligned = torch.arange(begin + shift, end + shift, device=q.device)
+            age = aligned[:, None] - torch.arange(seen.start, seen.stop, device=q.device)
+            yield _Block(batch, slice(begin, end), seen, (age < 0) | (age >= window))
+
+
+def _sequences(q: Tensor, k: Tensor, options: Options) -> list[tuple[int, range, range]]:
+    """Each sequence's place in the batch, and its rows of queries and of keys."""
+    if options.cu_seqlens_q is None or options.cu_seqlens_k is None:
+        sequences = [(batch, range(q.shape[1]), range(k.shape[1])) for batch in range(q.shape[0])]
+    else:
+        queries = _spans("cu_seqlens_q", options.cu_seqlens_q, q.shape[1])
+        keys = _spans("cu_seqlens_k", options.cu_seqlens_k, k.shape[1])
+        sequences = [(0, *pair) for pair in zip(queries, keys, strict=True)]
+    if options.seqused_k is None:
+        return sequences
+    used = options.seqused_k.clamp(min=0).tolist()
+    return [(batch, rows, columns[:count]) for (batch, rows, columns), count in zip(sequences, used, strict=True)]
+
+
+def _spans(name: str, bounds: Tensor, rows: int) -> list[range]:
+    values = bounds.tolist()
+    if any(a > b for a, b in itertools.pairwise([0, *values, rows])):
+        raise ValueError(f"{name} is {bounds}, but must lie between 0 and its {rows} rows and never fall")
+    return list(itertools.starmap(range, itertools.pairwise(values)))
