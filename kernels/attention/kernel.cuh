@@ -12,22 +12,6 @@ template <class Config>
 constexpr int kThreads = 128 * (Config::kWarpgroups + 1);
 
 template <class Config>
-MOE_DEVICE void consume(Params const& params, Storage<Config>& storage, int warpgroup) {
-  Mainloop<Config> mainloop(params, storage, warpgroup);
-  for (Cursor<2> at;; at.advance()) {
-    storage.work_ring.wait(at);
-    Work const& work = storage.work[at.stage()];  // read where needed: the mainloop has no registers to spare
-    // The votes tell the compiler that a warp stays together, so that it keeps descriptors in uniform registers.
-    if (__any_sync(kWholeWarp, work.queries == 0)) return;
-    Attended<Config::kHeadDim> result;
-    if (__any_sync(kWholeWarp, work.begin < work.end)) mainloop.run(work, result);
-    store_result(params, work, result, storage);
-    __syncwarp();
-    storage.work_ring.release(at);
-  }
-}
-
-template <class Config>
 __global__ void __launch_bounds__(kThreads<Config>, 1) forward_kernel(__grid_constant__ Params const params) {
   constexpr int kProducerRegisters = Config::kWarpgroups == 2 ? 40 : 32;
   constexpr int kMathRegisters = Config::kWarpgroups == 2 ? 232 : 160;
@@ -48,7 +32,9 @@ __global__ void __launch_bounds__(kThreads<Config>, 1) forward_kernel(__grid_con
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
-    consume(params, storage, warp / 4 - 1);
+    Mainloop<Config>(params, storage, warp / 4 - 1).run([&](Work const& work, auto const& result) {
+      store_result(params, work, result, storage);
+    });
   }
 }
 

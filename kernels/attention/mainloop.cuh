@@ -1,4 +1,4 @@
-// One warpgroup's 64 queries against a tile's blocks of keys.
+// One warpgroup's 64 queries against each tile's blocks of keys, from the last block to the first.
 //
 // The exponentials take half as long as the two GEMMs, and hide behind them in two ways. A warpgroup starts a block's
 // scores together with the previous block's P V, and takes the softmax while the second runs. And warpgroups take
@@ -43,62 +43,129 @@ class Mainloop {
     if (warpgroup == Config::kWarpgroups - 1) pass_turn();
   }
 
-  // The work has at least one block.
-  MOE_DEVICE void run(Work const& work, Result& result) {
-    Probabilities probabilities;
-    int block = work.end - 1;
-    first_step(work, block--, probabilities, result);
-    // Separate loops, because a branch around the mask would make the compiler copy the scores.
-    MOE_NO_UNROLL
-    for (int stop = work.clear_end; block >= stop; --block) step<true>(work, block, probabilities, result);
-    MOE_NO_UNROLL
-    for (int stop = work.clear_begin; block >= stop; --block) step<false>(work, block, probabilities, result);
-    MOE_NO_UNROLL
-    for (int stop = work.begin; block >= stop; --block) step<true>(work, block, probabilities, result);
-    storage_.q_ring.release(q_at_);
-    q_at_.advance();
-
-    start_values(probabilities, result);
-    for (OnlineSoftmax& softmax : result.softmax) softmax.template finish<Row>();
-    finish_values(probabilities, result);
+  // Calls store(work, result) for each of the CTA's tiles.
+  template <class Store>
+  MOE_DEVICE void run(Store store) {
+    for (;;) {
+      storage_.work_ring.wait(work_at_);
+      if (agreed(work().queries == 0)) return;
+      if (has_keys()) {
+        run_chain(store);
+      } else {
+        store(take_work(), Result{});
+      }
+    }
   }
 
  private:
-  MOE_DEVICE void first_step(Work const& work, int block, Probabilities& probabilities, Result& result) {
+  // Consecutive tiles that have keys make one stream of steps, so that the tensor cores do not idle between them.
+  template <class Store>
+  MOE_DEVICE void run_chain(Store store) {
+    Probabilities probabilities;
+    Result result;
+    first_step(probabilities, result);
+    for (;;) {
+      later_steps(probabilities, result);
+      Work const finished = take_work();
+      storage_.work_ring.wait(work_at_);
+      if (!has_keys()) {
+        start_values(probabilities, result);
+        finish_values(probabilities, result);
+        return store(finished, completed(result));
+      }
+      OnlineSoftmax next[2];
+      float unused[2];
+      storage_.q_ring.wait(q_at_);
+      overlap<true>(work().end - 1, probabilities, result, next, unused);
+      store(finished, completed(result));
+      result = {{}, {next[0], next[1]}};
+      clear_unused_values();
+    }
+  }
+
+  MOE_DEVICE void first_step(Probabilities& probabilities, Result& result) {
     Scores scores;
-    float rescale[2];
+    float unused[2];
     storage_.q_ring.wait(q_at_);
     storage_.k_ring.wait(at_);
     start_scores(scores);
     finish_scores<0>(scores);
-    mask_scores(params_, work, block, scores);
-    exponentiate(scores, result, rescale);
+    mask_scores(params_, work(), work().end - 1, scores);
+    exponentiate(scores, result.softmax, unused);
     encode(scores, probabilities);
-    if (int used = work.keys - block * Config::kBlockKeys; used < Config::kBlockKeys) {
-      storage_.v_ring.wait(at_);
-      clear_values<Sizes::kSlabs, Config::kBlockKeys>(storage_.v[at_.stage()], used, kClearBarriers + warpgroup_);
-    }
     at_.advance();
+    clear_unused_values();
+  }
+
+  // Separate loops, because a branch around the mask would make the compiler copy the scores.
+  MOE_DEVICE void later_steps(Probabilities& probabilities, Result& result) {
+    int block = work().end - 2;
+    MOE_NO_UNROLL
+    for (int stop = work().clear_end; block >= stop; --block) step<true>(block, probabilities, result);
+    MOE_NO_UNROLL
+    for (int stop = work().clear_begin; block >= stop; --block) step<false>(block, probabilities, result);
+    MOE_NO_UNROLL
+    for (int stop = work().begin; block >= stop; --block) step<true>(block, probabilities, result);
+    storage_.q_ring.release(q_at_);
+    q_at_.advance();
   }
 
   template <bool Masked>
-  MOE_DEVICE void step(Work const& work, int block, Probabilities& probabilities, Result& result) {
-    Scores scores;
+  MOE_DEVICE void step(int block, Probabilities& probabilities, Result& result) {
     float rescale[2];
+    overlap<Masked>(block, probabilities, result, result.softmax, rescale);
+    MOE_UNROLL
+    for (int i = 0; i < Config::kHeadDim / 2; ++i) result.sums[i] *= rescale[half_of(i)];
+  }
+
+  // Adds the previous block's P V to `result`, and replaces its probabilities with this block's.
+  template <bool Masked>
+  MOE_DEVICE void overlap(int block, Probabilities& probabilities, Result& result, OnlineSoftmax (&softmax)[2],
+                          float (&rescale)[2]) {
+    Scores scores;
     storage_.k_ring.wait(at_);
     await_turn();
     start_scores(scores);
     start_values(probabilities, result);
     pass_turn();
     finish_scores<1>(scores);
-    if constexpr (Masked) mask_scores(params_, work, block, scores);
-    exponentiate(scores, result, rescale);
+    if constexpr (Masked) mask_scores(params_, work(), block, scores);
+    exponentiate(scores, softmax, rescale);
     pin(scores);
+    // This passes at once. Its branch keeps ptxas from lifting the wait for P V above the exponentials.
+    storage_.v_ring.wait(at_.previous());
     finish_values(probabilities, result);
     encode(scores, probabilities);
-    MOE_UNROLL
-    for (int i = 0; i < Config::kHeadDim / 2; ++i) result.sums[i] *= rescale[half_of(i)];
     at_.advance();
+  }
+
+  // After a tile's first step, whose block alone can reach past the sequence's keys.
+  MOE_DEVICE void clear_unused_values() {
+    int used = work().keys - (work().end - 1) * Config::kBlockKeys;
+    if (agreed(used >= Config::kBlockKeys)) return;
+    storage_.v_ring.wait(at_.previous());
+    char* values = storage_.v[at_.previous().stage()];
+    clear_values<Sizes::kSlabs, Config::kBlockKeys>(values, used, kClearBarriers + warpgroup_);
+  }
+
+  // It stays in shared memory and is read where needed, since registers are scarce.
+  MOE_DEVICE Work const& work() const { return storage_.work[work_at_.stage()]; }
+  MOE_DEVICE bool has_keys() const { return agreed(work().begin < work().end); }
+
+  MOE_DEVICE Work take_work() {
+    Work copy = work();
+    __syncwarp();
+    storage_.work_ring.release(work_at_);
+    work_at_.advance();
+    return copy;
+  }
+
+  // A vote tells the compiler that the warp stays together, so that it keeps descriptors in uniform registers.
+  static MOE_DEVICE bool agreed(bool condition) { return __any_sync(kWholeWarp, condition); }
+
+  static MOE_DEVICE Result const& completed(Result& result) {
+    for (OnlineSoftmax& softmax : result.softmax) softmax.template finish<Row>();
+    return result;
   }
 
   MOE_DEVICE void start_scores(Scores& scores) {
@@ -129,19 +196,19 @@ class Mainloop {
     storage_.v_ring.release(at_.previous());
   }
 
-  MOE_DEVICE void exponentiate(Scores& scores, Result& result, float (&rescale)[2]) const {
+  MOE_DEVICE void exponentiate(Scores& scores, OnlineSoftmax (&softmax)[2], float (&rescale)[2]) const {
     ScaledExponent exponent{params_.scale_log2};
     float rows[2][Row::kValues];
     MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
       MOE_UNROLL
       for (int i = 0; i < Row::kValues; ++i) rows[half][i] = scores[value_in_accumulator(half, i)];
-      rescale[half] = result.softmax[half].template observe<Row>(rows[half], exponent);
+      rescale[half] = softmax[half].template observe<Row>(rows[half], exponent);
     }
     MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
       auto keep = [&](int i, float term) { scores[value_in_accumulator(half, i)] = term; };
-      result.softmax[half].accumulate(rows[half], keep, exponent);
+      softmax[half].accumulate(rows[half], keep, exponent);
     }
   }
 
@@ -163,7 +230,7 @@ class Mainloop {
   Params const& params_;
   Sizes& storage_;
   int warpgroup_;
-  Cursor<2> q_at_;
+  Cursor<2> work_at_, q_at_;
   Cursor<Config::kStages> at_;
 };
 

@@ -13,19 +13,28 @@ MOE_HOST_DEVICE constexpr int value_in_accumulator(int half, int i) { return i /
 MOE_DEVICE int first_row_of_warp() { return (threadIdx.x / 32 - 4) * 16; }
 MOE_DEVICE int row_of_thread(int half) { return first_row_of_warp() + threadIdx.x % 32 / 4 + 8 * half; }
 
-// Sets the scores of unseen keys to -inf, whatever they were.
+// Bit i says whether a lane's value i lies fewer than `columns` columns after its first.
+MOE_DEVICE unsigned values_before(int columns) {
+  unsigned within = most(columns, 0);
+  return __funnelshift_lc(~0u, 0, within / 8 * 2 + least(within % 8, 2));
+}
+
+// Sets the scores of unseen keys to -inf, whatever they were. One instruction turns several bits into predicates,
+// where comparing would take two for each score.
 template <int Values>
 MOE_DEVICE void mask_scores(Params const& params, Work const& work, int block, float (&scores)[Values]) {
   using Row = AccumulatorRow<2 * Values>;
-  int origin = block * Row::kColumns + Row::column(0);  // so that each comparison is with a constant
+  static_assert(Row::kValues <= 32);
+  int origin = block * Row::kColumns + Row::column(0);
   MOE_UNROLL
   for (int half = 0; half < 2; ++half) {
     int reach = work.reach + row_of_thread(half) / params.pack;
-    int begin = reach - params.args.window - origin, end = least(reach, work.keys) - origin;
+    unsigned seen = values_before(least(reach, work.keys) - origin);
+    seen &= ~values_before(reach - params.args.window - origin);
     MOE_UNROLL
     for (int i = 0; i < Row::kValues; ++i) {
       float& score = scores[value_in_accumulator(half, i)];
-      score = (Row::first_column(i) >= begin) & (Row::first_column(i) < end) ? score : -INFINITY;
+      score = seen & 1u << i ? score : -INFINITY;
     }
   }
 }
