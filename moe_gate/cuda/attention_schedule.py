@@ -73,12 +73,12 @@ def tiling_for(head_dim: int) -> Tiling:
 @functools.lru_cache(maxsize=1024)
 def choose(problem: Problem, sms: int, l2_bytes: int) -> Schedule:
     tiling, group = tiling_for(problem.head_dim), problem.heads // problem.key_heads
-    queries, keys = problem.queries, problem.keys
+    sequences, queries, keys = problem.sequences, problem.queries, problem.keys
     if problem.packed:  # Only the device knows the lengths, so go by their mean.
-        queries, keys = _ceil_div(queries, problem.sequences), _ceil_div(keys, problem.sequences)
+        sequences, queries, keys = min(sequences, queries), _ceil_div(queries, sequences), _ceil_div(keys, sequences)
 
     def count_tiles(pack: int) -> int:
-        return problem.sequences * problem.heads // pack * _ceil_div(queries, 64 * tiling.warpgroups // pack)
+        return sequences * problem.heads // pack * _ceil_div(queries, 64 * tiling.warpgroups // pack)
 
     pack = min((pack for pack in range(min(group, 64), 0, -1) if group % pack == 0), key=count_tiles)
     tiles, blocks = count_tiles(pack), _ceil_div(min(keys, problem.window or keys), tiling.block_keys)
@@ -92,8 +92,8 @@ def choose(problem: Problem, sms: int, l2_bytes: int) -> Schedule:
     uneven = problem.seqused or (problem.causal and queries > 1)
     scheduler = "single" if tiles * splits <= sms else "longest_first" if uneven else "static"
     # Both halves of the L2 may hold a copy of a line, and queries and results pass through it too.
-    key_heads = max(1, l2_bytes // 3 // (4 * keys * problem.head_dim))
-    section_rows = min(key_heads * group, problem.sequences * problem.heads) // pack
+    key_heads = max(1, l2_bytes // 3 // (4 * max(keys, 1) * problem.head_dim))
+    section_rows = min(key_heads * group, sequences * problem.heads) // pack
     return Schedule(str(_forced.get("scheduler", scheduler)), pack, splits, section_rows)
 
 

@@ -61,8 +61,8 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
 
     on_kernel = _on_kernel(backend, q)
     if not (on_kernel or return_lse) and _pytorch_serves(q, k, options):
-        heads_first = (operand.transpose(1, 2) for operand in (q, k, v))
-        out = F.scaled_dot_product_attention(*heads_first, is_causal=causal, scale=scale, enable_gqa=True)
+        q, k, v = (operand.transpose(1, 2) for operand in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).contiguous()
     if is_packed:
         out, lse = (each.squeeze(0) for each in attention_library.attend(q[None], k[None], v[None], on_kernel, options))

@@ -1,0 +1,213 @@
+import re
+
+import pytest
+import torch
+from attention_cases import WAYS, Way, assert_within, on, oracle
+from hypothesis import given
+from hypothesis import strategies as st
+
+import moe_gate
+from moe_gate import jit
+from moe_gate.cuda import attention
+from moe_gate.reference import attention as reference
+
+CPU, GPU = Way("torch"), Way("cutlass")
+both = on("torch", "cutlass")
+MASKS = [{}, {"causal": True}, {"window": 300}]
+
+
+@on(*WAYS)
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_matches_float64(way, mask, head_dim):
+    batch = 1 if way.device == "cpu" else 12  # more tiles than SMs
+    way.check(*way.operands(batch, 599, 701, head_dim=head_dim), **mask)
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "key_heads", "head_dim"),
+    [(1, 1, 1, 1, 8), (1, 3000, 16, 2, 128), (37, 199, 14, 2, 80), (199, 37, 3, 3, 37), (3, 128, 71, 1, 64)],
+)
+def test_awkward_shapes(way, dtype, queries, keys, heads, key_heads, head_dim):
+    way.check(*way.operands(2, queries, keys, heads, key_heads, head_dim, dtype), causal=True, scale=0.2)
+
+
+@on("torch", "cutlass", "split")
+@given(
+    lengths=st.lists(st.tuples(*[st.sampled_from([0, 0, 1, 5, 127, 128, 129, 260])] * 2), min_size=1, max_size=6),
+    mask=st.sampled_from([*MASKS, {"window": 1}, {"window": 129}]),
+    head_dim=st.sampled_from([16, 72]),
+    margin=st.sampled_from([0, 3]),
+)
+def test_packed_sequences_ignore_the_rows_around_them(way, lengths, mask, head_dim, margin):
+    queries, keys = zip(*lengths, strict=True)
+    operands = way.operands(None, sum(queries) + 2 * margin, sum(keys) + 2 * margin, head_dim=head_dim)
+    for operand in operands:
+        operand[:margin] = operand[len(operand) - margin :] = torch.nan
+    way.check(*operands, **way.packing(queries, keys, margin), **mask)
+
+
+@both
+@pytest.mark.parametrize("sequences", [31, 32, 33, 256])
+def test_runs_of_empty_sequences(way, sequences):
+    lengths = [0 if 3 < i % 70 < 29 + i // 4 else 1 + 37 * i % 150 for i in range(sequences)]
+    way.check(*way.operands(None, sum(lengths), sum(lengths)), **way.packing(lengths, lengths), causal=True)
+
+
+@both
+def test_rows_without_keys_give_zero_forward_and_backward(way):
+    operands, packing = way.operands(None, 8, 9), way.packing([0, 0, 5, 3], [0, 2, 7, 0])
+    out, lse = way.check(*operands, **packing)
+    assert not out[5:].any() and (lse[:, 5:] == -torch.inf).all()
+    way.check_gradients(*operands, **packing)
+
+
+@on(*WAYS)
+def test_causal_with_more_queries_than_keys(way):
+    out, _ = way.check(*way.operands(1, 4, 2), causal=True)
+    assert not out[:, :2].any() and out[:, 2:].all()
+
+
+@on(*WAYS)
+def test_a_window_may_hide_a_whole_block_from_a_row(way):
+    way.check(*way.operands(1, 256, 300, 1, 1), window=3)
+
+
+@on(*WAYS)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_unused_part_of_a_cache_may_be_nan(way, head_dim):
+    q, k, v = way.operands(40, 2, 128, 8, 8, head_dim)
+    k[:, 48:] = v[:, 48:] = torch.nan
+    options = {"seqused_k": way.ints([48, 0, 1, 47] * 10), "causal": True}
+    way.check(q, k, v, **options)
+    way.check_gradients(q[:4], k[:4], v[:4], seqused_k=options["seqused_k"][:4])
+
+
+@both
+def test_a_nan_query_reaches_its_own_row_alone(way):
+    q, k, v = way.operands(1, 37, 199)
+    expected = way.attend(q, k, v, return_lse=True)[0]
+    q[0, 5, 1, 0] = expected[0, 5, 1] = torch.nan
+    torch.testing.assert_close(way.attend(q, k, v, return_lse=True)[0], expected, atol=0, rtol=0, equal_nan=True)
+
+
+@both
+@pytest.mark.parametrize("shape", [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_operands(way, shape):
+    operands = [operand.requires_grad_() for operand in way.operands(*shape)]
+    out = way.attend(*operands)
+    assert out.shape == operands[0].shape and not out.any()
+    assert not any(gradient.any() for gradient in torch.autograd.grad(out.sum(), operands))
+
+
+@both
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda t: torch.cat([t, t], 2)[:, :, t.shape[2] :],
+        lambda t: torch.cat([t[..., :1], t], 3)[..., 1:],
+        lambda t: t.mT.contiguous().mT,
+        lambda t: t[:1].expand_as(t),
+    ],
+    ids=["heads first", "sliced", "misaligned", "transposed", "expanded"],
+)
+def test_strided_operands(way, view):
+    way.check(*map(view, way.operands(2, 37, 199)), causal=True)
+
+
+@both
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": 50}], ids=str)
+@pytest.mark.parametrize(("queries", "keys", "head_dim"), [(256, 256, 128), (199, 150, 40), (37, 199, 20)])
+def test_gradients(way, mask, queries, keys, head_dim):
+    way.check_gradients(*way.operands(2, queries, keys, head_dim=head_dim), **mask)
+
+
+@both
+@pytest.mark.parametrize("with_lse", [False, True])
+def test_gradients_of_packed_sequences(way, with_lse):
+    packing = way.packing([150, 0, 37, 9], [199, 4, 30, 0], first=2)
+    way.check_gradients(*way.operands(None, 205, 240), with_lse, causal=True, **packing)
+
+
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": 5}], ids=str)
+def test_the_definition_does_not_depend_on_its_blocks(mask, monkeypatch):
+    monkeypatch.setattr(reference, "_SCORES_PER_BLOCK", 300)
+    operands = CPU.operands(2, 23, 19, dtype=torch.float64)
+    CPU.check(*operands, **mask)
+    CPU.check_gradients(*operands, with_lse=True, **mask)
+
+
+@pytest.mark.parametrize(("keys", "causal"), [(37, True), (37, False), (50, True), (50, False)])
+def test_without_the_log_sum_exp(keys, causal):
+    operands = CPU.operands(2, 37, keys, dtype=torch.float64)
+    torch.testing.assert_close(moe_gate.attend(*operands, causal=causal), oracle(*operands, causal=causal)[0])
+
+
+@both
+def test_the_operator_is_well_formed(way):
+    operands = [operand.requires_grad_() for operand in way.operands(2, 5, 7)]
+    arguments = (*operands, way.device == "cuda", None, None, way.ints([7, 3]), True, 4, 0.1)
+    checks = ("test_schema", "test_faketensor", "test_autograd_registration")
+    assert set(torch.library.opcheck(torch.ops.moe_gate.attend, arguments, test_utils=checks).values()) == {"SUCCESS"}
+
+
+def test_compiles_to_one_graph():
+    operands = [operand.requires_grad_() for operand in CPU.operands(None, 9, 9, dtype=torch.float32)]
+    options = {"window": 3, **CPU.packing([4, 5], [4, 5])}
+    compiled = torch.compile(moe_gate.attend, fullgraph=True, backend="aot_eager")
+    results = [torch.autograd.grad(f(*operands, **options).sin().sum(), operands) for f in (compiled, moe_gate.attend)]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_new_lengths():
+    operands, packing = GPU.operands(None, 3000, 3000, 16, 16), GPU.packing([3000, 0], [3000, 0])
+    GPU.attend(*operands, causal=True, **packing)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = GPU.attend(*operands, causal=True, **packing)
+    for cut in 1000, 37:
+        packing["cu_seqlens_q"][1] = packing["cu_seqlens_k"][1] = cut
+        graph.replay()
+        exact = oracle(*(operand.double() for operand in operands), causal=True, **packing)[0]
+        assert_within(out, exact, oracle(*operands, causal=True, **packing)[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": None}, "q is a NoneType"),
+        ({"q": torch.zeros(5, 4, 8)}, "q has shape [5, 4, 8]"),
+        ({"k": torch.zeros(2, 5, 3, 8)}, "k has 3 heads"),
+        ({"k": torch.zeros(1, 5, 2, 8)}, "k has shape [1, 5, 2, 8]"),
+        ({"v": torch.zeros(2, 6, 2, 8)}, "v has shape [2, 6, 2, 8]"),
+        ({"v": torch.zeros(2, 5, 2, 8).double()}, "v has dtype torch.float64"),
+        ({"window": 0}, "window=0"),
+        ({"scale": -1.0}, "scale=-1.0"),
+        ({"seqused_k": torch.tensor([1])}, "seqused_k has shape [1]"),
+        ({"backend": "cutlass"}, "cannot serve this call: q is torch.float32"),
+    ],
+)
+def test_bad_arguments(change, message):
+    arguments = dict(zip("qkv", CPU.operands(2, 5, 5, head_dim=8, dtype=torch.float32), strict=True))
+    with pytest.raises(ValueError, match=re.escape(message)):
+        moe_gate.attend(**arguments | change)
+
+
+@pytest.mark.parametrize(("bounds", "message"), [(None, "need both"), ([0, 9], "must be .3."), ([0, 5, 4], "fall")])
+def test_bad_packing(bounds, message):
+    with pytest.raises(ValueError, match=message):
+        CPU.attend(
+            *CPU.operands(None, 9, 9), cu_seqlens_q=CPU.ints([0, 4, 9]), cu_seqlens_k=bounds and CPU.ints(bounds)
+        )
+
+
+@pytest.mark.compile
+def test_the_kernels_neither_spill_nor_serialize():
+    for library in jit.build(attention.builds()):
+        log = library.with_suffix(".log").read_text()
+        assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}
+        assert not re.search(r"C75\d\d|warning", log)
