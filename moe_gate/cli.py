@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 
 from moe_gate import bench, cuda, jit
-from moe_gate.cuda import permute
+from moe_gate.cuda import attention, permute
 from moe_gate.jit import cache, recipe, toolchain
 from moe_gate.presets import PRESETS, Preset
 from moe_gate.rule import SCORES, Rule
@@ -73,6 +73,10 @@ def _build(args: argparse.Namespace) -> None:
     ]
     if args.layer:
         builds += permute.builds(arch)
+    if args.attention:
+        if arch != "sm_90a" or args.dtype == "float32":
+            raise ValueError(f"the attention kernel is for sm_90a and 16-bit dtypes, not {arch} and {args.dtype}")
+        builds += attention.builds([_DTYPES[args.dtype]])
     with _progress() as progress:
         task = progress.add_task(f"building for {arch}", total=len(builds))
         libraries = jit.build(builds, on_done=lambda _: progress.advance(task))
@@ -81,6 +85,24 @@ def _build(args: argparse.Namespace) -> None:
 
 
 def _bench(args: argparse.Namespace) -> None:
+    (_bench_attention if args.attention else _bench_gates)(args)
+
+
+def _bench_attention(args: argparse.Namespace) -> None:
+    for flag, value in vars(args).items():
+        if value and flag not in ("command", "run", "attention", "dtype", "json"):
+            raise ValueError(f"--attention takes only --dtype and --json, but {flag} is set")
+    device, dtype = _device(), _DTYPES[args.dtype]
+    if reason := attention.obstacle(dtype, device, attention.MAX_HEAD_DIM):
+        raise ValueError(f"--attention cannot be timed: {reason}")
+    results = list(bench.measure_attention(device, dtype))
+    print(f"{_describe_device(device)}, {args.dtype}: GPU time of the forward pass in a CUDA graph, from a cold L2")
+    Console().print(bench.make_attention_table(results))
+    if args.json:
+        bench.write_attention_json(results, device, args.json)
+
+
+def _bench_gates(args: argparse.Namespace) -> None:
     gates, device, dtype = _gates(args), _device(cpu=args.cpu), _DTYPES[args.dtype]
     token_counts = sorted(set(args.tokens or (_LAYER_TOKENS if args.layer else _TOKENS)[device.type]))
     method = bench.Method(device, dtype, args.train, args.batch_invariant, args.host, args.compile)
@@ -202,6 +224,7 @@ def _parser() -> argparse.ArgumentParser:
     flag = command("build", _build, "compile a gate's kernels into the cache; needs no GPU")
     flag("--arch", help="such as sm_90a or sm_80 (default: this machine's GPU, else sm_90a)")
     flag("--layer", action="store_true", help="also build the kernels of dispatch, combine and MoE")
+    flag("--attention", action="store_true", help="also build the kernels of attend")
 
     flag = command("bench", _bench, "time a gate beside PyTorch, or a whole layer")
     flag("--tokens", type=_positive, nargs="+", metavar="N", help="default: 1 to 65,536, or to 1,024 on the CPU")
@@ -210,6 +233,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--compile", action="store_true", help="time torch.compile of the PyTorch router too")
     flag("--host", action="store_true", help="wall-clock time without a CUDA graph, Python included")
     flag("--layer", action="store_true", help="time a whole MoE layer and its parts, at 16 and 16,384 tokens")
+    flag("--attention", action="store_true", help="time attend beside PyTorch's kernels, and its schedulers")
     flag("--intermediate", type=_positive, metavar="N", help=f"the layer's expert size (default: {_INTERMEDIATE})")
     flag("--cpu", action="store_true", help="time on the CPU even if there is a GPU")
     flag("--json", type=_output_file, metavar="FILE", help="write the measurements here")

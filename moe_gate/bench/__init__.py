@@ -1,5 +1,6 @@
-"""Times the router and the layer beside the code that they replace. `moe-gate bench` is the front end."""
+"""Times the router, the layer and attention beside the code that they replace. `moe-gate bench` is the front end."""
 
+from moe_gate.bench.attention import make_attention_table, measure_attention, write_attention_json
 from moe_gate.bench.layer import make_layer_table, measure_layer, write_layer_json
 from moe_gate.bench.report import Row, check_plot, draw_plot, make_table, write_json
 from moe_gate.bench.sweep import Method, sweep
@@ -9,10 +10,13 @@ __all__ = [
     "Row",
     "check_plot",
     "draw_plot",
+    "make_attention_table",
     "make_layer_table",
     "make_table",
+    "measure_attention",
     "measure_layer",
     "sweep",
+    "write_attention_json",
     "write_json",
     "write_layer_json",
 ]

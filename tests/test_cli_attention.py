@@ -1,0 +1,45 @@
+"""`moe-gate bench --attention` and `moe-gate build --attention`."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+import moe_gate
+from moe_gate import cli, jit
+from moe_gate.bench import attention as bench
+from moe_gate.cuda import attention
+
+
+def test_bench_turns_times_into_rates(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(cli, "_device", partial(torch.device, "cpu"))
+    monkeypatch.setattr(attention, "obstacle", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
+    monkeypatch.setattr(bench, "_random", lambda like, *shape: like.new_empty(shape, device="meta"))
+    monkeypatch.setattr(bench, "_clock", lambda call, _: 1000.0 if call.func is moe_gate.attend else 900.0)
+    assert cli.main(["bench", "--attention", "--json", f"{tmp_path}/attention.json"]) == 0
+    rates = {row["work"]: row["rate"] for row in json.loads((tmp_path / "attention.json").read_text())["results"]}
+    assert rates["4 x 4,096, heads 32/16 of 128, causal"] == "550 TFLOP/s"
+    assert rates["8 x 32,768, heads 32/16 of 128, one query"] == "90% of copy"
+    assert "0.90" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("bench --attention --train", "train is set"),
+        ("bench --attention --dtype float32", "takes bfloat16 and float16"),
+        ("build --attention --arch sm_80", "not sm_80"),
+    ],
+)
+def test_bad_flags(line, cause, capsys):
+    assert cli.main(line.split()) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_build_includes_the_kernels(monkeypatch):
+    asked = []
+    monkeypatch.setattr(jit, "build", lambda builds, on_done: asked.extend(builds) or [each.name for each in builds])
+    assert cli.main(["build", "--attention", "--arch", "sm_90a", "--dtype", "float16"]) == 0
+    assert set(asked) & set(attention.builds()) == set(attention.builds([torch.float16]))
