@@ -29,32 +29,50 @@ WARMUP_STEPS = 30
 BALANCE_COEFF = 1e-2
 BIAS_RATE = 2e-3
 VALIDATION_BATCHES = 4
+EXPERT_ATTENTION = {"mixture": moe_gate.MixtureOfAttention, "routed": moe_gate.RoutedAttention}
 # A resumed run must agree with its checkpoint on these.
-MODEL_FLAGS = ("balancing", "layers", "width", "experts", "top_k", "context")
+MODEL_FLAGS = ("attention", "balancing", "layers", "width", "experts", "top_k", "context")
 
 Report = dict[str, Any]
+
+
+def make_gate(args: argparse.Namespace) -> moe_gate.TopKGate:
+    return moe_gate.TopKGate(
+        args.width,
+        args.experts,
+        args.top_k,
+        renormalize=args.top_k > 1,
+        selection_bias=args.balancing == "loss-free",
+        balance_coeff=BALANCE_COEFF if args.balancing == "auxiliary" else 0.0,
+        backend=args.backend,
+    )
+
+
+class DenseAttention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = rearrange(self.qkv(x), "b t (three h d) -> three b h t d", three=3, d=HEAD_SIZE)
+        return self.out(rearrange(F.scaled_dot_product_attention(q, k, v, is_causal=True), "b h t d -> b t (h d)"))
 
 
 class Block(nn.Module):
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__()
         self.attention_norm, self.moe_norm = nn.RMSNorm(args.width), nn.RMSNorm(args.width)
-        self.qkv = nn.Linear(args.width, 3 * args.width, bias=False)
-        self.out = nn.Linear(args.width, args.width, bias=False)
-        gate = moe_gate.TopKGate(
-            args.width,
-            args.experts,
-            args.top_k,
-            renormalize=args.top_k > 1,
-            selection_bias=args.balancing == "loss-free",
-            balance_coeff=BALANCE_COEFF if args.balancing == "auxiliary" else 0.0,
-            backend=args.backend,
-        )
-        self.moe = moe_gate.MoE(gate, intermediate_size=args.width)
+        self.attention: nn.Module
+        if args.attention == "dense":
+            self.attention = DenseAttention(args.width)
+        else:
+            heads = max(1, args.width // HEAD_SIZE // args.top_k)  # A token has as many in all as in the dense block.
+            self.attention = EXPERT_ATTENTION[args.attention](make_gate(args), heads, HEAD_SIZE)
+        self.moe = moe_gate.MoE(make_gate(args), intermediate_size=args.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = rearrange(self.qkv(self.attention_norm(x)), "b t (three h d) -> three b h t d", three=3, d=HEAD_SIZE)
-        x = x + self.out(rearrange(F.scaled_dot_product_attention(q, k, v, is_causal=True), "b h t d -> b t (h d)"))
+        x = x + self.attention(self.attention_norm(x))
         return x + self.moe(self.moe_norm(x))
 
 
@@ -190,6 +208,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     flag = parser.add_argument
     flag("--text", type=Path, help="a file to learn, in place of Python's standard library")
     flag("--balancing", choices=["none", "auxiliary", "loss-free"], default="auxiliary", help="of the experts' load")
+    flag("--attention", choices=["dense", *EXPERT_ATTENTION], default="dense", help="the kind in each block")
     flag("--backend", choices=["auto", "cutlass", "torch"], default="auto", help="of the gates and the layers")
     flag("--steps", type=positive, default=600, help="in all, those before a resume included")
     flag("--validate-every", type=positive, default=50, help="steps between validations and checkpoints")

@@ -69,3 +69,10 @@ def test_it_runs_under_torchrun(tmp_path):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == 0, result.stderr
     assert [line.split()[1] for line in result.stdout.splitlines() if line.startswith("step")] == ["10:", "20:"]
+
+
+@pytest.mark.parametrize("kind", ["mixture", "routed"])
+def test_it_learns_with_expert_attention(train, kind):
+    reports = train(f"--steps 80 --attention {kind} --no-plots")
+    assert reports[-1]["validation_loss"] < reports[0]["validation_loss"] - 1
+    assert len(reports[-1]["load"]) == 2  # The attention has a gate too.

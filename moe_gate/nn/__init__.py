@@ -1,4 +1,4 @@
-"""Gates, the MoE layer, and what it takes to train, balance and watch them."""
+"""Gates, the MoE layer, expert attention, and what it takes to train, balance and watch them."""
 
 from moe_gate.nn.balancing import (
     add_auxiliary_losses,
@@ -7,20 +7,26 @@ from moe_gate.nn.balancing import (
     set_auxiliary_loss_scale,
     update_selection_bias,
 )
+from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.capacity import limit_capacity
 from moe_gate.nn.expert_choice import ExpertChoiceGate
 from moe_gate.nn.experts import SwiGLUExperts
 from moe_gate.nn.losses import global_balance_loss, sequence_balance_loss
+from moe_gate.nn.mixture_of_attention import MixtureOfAttention
 from moe_gate.nn.moe import MoE
 from moe_gate.nn.monitoring import LoadStats, load_stats, plot_load
 from moe_gate.nn.recording import Recording, record, replay
+from moe_gate.nn.routed_attention import RoutedAttention
 from moe_gate.nn.top_k import TopKGate
 
 __all__ = [
     "ExpertChoiceGate",
+    "KeyValueCache",
     "LoadStats",
+    "MixtureOfAttention",
     "MoE",
     "Recording",
+    "RoutedAttention",
     "SwiGLUExperts",
     "TopKGate",
     "add_auxiliary_losses",

@@ -1,0 +1,124 @@
+"""What both kinds of expert attention share: settings, routing, rotary embeddings and attention over segments."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_gate.nn.cache import KeyValueCache
+from moe_gate.nn.checks import check_flag, check_integer, check_positive
+from moe_gate.nn.gate import Gate
+from moe_gate.ops import attend
+from moe_gate.ops.checks import BACKENDS, check_choice, check_tensor
+from moe_gate.ops.permute import check_operand
+from moe_gate.reference.precision import working_dtype
+from moe_gate.routing import Routing
+
+# The cosines and sines, each `[batch, length, head_dim]`.
+Rotary = tuple[Tensor, Tensor]
+
+
+def rotate(heads: Tensor, rotary: Rotary | None) -> Tensor:
+    """Turns element i of each of `[..., heads, head_dim]` together with element i + head_dim / 2."""
+    if rotary is None:
+        return heads
+    cos, sin = (table.unsqueeze(-2).to(heads.dtype) for table in rotary)
+    first, second = heads.chunk(2, -1)
+    return torch.addcmul(heads * cos, torch.cat([-second, first], -1), sin)
+
+
+class ExpertAttention(nn.Module):
+    """The base of `MixtureOfAttention` and `RoutedAttention`."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        num_heads: int,
+        head_dim: int,
+        causal: bool,
+        window: int | None,
+        rope_theta: float | None,
+        backend: str | None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(gate, Gate):
+            raise ValueError(f"gate is a {type(gate).__name__}, but must be a TopKGate or an ExpertChoiceGate")
+        check_integer("num_heads", num_heads, 1)
+        check_integer("head_dim", head_dim, 1)
+        check_flag("causal", causal)
+        if window is not None:
+            check_integer("window", window, 1)
+            if not causal:
+                raise ValueError(f"window={window} needs causal=True")
+        if rope_theta is not None:
+            check_positive("rope_theta", rope_theta)
+            if head_dim % 2:
+                raise ValueError(f"head_dim={head_dim} must be even, unless rope_theta=None")
+        self.backend: str = getattr(gate, "backend", "auto") if backend is None else backend
+        check_choice("backend", self.backend, BACKENDS)
+        self.gate = gate
+        self.num_heads = num_heads
+        self.head_dim = head_dim
+        self.causal = causal
+        self.window = window
+        self.rope_theta = rope_theta
+
+    def reset_parameters(self) -> None:
+        """Resets the gate, and draws each projection as `nn.Linear` does. A bias starts at zero."""
+        self.gate.reset_parameters()
+        self._reset_projections()
+
+    def extra_repr(self) -> str:
+        names = ("num_heads", "head_dim", "causal", "window", "rope_theta", "backend")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def _parameter(self, *shape: int, device: torch.device | str | None, dtype: torch.dtype | None) -> nn.Parameter:
+        return nn.Parameter(self.gate.weight.new_empty(shape, device=device, dtype=dtype))
+
+    def _reset_projections(self) -> None:
+        for parameter in self.parameters(recurse=False):
+            bound = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.0
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def _begin(
+        self, x: Tensor, mask: Tensor | None, indices: Tensor | None, cache: KeyValueCache | None, rotary: Rotary | None
+    ) -> tuple[Routing, Tensor, Rotary | None]:
+        """The routing, which tokens are real, and their rotary tables."""
+        self._check(x, mask, cache, rotary)
+        routing = self.gate(x, mask) if indices is None else self.gate(x, mask, indices=indices)
+        real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
+        earlier = 0 if cache is None else cache._admit(self, real)[:, None]
+        if rotary is None and self.rope_theta is not None:
+            steps = torch.arange(0, self.head_dim, 2, device=x.device, dtype=working_dtype(x))
+            angles = (earlier + real.cumsum(1) - 1)[..., None] * self.rope_theta ** (-steps.repeat(2) / self.head_dim)
+            rotary = angles.cos(), angles.sin()
+        return routing, real, rotary
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, **lengths: Any) -> Tensor:
+        return attend(q, k, v, causal=self.causal, window=self.window, backend=self.backend, **lengths)
+
+    def _attend_segments(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, cache: KeyValueCache | None) -> Tensor:
+        """Attention within each segment of packed rows, and over what the cache holds of that segment."""
+        if cache is None:
+            return self._attend(q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
+        k, v, starts, used = cache._extend(k, v, bounds)
+        return self._attend(q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=starts, seqused_k=used)
+
+    def _check(self, x: Tensor, mask: Tensor | None, cache: KeyValueCache | None, rotary: Rotary | None) -> None:
+        check_tensor("x", x)
+        if x.ndim != 3:
+            raise ValueError(f"x has shape {list(x.shape)}, but must be [batch, length, hidden]")
+        batch, length, _ = x.shape
+        if mask is not None:
+            check_operand("mask", mask, (torch.bool,), x.device)
+            if mask.shape != (batch, length):
+                raise ValueError(f"mask has shape {list(mask.shape)}, but must be {[batch, length]}: only these tokens")
+        if cache is not None and not isinstance(cache, KeyValueCache):
+            raise ValueError(f"cache is a {type(cache).__name__}, but must be a KeyValueCache")
+        if cache is not None and not self.causal:
+            raise ValueError("a cache needs a layer with causal=True")
+        if rotary is not None:
+            allowed = (batch, length, self.head_dim), (1, length, self.head_dim)
+            tables = rotary if isinstance(rotary, tuple | list) and len(rotary) == 2 else [None]
+            if self.head_dim % 2 or not all(isinstance(table, Tensor) and table.shape in allowed for table in tables):
+                raise ValueError(f"rotary must be (cos, sin), each {list(allowed[0])} or a batch of 1, of even width")

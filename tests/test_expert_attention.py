@@ -1,0 +1,175 @@
+import copy
+
+import pytest
+import torch
+
+import moe_gate
+from moe_gate import KeyValueCache, MixtureOfAttention, RoutedAttention
+
+kinds = pytest.mark.parametrize("kind", [MixtureOfAttention, RoutedAttention])
+MASK = torch.tensor([[1] * 9, [0, 0, 1, 1, 0, 1, 1, 1, 0], [0] * 9], dtype=torch.bool)
+
+
+def make(kind, hidden=16, head_dim=8, **options):
+    torch.manual_seed(0)
+    own = {"bias": True} if kind is MixtureOfAttention else {"num_key_value_heads": 1}
+    layer = kind(moe_gate.TopKGate(hidden, 4, 2, backend="torch", dtype=torch.float64), 2, head_dim, **own, **options)
+    if kind is MixtureOfAttention:
+        torch.nn.init.normal_(layer.bias, std=0.1)
+    return layer
+
+
+def tokens(mask=None):
+    x = torch.randn(3, 9, 16, dtype=torch.float64)
+    return x if mask is None else x.masked_fill(~mask[..., None], torch.nan)
+
+
+def turned(heads, position):
+    half = heads.shape[-1] // 2
+    angles = position * 10000 ** (-torch.arange(half, dtype=torch.float64) / half)
+    result = torch.complex(heads[:, :half], heads[:, half:]) * torch.exp(1j * angles)
+    return torch.cat([result.real, result.imag], 1)
+
+
+def loop(layer, x):
+    """One sequence without padding, a token and an expert at a time."""
+    routing, size, rows = layer.gate(x), layer.head_dim, []
+    shared = isinstance(layer, MixtureOfAttention)
+
+    def project(t, expert):
+        if shared:
+            q, k, v = (torch.cat([layer.q_proj[expert], layer.kv_proj]) @ x[t]).view(3, 2, size)
+        else:
+            q, k, v = (layer.qkv_proj[expert] @ x[t]).view(4, size).split([2, 1, 1])
+        return turned(q, t), turned(k, t).expand(2, -1), v.expand(2, -1)
+
+    for t in range(len(x)):
+        row = layer.bias if shared else 0
+        for expert, weight in zip(routing.indices[t], routing.weights[t], strict=True):
+            seen = [s for s in range(t + 1 if layer.causal else len(x)) if shared or expert in routing.indices[s]]
+            _, k, v = map(torch.stack, zip(*(project(s, expert) for s in seen[-(layer.window or 0) :]), strict=True))
+            p = ((k * project(t, expert)[0]).sum(-1, keepdim=True) / size**0.5).softmax(0)
+            row = row + weight * (layer.o_proj[expert] @ (p * v).sum(0).flatten())
+        rows.append(row)
+    return torch.stack(rows) if rows else x
+
+
+@kinds
+@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padded"])
+@pytest.mark.parametrize("options", [{}, {"window": 3}, {"causal": False}], ids=str)
+def test_result_and_gradients_match_a_loop(kind, mask, options):
+    layer, x = make(kind, **options), tokens(mask).requires_grad_()
+    real = torch.ones_like(MASK) if mask is None else mask
+    y, expected = layer(x, mask), torch.cat([loop(layer, each[keep]) for each, keep in zip(x, real, strict=True)])
+    torch.testing.assert_close(y[real], expected)
+    assert not y[~real].any()
+    torch.testing.assert_close(*(torch.autograd.grad(z.sin().sum(), [x, *layer.parameters()]) for z in (y, expected)))
+
+
+@kinds
+@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padded"])
+@pytest.mark.parametrize("window", [None, 3])
+@torch.no_grad()
+def test_generating_equals_the_full_forward(kind, mask, window):
+    layer, x, cache = make(kind, window=window), tokens(mask), KeyValueCache(9)
+    spans = slice(0, 4), slice(4, 5), slice(5, 6), slice(6, 9)
+    steps = [layer(x[:, span], None if mask is None else mask[:, span], cache=cache) for span in spans]
+    torch.testing.assert_close(torch.cat(steps, 1), layer(x, mask))
+    with pytest.raises(ValueError, match="no room for 1"):
+        layer(x[:, 2:3], cache=cache)
+    cache.reset()
+    torch.testing.assert_close(layer(x[:1], cache=cache), layer(x[:1]))
+
+
+@kinds
+def test_a_later_token_changes_no_earlier_result(kind):
+    layer, x = make(kind), tokens()
+    changed = torch.cat([x[:, :5], tokens()[:, 5:]], 1)
+    torch.testing.assert_close(layer(changed)[:, :5], layer(x)[:, :5], atol=1e-14, rtol=0)
+
+
+@kinds
+def test_own_rotary_tables_replace_the_layers(kind):
+    layer, x = make(kind), tokens()
+    still = torch.ones(1, 9, 8), torch.zeros(1, 9, 8)
+    torch.testing.assert_close(layer(x, rotary=still), make(kind, rope_theta=None)(x))
+    assert not torch.allclose(layer(x, rotary=still), layer(x))
+
+
+@kinds
+@pytest.mark.parametrize("shape", [(0, 3, 16), (2, 0, 16)])
+def test_no_tokens(kind, shape):
+    assert make(kind)(torch.zeros(shape, dtype=torch.float64)).shape == shape
+
+
+@kinds
+def test_trains_under_autocast_in_one_graph(kind):
+    layer, x = make(kind).float(), tokens(MASK).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        y, expected = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, MASK), layer(x, MASK)
+    assert y.dtype == torch.bfloat16
+    torch.testing.assert_close(y, expected)
+    assert all(d.isfinite().all() and d.any() for d in torch.autograd.grad(y.sum(), list(layer.parameters())))
+
+
+@kinds
+def test_misuse(kind):
+    layer, x, cache = make(kind), tokens(), KeyValueCache(99)
+    with pytest.raises(RuntimeError, match="no_grad"):
+        layer(x, cache=cache)
+    with torch.no_grad():
+        layer(x, cache=cache)
+        with pytest.raises(ValueError, match="another layer"):
+            copy.deepcopy(layer)(x, cache=cache)
+    with pytest.raises(ValueError, match="x has shape"):
+        layer(x[0])
+    with pytest.raises(ValueError, match="rotary must be"):
+        layer(x, rotary=(x, x))
+    with pytest.raises(ValueError, match="head_dim=7 must be even"):
+        make(kind, head_dim=7)
+
+
+def test_matches_jetmoe():
+    model = pytest.importorskip("transformers.models.jetmoe.modeling_jetmoe")
+    config = model.JetMoeConfig(hidden_size=16, num_key_value_heads=2, kv_channels=8, num_local_experts=4)
+    config._attn_implementation = "sdpa"
+    layer, stock, x = make(MixtureOfAttention).float(), model.JetMoeAttention(config, 0), tokens().float()
+    names = {
+        "experts.router.layer.weight": "gate.weight",
+        "experts.input_linear.weight": "q_proj",
+        "experts.output_linear.weight": "o_proj",
+        "experts.bias": "bias",
+        "kv_proj.weight": "kv_proj",
+    }
+    stock.load_state_dict({theirs: layer.get_parameter(ours) for theirs, ours in names.items()})
+    rotary = model.JetMoeRotaryEmbedding(config)(x, torch.arange(9)[None])
+    expected = stock(x, position_embeddings=rotary)[0]
+    torch.testing.assert_close(layer(x), expected)
+    torch.testing.assert_close(layer(x, rotary=rotary), expected)
+
+
+@pytest.mark.gpu
+@kinds
+@pytest.mark.parametrize("padded", [False, True])
+def test_kernels_train_and_generate_without_waiting_for_the_host(kind, padded):
+    layer = make(kind, 64, 64, backend="cutlass").to("cuda", torch.bfloat16)
+    exact = copy.deepcopy(layer).double()
+    exact.backend = "torch"
+    x = torch.randn(3, 299, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    mask = torch.rand(3, 299, device="cuda") < 0.8 if padded else None
+    routing, wide = layer.gate(x, mask), x.detach().double().requires_grad_()
+    y, expected = layer(x, mask), exact(wide, mask, routing.indices)
+    d_y = torch.randn_like(y)
+    ours = y, *torch.autograd.grad(y, [x, *layer.parameters()], d_y)
+    wanted = expected, *torch.autograd.grad(expected, [wide, *exact.parameters()], d_y.double())
+    for result, want in zip(ours, wanted, strict=True):
+        torch.testing.assert_close(result.double(), want, atol=0.03 * want.abs().max().item(), rtol=0)
+
+    cache, spans = KeyValueCache(299), (slice(0, 297), slice(297, 298), slice(298, 299))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.no_grad():
+            steps = [layer(x[:, span], mask[:, span] if padded else None, cache=cache) for span in spans]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(torch.cat(steps, 1), y, atol=0.02 * y.abs().max().item(), rtol=0)
