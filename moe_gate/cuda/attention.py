@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_gate import jit
 from moe_gate.cuda.attention_schedule import SCHEDULERS, TILINGS, Problem, Tiling, choose, tiling_for
-from moe_gate.cuda.binding import QUEUE, address, check, packed
+from moe_gate.cuda.binding import QUEUE, address, check, current_device, current_stream, packed
 from moe_gate.cuda.source import HOPPER
 from moe_gate.cuda.support import card_obstacle, device_arch
 
@@ -51,7 +51,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """The result and the log-sum-exp of `[batch, length, heads, head_dim]`. Packed sequences are a batch of one."""
     device, options = q.get_device(), (cu_seqlens_q, cu_seqlens_k, seqused_k, causal, window, scale)
-    if torch._C._cuda_getDevice() != device:
+    if current_device() != device:
         with torch.cuda.device(device):
             return forward(q, k, v, *options)
     batch, queries, heads, head_dim = q.shape
@@ -76,7 +76,7 @@ def forward(
     lengths = packed(cu_seqlens_q), packed(cu_seqlens_k), packed(seqused_k)
     (q, q_fields), (k, k_fields), (v, v_fields) = _readable(q), _readable(k), _readable(v)
     arguments = _ARGUMENTS.pack(
-        torch._C._cuda_getCurrentRawStream(device), device, *q_fields, *k_fields, *v_fields,
+        current_stream(device), device, *q_fields, *k_fields, *v_fields,
         *map(address, (out, lse, *parts, *lengths)), sequences, causal, min(window or _NO_WINDOW, _NO_WINDOW), scale,
         SCHEDULERS.index(schedule.scheduler), schedule.pack, splits, schedule.section_rows, sms,
     )  # fmt: skip
