@@ -52,6 +52,11 @@ def test_every_part_of_a_wide_row_can_send_k_experts():
         assert min(32, experts) <= in_last <= tiling.experts <= 256
 
 
+def test_lists_too_long_for_shared_memory_leave_the_persistent_kernel_out():
+    assert persistent_tiling(Rule(896, 16)) and persistent_tiling(Rule(512, 24))
+    assert persistent_tiling(Rule(1024, 32)) is None
+
+
 @pytest.mark.parametrize(("experts", "hidden"), [(60, 2048), (160, 5120), (288, 4096), (768, 6144), (64, 1024)])
 def test_the_kinds_come_in_order_and_the_estimate_has_no_cliff(experts, hidden):
     counts = sorted({bucket(round(1.25**power)) for power in range(51)})

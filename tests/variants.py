@@ -1,7 +1,7 @@
 """Every kind of kernel that the routing tests may build. Each costs a compile, so they are few and can be built ahead.
 
-The hidden size, the token count, `renormalize`, `scale`, the linear bias, `round_logits`, the mask, replay, the
-statistics, the returned logits and the dtype of the ids are all settled at run time, and cost nothing.
+The hidden size, the token count, `renormalize`, `scale`, the mask, replay, the statistics, the returned logits and the
+dtype of the ids are all settled at run time. Above 128 experts, a linear bias or `round_logits` costs one more build.
 """
 
 from typing import NamedTuple

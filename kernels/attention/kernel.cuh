@@ -43,10 +43,14 @@ __device__ WorkspacePool<(4 << 20)> ticket_pool;
 inline int count_ctas(Params const& params) {
   int resident = params.args.resident_ctas;
   switch (params.args.schedule) {
-    case Schedule::kSingleTile: return SingleTileScheduler::ctas(params.dense.tiles, resident);
-    case Schedule::kStatic: return StaticPersistentScheduler::ctas(params.dense.tiles, resident);
-    case Schedule::kLongestFirst: return LongestFirstScheduler::ctas(params.dense, resident);
-    default: return RaggedScheduler::ctas(params.ragged, resident);
+    case Schedule::kSingleTile:
+      return SingleTileScheduler::ctas(params.dense.tiles, resident);
+    case Schedule::kStatic:
+      return StaticPersistentScheduler::ctas(params.dense.tiles, resident);
+    case Schedule::kLongestFirst:
+      return LongestFirstScheduler::ctas(params.dense, resident);
+    default:
+      return RaggedScheduler::ctas(params.ragged, resident);
   }
 }
 

@@ -27,10 +27,14 @@ MOE_DEVICE void announce_tiles(Params const& params, Grid const& grid, Storage<C
 template <class Config>
 MOE_DEVICE void schedule(Params const& params, Storage<Config>& storage) {
   switch (params.args.schedule) {
-    case Schedule::kSingleTile: return announce_tiles<SingleTileScheduler>(params, params.dense.tiles, storage);
-    case Schedule::kStatic: return announce_tiles<StaticPersistentScheduler>(params, params.dense.tiles, storage);
-    case Schedule::kLongestFirst: return announce_tiles<LongestFirstScheduler>(params, params.dense, storage);
-    case Schedule::kRagged: return announce_tiles<RaggedScheduler>(params, params.ragged, storage);
+    case Schedule::kSingleTile:
+      return announce_tiles<SingleTileScheduler>(params, params.dense.tiles, storage);
+    case Schedule::kStatic:
+      return announce_tiles<StaticPersistentScheduler>(params, params.dense.tiles, storage);
+    case Schedule::kLongestFirst:
+      return announce_tiles<LongestFirstScheduler>(params, params.dense, storage);
+    case Schedule::kRagged:
+      return announce_tiles<RaggedScheduler>(params, params.ragged, storage);
   }
 }
 

@@ -17,10 +17,13 @@ class Barrier {
   // Between `initialize` and the synchronisation that lets other CTAs or the TMA engine use the barrier.
   static MOE_DEVICE void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-  MOE_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  MOE_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
 
   MOE_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
 
   // Waits for the end of the phase of this parity.
@@ -28,7 +31,9 @@ class Barrier {
     asm volatile(
         "{ .reg .pred ended;\n"
         "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-        "@!ended bra again; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
+        "@!ended bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 
  private:

@@ -45,8 +45,11 @@ struct SectionedGrid {
 
   SectionedGrid() = default;
   SectionedGrid(TileGrid grid, int rows, Tickets tickets)
-      : tiles(grid), section_rows(rows), section_size(rows * grid.columns.value),
-        odd_rows((most(grid.rows, 1) - 1) % rows + 1), tickets(tickets) {}
+      : tiles(grid),
+        section_rows(rows),
+        section_size(rows * grid.columns.value),
+        odd_rows((most(grid.rows, 1) - 1) % rows + 1),
+        tickets(tickets) {}
 
   MOE_HOST_DEVICE Tile at(int index) const {
     int whole = index / tiles.splits, split = index - whole * tiles.splits.value;
@@ -127,7 +130,8 @@ class RaggedScheduler {
   // Tickets only grow, so the search goes on from the last tile's segment, 32 segments at a time.
   MOE_HOST_DEVICE void seek() {
     int rank = ticket_ / grid_.splits / grid_.rows;
-    while (valid() && pass_segments_before(rank) == 32) {}
+    while (valid() && pass_segments_before(rank) == 32) {
+    }
     if (!valid()) grid_.tickets.retire(ctas_);
   }
 

@@ -7,9 +7,9 @@
 
 #define MOE_EXPORT extern "C" __attribute__((visibility("default")))
 
-#define MOE_TRY(call)                                            \
-  do {                                                           \
-    if (cudaError_t status = (call)) return status;              \
+#define MOE_TRY(call)                               \
+  do {                                              \
+    if (cudaError_t status = (call)) return status; \
   } while (false)
 
 namespace moe_gate {
@@ -59,7 +59,8 @@ class LaunchConfig : public cudaLaunchConfig_t {
  public:
   LaunchConfig(Geometry const& geometry, cudaStream_t stream)
       : cudaLaunchConfig_t{geometry.ctas, dim3(geometry.threads), size_t(geometry.shared_bytes), stream, list_, 0} {
-    if (kDependentLaunch) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    if (kDependentLaunch)
+      add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
     auto [x, y, z] = geometry.cluster;
     if (x * y * z > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {x, y, z};
   }

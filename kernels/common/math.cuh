@@ -32,7 +32,9 @@ struct Divisor {
     multiplier = ((uint64_t(1) << shift) + divisor - 1) / divisor;
   }
 
-  friend MOE_HOST_DEVICE int operator/(int n, Divisor const& by) { return uint64_t(unsigned(n)) * by.multiplier >> by.shift; }
+  friend MOE_HOST_DEVICE int operator/(int n, Divisor const& by) {
+    return uint64_t(unsigned(n)) * by.multiplier >> by.shift;
+  }
 };
 
 // Floats that move in one instruction.

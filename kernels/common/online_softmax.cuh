@@ -47,7 +47,9 @@ struct OnlineSoftmax {
   }
 
   template <class Row>
-  MOE_DEVICE void finish() { sum = Row::sum(sum); }
+  MOE_DEVICE void finish() {
+    sum = Row::sum(sum);
+  }
 
   MOE_DEVICE void merge(OnlineSoftmax const& other) {
     raise_max(other.max, NaturalExponent{});

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda.h>
-#include <cudaTypedefs.h>
 
 #include "common/barrier.cuh"
 #include "common/launch.cuh"
@@ -18,20 +17,30 @@ struct Matrix {
   int64_t stride;  // in elements, and a multiple of 8
 };
 
-// Tiles are [tile_rows, kTileDepth]. Whatever lies outside the matrix reads as zero.
-inline cudaError_t encode_tiles(CUtensorMap& map, Matrix matrix, int tile_rows) {
+// Dimensions run from the innermost, and strides are in bytes. Whatever lies outside the tensor reads as zero.
+template <int Rank>
+cudaError_t encode_map(CUtensorMap& map, void const* data, cuuint64_t const (&shape)[Rank],
+                       cuuint64_t const (&strides)[Rank - 1], cuuint32_t const (&tile)[Rank],
+                       CUtensorMapL2promotion fetch) {
   static auto const encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   if (!encode) return cudaErrorInsufficientDriver;
-  cuuint64_t shape[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)}, stride[] = {cuuint64_t(matrix.stride) * 2};
-  cuuint32_t tile[] = {kTileDepth, cuuint32_t(tile_rows)}, steps[] = {1, 1};
-  CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix.data), shape, stride, tile,
-                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank, const_cast<void*>(data), shape, strides, tile, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+// Tiles are [tile_rows, kTileDepth].
+inline cudaError_t encode_tiles(CUtensorMap& map, Matrix matrix, int tile_rows) {
+  cuuint64_t shape[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
+  cuuint64_t stride[] = {cuuint64_t(matrix.stride) * 2};
+  cuuint32_t tile[] = {kTileDepth, cuuint32_t(tile_rows)};
+  return encode_map(map, matrix.data, shape, stride, tile, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 // Starts a copy whose bytes are counted on `barrier`.

@@ -12,22 +12,13 @@ struct Tensor4d {
   int64_t strides[3];
 };
 
-// A tile is [outer, inner, kTileDepth] of dimensions 2, 1 and 0. Whatever lies outside the tensor reads as zero.
+// A tile is [outer, inner, kTileDepth] of dimensions 2, 1 and 0.
 inline cudaError_t encode_tiles(CUtensorMap& map, Tensor4d const& tensor, int outer, int inner) {
-  static auto const encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  if (!encode) return cudaErrorInsufficientDriver;
   cuuint64_t shape[4], strides[3];
   for (int i = 0; i < 4; ++i) shape[i] = tensor.shape[i];
   for (int i = 0; i < 3; ++i) strides[i] = tensor.strides[i] * 2;
-  cuuint32_t tile[] = {kTileDepth, cuuint32_t(inner), cuuint32_t(outer), 1}, steps[] = {1, 1, 1, 1};
-  CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(tensor.data), shape, strides,
-                           tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  cuuint32_t tile[] = {kTileDepth, cuuint32_t(inner), cuuint32_t(outer), 1};
+  return encode_map(map, tensor.data, shape, strides, tile, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 // Starts a copy whose bytes are counted on `barrier`.

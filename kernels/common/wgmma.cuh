@@ -16,13 +16,21 @@ namespace gmma = cute::SM90::GMMA;
 template <Dtype kOperands, int N>
 struct Wgmma;
 
-#define MOE_WGMMA(N)                                                                                       \
-  template <>                                                                                              \
+#define MOE_WGMMA(N)                                                                                           \
+  template <>                                                                                                  \
   struct Wgmma<Dtype::kBFloat16, N> : gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K> {}; \
-  template <>                                                                                              \
+  template <>                                                                                                  \
   struct Wgmma<Dtype::kFloat16, N> : gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K> {};
-MOE_WGMMA(16) MOE_WGMMA(32) MOE_WGMMA(48) MOE_WGMMA(64) MOE_WGMMA(80)
-MOE_WGMMA(96) MOE_WGMMA(112) MOE_WGMMA(128) MOE_WGMMA(144) MOE_WGMMA(160)
+MOE_WGMMA(16)
+MOE_WGMMA(32)
+MOE_WGMMA(48)
+MOE_WGMMA(64)
+MOE_WGMMA(80)
+MOE_WGMMA(96)
+MOE_WGMMA(112)
+MOE_WGMMA(128)
+MOE_WGMMA(144)
+MOE_WGMMA(160)
 #undef MOE_WGMMA
 
 template <class Atom, size_t... I>

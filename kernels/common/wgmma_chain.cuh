@@ -12,13 +12,14 @@ namespace detail {
 template <Dtype kOperands, int N>
 struct RegisterWgmma;
 
-#define MOE_WGMMA(N)                                                              \
-  template <>                                                                     \
-  struct RegisterWgmma<Dtype::kBFloat16, N>                                       \
-      : gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::MN> {}; \
-  template <>                                                                     \
+#define MOE_WGMMA(N)                                                                                                  \
+  template <>                                                                                                         \
+  struct RegisterWgmma<Dtype::kBFloat16, N> : gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::MN> { \
+  };                                                                                                                  \
+  template <>                                                                                                         \
   struct RegisterWgmma<Dtype::kFloat16, N> : gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::MN> {};
-MOE_WGMMA(64) MOE_WGMMA(128)
+MOE_WGMMA(64)
+MOE_WGMMA(128)
 #undef MOE_WGMMA
 
 template <class Atom, size_t... I, class... Operands>

@@ -11,7 +11,8 @@
 namespace moe_gate {
 
 // Launches that may overlap never share a slab. Each stream has its own, and so has each stream of each captured
-// graph, since two graphs captured on one stream can be replayed on two. A graph's slabs come back when it is destroyed.
+// graph, since two graphs captured on one stream can be replayed on two. A graph's slabs come back when it is
+// destroyed.
 template <int Bytes>
 struct alignas(256) WorkspacePool {
   char bytes[Bytes];

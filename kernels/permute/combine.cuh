@@ -37,7 +37,7 @@ constexpr int kCtasPerSm = 4;  // allows 64 registers: with fewer, ptxas waits b
 // A thread sums one pack of a token, in slot order.
 template <bool kWide>
 __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
-combine_kernel(__grid_constant__ Packed<CombineArguments> const args) {
+    combine_kernel(__grid_constant__ Packed<CombineArguments> const args) {
   Cell cell(args.packs);
   wait_for_previous_kernel();
   if (cell.row >= args.tokens) return;
@@ -77,7 +77,7 @@ combine_kernel(__grid_constant__ Packed<CombineArguments> const args) {
 // which find its gradient in the cache.
 template <bool kWide>
 __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
-combine_backward_kernel(__grid_constant__ Packed<CombineBackwardArguments> const args) {
+    combine_backward_kernel(__grid_constant__ Packed<CombineBackwardArguments> const args) {
   using Warp = RowLayout<32, 1, 1>;
   int slot = blockIdx.x * (kRowThreads / 32) + threadIdx.x / 32;
   wait_for_previous_kernel();
@@ -104,7 +104,8 @@ combine_backward_kernel(__grid_constant__ Packed<CombineBackwardArguments> const
         int column = first + 32 * j;
         MOE_UNROLL
         for (int i = 0; i < Values::kSize; ++i) dot = fmaf(d_y[j][i], values[j][i], dot);
-        if (column < args.packs) Values::store(args.d_rows, row_start + column, [&](int i) { return weight * d_y[j][i]; });
+        if (column < args.packs)
+          Values::store(args.d_rows, row_start + column, [&](int i) { return weight * d_y[j][i]; });
       }
     }
   });
@@ -121,7 +122,8 @@ inline cudaError_t launch_combine(CombineArguments const& args) {
 inline cudaError_t launch_combine_backward(CombineBackwardArguments const& args) {
   Packing packing(args.width, args.dtype, args.d_y, args.rows, args.d_rows);
   Geometry geometry = Cell::geometry(args.tokens * args.top_k, 32);
-  return launch_packed<combine_backward_kernel<true>, combine_backward_kernel<false>>(geometry, args.queue, packing, args);
+  return launch_packed<combine_backward_kernel<true>, combine_backward_kernel<false>>(geometry, args.queue, packing,
+                                                                                      args);
 }
 
 }  // namespace moe_gate

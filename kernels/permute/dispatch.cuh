@@ -48,7 +48,8 @@ constexpr int kFewSlots = 2 * kRowThreads;
 // Sort and gather in one launch, for decoding. A CTA takes a token and looks at every slot: a slot's row is the
 // number of slots with a lower key, where keys order by bucket and then by slot.
 template <bool kWide>
-__global__ void __launch_bounds__(kRowThreads) few_slots_kernel(__grid_constant__ Packed<DispatchArguments> const args) {
+__global__ void __launch_bounds__(kRowThreads)
+    few_slots_kernel(__grid_constant__ Packed<DispatchArguments> const args) {
   using Word = CopyWord<kWide>;
   constexpr int kWarps = kRowThreads / 32;
   __shared__ int keys[kFewSlots], rows[kFewSlots];

@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kRowThreads) swiglu_kernel(__grid_constant__ P
       float s[Values::kSize];
       MOE_UNROLL
       for (int i = 0; i < Values::kSize; ++i) s[i] = logistic(gate[i]);
-      Values::store(args.result, gate_at, [&](int i) { return d_hidden[i] * up[i] * s[i] * (1.f + gate[i] * (1.f - s[i])); });
+      Values::store(args.result, gate_at,
+                    [&](int i) { return d_hidden[i] * up[i] * s[i] * (1.f + gate[i] * (1.f - s[i])); });
       Values::store(args.result, up_at, [&](int i) { return d_hidden[i] * gate[i] * s[i]; });
     } else {
       Values::store(args.result, cell.index, [&](int i) { return gate[i] * logistic(gate[i]) * up[i]; });

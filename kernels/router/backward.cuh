@@ -174,7 +174,7 @@ struct BackwardKernel {
 
 template <class Rule>
 __global__ void __launch_bounds__(BackwardKernel<Rule>::kThreads)
-backward_kernel(__grid_constant__ BackwardArguments const args) {
+    backward_kernel(__grid_constant__ BackwardArguments const args) {
   extern __shared__ __align__(16) char shared[];
   BackwardKernel<Rule>::run(args, *reinterpret_cast<typename BackwardKernel<Rule>::Shared*>(shared));
 }

@@ -51,7 +51,8 @@ struct DecodeSelector {
     int first = index + params.schedule.selectors * __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     int step = params.schedule.selectors * kDecodeWarps;
 
-    // The first round is a rehearsal on no token, while we would only be waiting. It fetches the code and the parameters.
+    // The first round is a rehearsal on no token, while we would only be waiting. It fetches the code and the
+    // parameters.
     MOE_NO_UNROLL
     for (int token = first - step; token < args.tokens; token += step) {
       float z[N] = {};
@@ -85,7 +86,8 @@ struct DecodeSelector {
       MOE_UNROLL
       for (int n = 0; n < Most * N; n += kWidth) {
         int slice = n / N, i = n % N;
-        if ((slice <= Most / 2 || slice < count) && Row::within(i, 0, kPitch)) body(n, slices + slice * kPitch + Row::first_column(i));
+        if ((slice <= Most / 2 || slice < count) && Row::within(i, 0, kPitch))
+          body(n, slices + slice * kPitch + Row::first_column(i));
       }
     };
     unsigned words[Most * N];
@@ -107,7 +109,9 @@ struct DecodeSelector {
   static MOE_DEVICE void load_volatile(float const* address, unsigned* w) {
     if constexpr (Width == 4) {
       asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address) : "memory");
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(address)
+                   : "memory");
     } else if constexpr (Width == 2) {
       asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address) : "memory");
     } else {
@@ -123,7 +127,8 @@ MOE_DEVICE bool multiply_if(DecodeParams const& params, Tile tile, char* shared)
   using Multiplier = DecodeMultiplier<kOperands, Rule::kExperts, DecodeSelector<Rule>::kPitch, Tokens, Experts>;
   static_assert(kDecodeWarps * sizeof(typename Multiplier::Shared) <= kDecodeSharedBytes);
   if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) return false;
-  Multiplier::run(params.args, params.grid, tile, params.partial, reinterpret_cast<typename Multiplier::Shared*>(shared));
+  Multiplier::run(params.args, params.grid, tile, params.partial,
+                  reinterpret_cast<typename Multiplier::Shared*>(shared));
   return true;
 }
 
@@ -154,7 +159,8 @@ cudaError_t launch_decode(Arguments const& args, DecodeSchedule const& schedule)
   if (!partial) MOE_TRY(DecodePool::borrow(decode_pool, args.queue, bytes, partial));
   if (!partial) return cudaErrorNotReady;
 
-  TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts), schedule.splits};
+  TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
+                schedule.splits};
   DecodeParams params{args, schedule, grid, SingleTileScheduler::ctas(grid, 0), static_cast<float*>(partial)};
   Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, kDecodeSharedBytes};
   MOE_TRY((launch<decode_kernel<Rule, kOperands>>(geometry, args.queue, params)));

@@ -52,7 +52,8 @@ class DecodeMultiplier {
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(2 * (end - slice)));
       }
     };
-    if (tile.row == 0) prefetch(args.weight, args.weight_stride, first_expert, least(first_expert + Experts, AllExperts));
+    if (tile.row == 0)
+      prefetch(args.weight, args.weight_stride, first_expert, least(first_expert + Experts, AllExperts));
     float4 sums[kBlocks] = {};
     wait_for_previous_kernel();
 
@@ -84,7 +85,8 @@ class DecodeMultiplier {
         float4 term = warps[w].sums[block][lane];
         sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
       }
-      int token = first_token + block / kAcross * 16 + lane / 4, expert = first_expert + block % kAcross * 8 + lane % 4 * 2;
+      int token = first_token + block / kAcross * 16 + lane / 4,
+          expert = first_expert + block % kAcross * 8 + lane % 4 * 2;
       float* target = partial + (token * grid.splits.value + tile.split) * Pitch + expert;
       if (expert < Pitch && token < args.tokens) publish(target, sum.x, sum.y);
       if (expert < Pitch && token + 8 < args.tokens) publish(target + 8 * grid.splits.value * Pitch, sum.z, sum.w);
@@ -113,7 +115,8 @@ class DecodeMultiplier {
       for (int r = 0; r < Rows; r += 4) {
         if (r >= rows_left) continue;
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + r * 128),
-                     "l"(row + r * stride + (bytes ? at : 0)), "r"(bytes) : "memory");
+                     "l"(row + r * stride + (bytes ? at : 0)), "r"(bytes)
+                     : "memory");
       }
     }
   };
@@ -135,9 +138,10 @@ class DecodeMultiplier {
   }
 
   static MOE_DEVICE void mma(float4& sum, uint4 a, uint2 b) {
-#define MOE_MMA(types)                                                                                               \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                                                           \
+#define MOE_MMA(types)                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                   \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
     if constexpr (kOperands == Dtype::kBFloat16) MOE_MMA("bf16.bf16");
     else MOE_MMA("f16.f16");
@@ -147,7 +151,8 @@ class DecodeMultiplier {
   // A word of all zeros means "not yet", so zero is written as -0.
   static MOE_DEVICE void publish(float* address, float first, float second) {
     auto word = [](float x) { return x == 0.f ? kNegativeZero : __float_as_uint(x); };
-    asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(word(first)), "r"(word(second)) : "memory");
+    asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(word(first)), "r"(word(second))
+                 : "memory");
   }
 };
 

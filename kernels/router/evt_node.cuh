@@ -36,9 +36,13 @@ class TopKSoftmaxNode {
   };
 
   template <class Problem>
-  static constexpr Params to_underlying_arguments(Problem const&, Arguments const& args, void*) { return args; }
+  static constexpr Params to_underlying_arguments(Problem const&, Arguments const& args, void*) {
+    return args;
+  }
   template <class Problem>
-  static size_t get_workspace_size(Problem const&, Arguments const&) { return 0; }
+  static size_t get_workspace_size(Problem const&, Arguments const&) {
+    return 0;
+  }
 
   MOE_DEVICE TopKSoftmaxNode(Params const& args, SharedStorage const& shared)
       : args_(args), shared_(const_cast<SharedStorage&>(shared)) {
@@ -66,7 +70,8 @@ class TopKSoftmaxNode {
 
     // The epilogue's own barriers, between its subtiles, publish the tables before `end`.
     MOE_DEVICE void begin() {
-      if (!node.filled_ || node.args_.stats.records) node.shared_.tables.fill(node.args_, part * Tiling::kExperts, team);
+      if (!node.filled_ || node.args_.stats.records)
+        node.shared_.tables.fill(node.args_, part * Tiling::kExperts, team);
       node.filled_ = true;
     }
 

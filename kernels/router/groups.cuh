@@ -51,7 +51,8 @@ class Groups {
       }
       MOE_UNROLL
       for (int g = 0; g < kGroups; ++g) {
-        members.add_if(kept >> g & 1, Subset<N>::where([&](int i) { return Row::within(i, g * kSize, (g + 1) * kSize); }));
+        members.add_if(kept >> g & 1,
+                       Subset<N>::where([&](int i) { return Row::within(i, g * kSize, (g + 1) * kSize); }));
       }
     }
     return members;

@@ -1,5 +1,6 @@
 // Rows too wide for one tile: each CTA of a cluster holds a part, and they carry the online softmax and the top K
-// across through distributed shared memory. Warp w talks only to warp w of the others, so no CTA-wide barrier is needed.
+// across through distributed shared memory. Warp w talks only to warp w of the others, so no CTA-wide barrier is
+// needed.
 #pragma once
 
 #include "common/cluster.cuh"

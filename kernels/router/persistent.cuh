@@ -16,7 +16,7 @@ namespace moe_gate {
 
 template <class Gemm>
 __global__ void __launch_bounds__(Gemm::MaxThreadsPerBlock, 1)
-persistent_kernel(__grid_constant__ typename Gemm::Params const params) {
+    persistent_kernel(__grid_constant__ typename Gemm::Params const params) {
   extern __shared__ __align__(1024) char shared[];
   Gemm{}(params, shared);
 }

@@ -9,7 +9,8 @@ namespace moe_gate {
 template <class Rule>
 struct SelectKernel {
   static constexpr int kLanes = lanes_for(Rule::kExperts, 16);
-  using Row = std::conditional_t<lanes_fit_groups<Rule>(kLanes), LoadedRow<Rule, kLanes>, StridedRow<kLanes, Rule::kExperts>>;
+  using Row =
+      std::conditional_t<lanes_fit_groups<Rule>(kLanes), LoadedRow<Rule, kLanes>, StridedRow<kLanes, Rule::kExperts>>;
   using Tables = ExpertTables<Rule, Row::kColumns>;
   using Select = Selector<Rule, Row, Tables>;
   using Scheduler = StaticPersistentScheduler;
@@ -48,7 +49,8 @@ struct SelectKernel {
 };
 
 template <class Rule>
-__global__ void __launch_bounds__(32 * SelectKernel<Rule>::kWarps) select_kernel(__grid_constant__ Arguments const args) {
+__global__ void __launch_bounds__(32 * SelectKernel<Rule>::kWarps)
+    select_kernel(__grid_constant__ Arguments const args) {
   extern __shared__ __align__(16) char shared[];
   SelectKernel<Rule>::run(args, *reinterpret_cast<typename SelectKernel<Rule>::Shared*>(shared));
 }

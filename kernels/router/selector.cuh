@@ -16,7 +16,7 @@ struct Team {
 // Per-expert shared memory. `Columns` of the linear bias are this CTA's.
 template <class Rule, int Columns, int Parts = 1>
 struct alignas(16) ExpertTables {
-  float bias[Columns];
+  float bias[Rule::kPlainLogits ? 4 : Columns];
   float selection_bias[Rule::kSelectionBias ? Columns * Parts : 4];
   int counts[Rule::kExperts];
 
@@ -30,7 +30,7 @@ struct alignas(16) ExpertTables {
         }
       });
     };
-    if (args.bias) copy(bias, Columns, args.bias, args.bias_dtype, first_expert);
+    if (!Rule::kPlainLogits && args.bias) copy(bias, Columns, args.bias, args.bias_dtype, first_expert);
     if (Rule::kSelectionBias) copy(selection_bias, Columns * Parts, args.selection_bias, args.selection_bias_dtype, 0);
     if (args.stats.records) {
       MOE_NO_UNROLL
@@ -57,8 +57,8 @@ struct Alone {
 
 struct Token {
   int64_t index;
-  bool present;  // not past the end of the batch
-  bool real;     // and not masked
+  bool present;           // not past the end of the batch
+  bool real;              // and not masked
   OnlineSoftmax softmax;  // over all experts, if anything needs it
 };
 
@@ -81,7 +81,11 @@ class Selector {
 
   // `scratch` has one element for each warp of the team.
   MOE_DEVICE Selector(Arguments const& args, Tables& tables, Scratch* scratch, Team team, Peers& peers)
-      : args_(args), tables_(tables), scratch_(scratch), team_(team), peers_(peers),
+      : args_(args),
+        tables_(tables),
+        scratch_(scratch),
+        team_(team),
+        peers_(peers),
         list_(scratch[team.thread / 32].lists[Row::row_in_warp()].entries) {}
 
   // Routes one token for each row of the warp, overwriting `z`. Tokens past the end of the batch are ignored.
@@ -156,11 +160,13 @@ class Selector {
         if (token.present && Row::lane() < Slots::kLanes && Slots::within(j, 0, K)) body(j, Slots::first_column(j));
       }
     };
-    if (args_.weighting.int64_ids) each_slot([&](int j, int at) { (static_cast<int64_t*>(args_.ids) + first)[at] = ids[j]; });
+    if (args_.weighting.int64_ids)
+      each_slot([&](int j, int at) { (static_cast<int64_t*>(args_.ids) + first)[at] = ids[j]; });
     else each_slot([&](int j, int at) { (static_cast<int*>(args_.ids) + first)[at] = ids[j]; });
 
     weigh<Score, Slots, K>(z, weights, args_.weighting.renormalize, token.softmax);
-    each_slot([&](int j, int at) { (args_.weights + first)[at] = token.real ? weights[j] * args_.weighting.scale : 0.f; });
+    each_slot(
+        [&](int j, int at) { (args_.weights + first)[at] = token.real ? weights[j] * args_.weighting.scale : 0.f; });
     if (args_.picked) each_slot([&](int j, int at) { (args_.picked + first)[at] = token.real ? z[j] : 0.f; });
     if (args_.stats.records && token.real) each_slot([&](int j, int) { atomicAdd(&tables_.counts[ids[j]], 1); });
   }

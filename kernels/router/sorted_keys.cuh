@@ -51,7 +51,8 @@ MOE_DEVICE Keys<least(Count, N)> best_of(Keys<N> const& keys) {
   if constexpr (N <= 1) {
     return keys;
   } else {
-    auto both = merged(best_of<Count>(keys.template slice<N / 2>()), best_of<Count>(keys.template slice<N - N / 2>(N / 2)));
+    auto both =
+        merged(best_of<Count>(keys.template slice<N / 2>()), best_of<Count>(keys.template slice<N - N / 2>(N / 2)));
     return both.template slice<least(Count, N)>();
   }
 }
@@ -66,7 +67,8 @@ MOE_DEVICE auto merged_across(Keys<N> const& mine) {
     Keys<N> theirs;
     MOE_UNROLL
     for (int i = 0; i < N; ++i) theirs.at[i] = __shfl_xor_sync(kWholeWarp, mine.at[i], Step);
-    return merged_across<Lanes, Depth, 2 * Step>(merged(mine, theirs).template slice<least(2 * N, Depth::of(2 * Step))>());
+    return merged_across<Lanes, Depth, 2 * Step>(
+        merged(mine, theirs).template slice<least(2 * N, Depth::of(2 * Step))>());
   }
 }
 

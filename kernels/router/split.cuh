@@ -13,7 +13,7 @@
 
 namespace moe_gate {
 
-// Chosen by moe_gate/cuda/schedule.py.
+// Chosen by moe_gate/cuda/schedule.py, which also bounds the shared memory that it needs.
 struct SplitSchedule {
   int tile_tokens;   // a multiple of 16, up to 160
   int tile_experts;  // 64, 128 or 192
@@ -89,11 +89,12 @@ struct SplitKernel {
     auto const& schedule = params.schedule;
     int steps = ceil_div(params.args.hidden, kTileDepth);
     int first_step = steps * tile.split / params.grid.splits, end_step = steps * (tile.split + 1) / params.grid.splits;
-    SplitMainloop<kOperands> mainloop{params.weight, params.x, shared.pipeline, buffers,
-                                      schedule.stages, params.weight_rows, schedule.tile_tokens,
-                                      tile.column * schedule.tile_experts, first_token(),
-                                      first_step, end_step - first_step};
-    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4, math_warpgroups = schedule.tile_experts / 64;
+    SplitMainloop<kOperands> mainloop{
+        params.weight,   params.x,           shared.pipeline,      buffers,
+        schedule.stages, params.weight_rows, schedule.tile_tokens, tile.column * schedule.tile_experts,
+        first_token(),   first_step,         end_step - first_step};
+    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,
+        math_warpgroups = schedule.tile_experts / 64;
     if (warp == schedule.warps - 1) {
       if (elect_one()) prefetch_map(params.x), prefetch_map(params.weight);
       if (int lane = threadIdx.x % 32; lane < kBatches) shared.arrived[lane].initialize(1);
@@ -201,14 +202,16 @@ __global__ void __launch_bounds__(512, 1) split_kernel(__grid_constant__ SplitPa
 template <class Rule, Dtype kOperands>
 cudaError_t launch_split(Arguments const& args, SplitSchedule const& schedule) {
   using Kernel = SplitKernel<Rule, kOperands>;
-  TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts), schedule.splits};
+  TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
+                schedule.splits};
   SplitParams params{{}, {}, schedule, grid, schedule.tile_experts};
   params.args = args;
   params.cluster = grid.columns.value * schedule.splits;
   params.weight_rows = least(schedule.tile_experts, round_up(Rule::kExperts, 8));
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
-  MOE_TRY(encode_tiles(params.weight, {args.weight, Rule::kExperts, args.hidden, args.weight_stride}, params.weight_rows));
+  MOE_TRY(
+      encode_tiles(params.weight, {args.weight, Rule::kExperts, args.hidden, args.weight_stride}, params.weight_rows));
   MOE_TRY(encode_tiles(params.x, {args.x, args.tokens, args.hidden, args.x_stride}, schedule.tile_tokens));
 
   int threads = 32 * schedule.warps, row_bytes = (schedule.tile_experts + 4) * sizeof(float);

@@ -61,7 +61,8 @@ struct SplitMainloop {
     }
   }
 
-  // By each math warpgroup. Value 4j + 2h + c of a thread is expert 16 warp + lane / 4 + 8h, token 8j + 2 (lane % 4) + c.
+  // By each math warpgroup. Value 4j + 2h + c of a thread is expert 16 warp + lane / 4 + 8h, token 8j + 2 (lane % 4) +
+  // c.
   template <int Tokens>
   MOE_DEVICE void consume(int warpgroup, float (&sums)[Tokens / 2]) const {
     MOE_UNROLL

@@ -1,6 +1,6 @@
 // Expert counts and the two losses, summed in a fixed order.
 //
-// Each tile of tokens leaves one record of partial sums in the workspace, and a small kernel adds up the records.
+// Each team of selecting threads leaves a record of partial sums for its tokens, and a small kernel adds them up.
 #pragma once
 
 #include "common/row.cuh"
@@ -97,7 +97,8 @@ class Tally {
 MOE_DEVICE bool arrives_last(unsigned* counter) {
   __syncthreads();
   unsigned before = 0;
-  if (threadIdx.x == 0) asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  if (threadIdx.x == 0)
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
   return __syncthreads_or(threadIdx.x == 0 && before == gridDim.x - 1);
 }
 
@@ -117,7 +118,9 @@ __global__ void __launch_bounds__(1024) total_kernel(__grid_constant__ TotalPara
   __shared__ Sums partial[32][32];
   auto& records = *reinterpret_cast<Records<Experts>*>(params.stats.records);
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32, expert = blockIdx.x * 32 + lane;
-  auto add = [](Sums& a, Sums b) { a = {a.share + b.share, a.z_squares + b.z_squares, a.count + b.count, a.tokens + b.tokens}; };
+  auto add = [](Sums& a, Sums b) {
+    a = {a.share + b.share, a.z_squares + b.z_squares, a.count + b.count, a.tokens + b.tokens};
+  };
   wait_for_previous_kernel();
 
   Sums sums{};

@@ -40,7 +40,7 @@ class _Epilogue:
         return self.node, declarations
 
 
-def emit(element: str, tile: list[int], cluster: list[int], cooperative: bool, node: str) -> None:
+def emit(element: str, tile: list[int], cluster: list[int], cooperative: bool, node: str, subtile: int) -> None:
     """Prints the definition of the type `Gemm`."""
     operand = DataType[element]
     kernel_schedule, epilogue_schedule = _SCHEDULES[cooperative]
@@ -61,5 +61,7 @@ def emit(element: str, tile: list[int], cluster: list[int], cooperative: bool, n
         C=TensorDescription(DataType.f32, LayoutType.RowMajor, 4),
         epilogue_functor=_Epilogue(node),
     )
-    print(EmitGemmUniversalInstance3x().emit(operation))
+    text = EmitGemmUniversalInstance3x().emit(operation)
+    # The interface has no way to name the epilogue's subtile.
+    print(text.replace("cutlass::epilogue::collective::EpilogueTileAuto", f"Shape<_{tile[0]}, _{subtile}>"))
     print(f"using Gemm = {operation.procedural_name()};")

@@ -44,6 +44,12 @@ class Tiling(NamedTuple):
     def cooperative(self) -> bool:
         return self.tokens == 128
 
+    @property
+    def subtile(self) -> int:
+        """Experts that the epilogue visits at a time. Fewer cost it more barriers, but free 4 KB of shared memory,
+        which buys a part of 192 experts its fifth stage."""
+        return 16 if self.experts % 32 or (self.parts > 1 and self.experts == 192) else 32
+
 
 @dataclass(frozen=True)
 class Persistent:

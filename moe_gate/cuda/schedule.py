@@ -42,7 +42,10 @@ def persistent_tiling(rule: Rule) -> Tiling | None:
     if rule.grouped:
         return None
     parts = 2 if experts <= 512 else 4
-    return Tiling(128, round_up(ceil_div(experts, parts), 16), 1, parts)
+    width = round_up(ceil_div(experts, parts), 16)
+    # The node's two lists of every part's best K, and its tables, must leave room for three stages.
+    node = 2 * 64 * 8 * (parts * rule.top_k + 8) + 8 * parts * width + 16 * 1024
+    return Tiling(128, width, 1, parts) if node + 3 * 128 * (128 + width) <= SHARED_BYTES else None
 
 
 def bucket(tokens: int) -> int:

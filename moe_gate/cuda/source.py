@@ -44,7 +44,7 @@ def persistent(rule: Rule, dtype: torch.dtype, selection_bias: bool, bias: bool,
     call = (
         f"emit({_ELEMENTS[dtype][0]!r}, tile={[tiling.tokens, tiling.experts, 64]}, "
         f"cluster={[tiling.across, tiling.parts, 1]}, cooperative={tiling.cooperative}, "
-        "node='moe_gate::TopKSoftmaxNode<Rule, Tiling>')\n"
+        f"node='moe_gate::TopKSoftmaxNode<Rule, Tiling>', subtile={tiling.subtile})\n"
     )
     source = (
         _preamble("persistent", rule, selection_bias, plain)
