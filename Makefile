@@ -9,7 +9,7 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch,torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo train setup test test-gpu lint format
+.PHONY: demo train setup test test-gpu sanitize lint format
 
 demo: $(READY)
 	$(BIN)/python examples/quickstart.py
@@ -25,6 +25,12 @@ test: $(READY)
 test-gpu: $(READY)
 	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
 	$(BIN)/python -m pytest -m gpu $(PYTEST_ARGS)
+
+sanitize: $(READY)
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kns=moe_gate $(BIN)/python tests/sanitize.py || exit; \
+	done
 
 lint: $(READY)
 	$(BIN)/ruff check .

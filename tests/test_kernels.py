@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import oracle
@@ -173,6 +174,29 @@ def test_a_renormalised_rule_saves_only_the_chosen(backend):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda t: t):
         backend.run(problem)
     assert sorted(saved) == sorted([problem.x.shape, problem.weight.shape, (199, 8), (199, 8)])
+
+
+class Wrapper(torch.Tensor):
+    """Like the result of a functional collective, it has no address of its own."""
+
+    def __new__(cls, inner):
+        self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+        self.inner = inner
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        args, kwargs = torch.utils._pytree.tree_map_only(cls, lambda wrapper: wrapper.inner, (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@on("cutlass")
+@pytest.mark.parametrize("name", ["bias", "mask", "indices"])
+def test_a_tensor_subclass_is_not_ignored(backend, name):
+    problem = backend.problem("qwen3", 37, bias=True, masked=True, replay=True)
+    oracle.check(backend.run(replace(problem, **{name: Wrapper(getattr(problem, name))})), problem)
 
 
 @on("cutlass")

@@ -81,6 +81,13 @@ def test_weights_that_are_many_or_laid_out_otherwise(place, layout):
     assert_rows_close(y, looped_experts(x, routing, gate_up, down), roundings=8)
 
 
+def test_the_gradient_of_a_plain_sum():
+    rows, offsets = torch.randn(8, 16, requires_grad=True), torch.tensor([4, 8], dtype=torch.int32)
+    y = swiglu_experts(rows, offsets, torch.randn(2, 32, 16), torch.randn(2, 16, 16))
+    expected = torch.autograd.grad(y, rows, torch.ones_like(y), retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), rows), expected)
+
+
 def test_float64_has_first_and_second_derivatives():
     offsets = torch.tensor([2, 2, 4], dtype=torch.int32)
     inputs = [CPU.normal(*shape, dtype=torch.float64).requires_grad_() for shape in ((5, 2), (3, 2, 2), (3, 2, 1))]

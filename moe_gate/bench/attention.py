@@ -13,7 +13,7 @@ from rich.table import Table
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from moe_gate.bench.timing import Call, graph_time
+from moe_gate.bench.timing import Call, copy_time, graph_time
 from moe_gate.cuda.attention_schedule import SCHEDULERS, force_attention_schedule
 from moe_gate.ops import attend
 
@@ -96,7 +96,7 @@ def _decode(like: Tensor, shape: tuple[int, ...]) -> AttentionResult:
     k, v = (_random(like, batch, length, key_heads, head_dim) for _ in range(2))
     ours = partial(attend, q, k, v, backend="cutlass")
     # Copying the keys moves as many bytes as reading the keys and the values.
-    times = {"moe_gate": _clock(ours, like), "copy": _clock(partial(torch.empty_like(k).copy_, k), like)}
+    times = {"moe_gate": _clock(ours, like), "copy": copy_time(k)}
     with force_attention_schedule(splits=1):
         times["unsplit"] = _clock(ours, like)
     return AttentionResult(f"{_name(shape)}, one query", times, f"{times['copy'] / times['moe_gate']:.0%} of copy")

@@ -14,7 +14,7 @@ from rich.table import Table
 from torch import Tensor, nn
 
 from moe_gate.bench.sweep import Method
-from moe_gate.bench.timing import Call, graph_time, wall_time
+from moe_gate.bench.timing import Call, copy_time, graph_time, wall_time
 from moe_gate.cuda import permute
 from moe_gate.nn import MoE, TopKGate
 from moe_gate.ops import combine, dispatch
@@ -91,15 +91,14 @@ def _time_parts(layer: MoE, x: Tensor, method: Method) -> tuple[dict[str, float]
             "these experts' GEMMs wait for the host, so no CUDA graph can hold them: time them with --host"
         )
     gate_up = grouped_linear(rows, gate_up_proj, plan.offsets)
-    hidden, copy = torch.randn_like(gate_up[:, ::2]).contiguous(), torch.empty_like(rows)
+    hidden = torch.randn_like(gate_up[:, ::2]).contiguous()
 
     # Each part, and the bytes that it must read and write.
     moves: dict[str, tuple[Call, int]] = {
-        "copy of the rows": (partial(copy.copy_, rows), 2 * rows.nbytes),
         "dispatch, with its sort": (partial(dispatch, x, routing, backend=layer.backend), x.nbytes + rows.nbytes),
         "combine": (partial(combine, rows, plan, backend=layer.backend), x.nbytes + rows.nbytes),
     }
-    times = {}
+    times = {"copy of the rows": copy_time(rows)}
     if x.is_cuda:
         times["sort"] = clock(partial(permute.sort, routing.indices, None, routing.num_experts), _SORTS)
         backward = partial(permute.combine_backward, x, rows, plan.weights, plan.positions, plan.offsets)
@@ -107,15 +106,13 @@ def _time_parts(layer: MoE, x: Tensor, method: Method) -> tuple[dict[str, float]
         moves["activation"] = partial(permute.swiglu, gate_up, plan.offsets), 3 * hidden.nbytes
         moves["activation, backward"] = partial(permute.swiglu, gate_up, plan.offsets, hidden), 5 * hidden.nbytes
     times |= {part: clock(call) for part, (call, _) in moves.items()}
-    # A graph hands a copy to the copy engine, which is slower than the kernel that an eager call launches.
-    times["copy of the rows"] = min(times["copy of the rows"], wall_time([partial(copy.copy_, rows)], x.device))
     times["two grouped GEMMs"] = clock(
         lambda: (grouped_linear(rows, gate_up_proj, plan.offsets), grouped_linear(hidden, down_proj, plan.offsets))
     )
     times["layer"] = clock(partial(layer, x))
 
     rates = {part: size / times[part] for part, (_, size) in moves.items()}
-    copy_rate = rates.pop("copy of the rows")
+    copy_rate = 2 * rows.nbytes / times["copy of the rows"]
     return times, {part: rate / copy_rate for part, rate in rates.items()}
 
 

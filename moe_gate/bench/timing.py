@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -41,6 +42,13 @@ def graph_time(calls: Sequence[Call], device: torch.device) -> float:
         end.record()
     torch.cuda.synchronize(device)
     return 1e3 * statistics.median(start.elapsed_time(end) for start, end in spans) / len(calls)
+
+
+def copy_time(source: torch.Tensor) -> float:
+    """The time of a plain copy. A graph hands it to the copy engine, which for a large one is slower than a kernel."""
+    calls = [partial(torch.empty_like(source).copy_, source)]
+    eager = wall_time(calls, source.device)
+    return min(eager, graph_time(calls, source.device)) if source.is_cuda else eager
 
 
 def wall_time(calls: Sequence[Call], device: torch.device) -> float:

@@ -52,5 +52,5 @@ def describe(rule: Rule, dtype: torch.dtype, device: torch.device) -> str:
     if not source.is_fused(rule, dtype, device_arch(device)):
         return "a cuBLAS GEMM, then the select kernel"
     if persistent_tiling(rule):
-        return "one fused kernel: a persistent CUTLASS GEMM for large batches, and the split kernel for the rest"
-    return "one fused kernel: the split kernel"
+        return "one fused kernel: decode, split or the persistent CUTLASS GEMM, by the number of tokens"
+    return "one fused kernel: decode or split, by the number of tokens"

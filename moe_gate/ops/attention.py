@@ -10,9 +10,8 @@ from torch.compiler import is_compiling
 
 from moe_gate.cuda import attention as kernel
 from moe_gate.ops import attention_library
-from moe_gate.ops.checks import BACKENDS, FLOATS, INDEX_DTYPES, check_choice, check_tensor
+from moe_gate.ops.checks import BACKENDS, FLOATS, INDEX_DTYPES, check_choice, check_operand, check_tensor
 from moe_gate.ops.experts import autocast
-from moe_gate.ops.permute import check_operand
 from moe_gate.ops.plan import _warn_once
 from moe_gate.reference.attention import Options
 

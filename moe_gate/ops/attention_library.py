@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
-from torch.compiler import is_compiling
 
 from moe_gate.cuda import attention as kernel
 from moe_gate.ops import attention_backward
+from moe_gate.ops.eager import is_plain
 from moe_gate.reference import attention as reference
 from moe_gate.reference.attention import Options
 from moe_gate.reference.precision import working_dtype
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _OPTIONS = "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqused_k, bool causal, int? window, float scale"
 _library = torch.library.Library("moe_gate", "FRAGMENT")
 
@@ -21,7 +19,7 @@ _library = torch.library.Library("moe_gate", "FRAGMENT")
 def attend(q: Tensor, k: Tensor, v: Tensor, on_kernel: bool, options: Options) -> tuple[Tensor, Tensor]:
     """The result and the log-sum-exp. A plain call that needs no gradient skips the dispatcher."""
     needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if needs_gradient or is_compiling() or type(q) not in _PLAIN or q.is_meta or _len_torch_dispatch_stack():
+    if needs_gradient or not is_plain(q, k, v, *options) or q.is_meta:
         return torch.ops.moe_gate.attend.default(q, k, v, on_kernel, *options)
     return _forward(q, k, v, on_kernel, *options)
 

@@ -1,4 +1,4 @@
-"""Argument checks of `route` and `select`. Each error names the argument, its value and what is allowed."""
+"""Argument checks. Each error names the argument, its value and what is allowed."""
 
 from typing import NamedTuple
 
@@ -21,6 +21,11 @@ class Spec(NamedTuple):
 def check_tensor(name: str, value: object, optional: bool = False) -> None:
     if not isinstance(value, Tensor) and not (optional and value is None):
         raise ValueError(f"{name} is a {type(value).__name__}, but must be a tensor")
+
+
+def check_operand(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+    check_tensor(name, value)
+    _check_kind(name, value, dtypes, device)
 
 
 def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
@@ -65,7 +70,7 @@ def _check_shape(name: str, spec: Spec, shape: tuple[int, ...], meaning: str) ->
         raise ValueError(f"{name} has shape {list(spec.shape)}, but must be {list(shape)}: {meaning}")
 
 
-def _check_kind(name: str, spec: Spec, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+def _check_kind(name: str, spec: Spec | Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
     if spec.dtype not in dtypes:
         raise ValueError(f"{name} has dtype {spec.dtype}, but must be {' or '.join(map(str, dtypes))}")
     if spec.device != device:

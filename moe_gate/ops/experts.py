@@ -5,8 +5,9 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from moe_gate.ops import permute_library as kernels
+from moe_gate.ops.checks import check_operand
 from moe_gate.ops.grouped import grouped_linear
-from moe_gate.ops.permute import check_operand, check_rows
+from moe_gate.ops.permute import check_rows
 from moe_gate.ops.verbs import _autocast
 from moe_gate.reference import permute as reference
 

@@ -18,7 +18,10 @@ def grouped_linear(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """
     rows = rows.contiguous()
     if grouped_mm_serves(rows, weight):
-        return F.grouped_mm(rows, weight.mT, offs=offsets.contiguous())
+        result = F.grouped_mm(rows, weight.mT, offs=offsets.contiguous())
+        if result.requires_grad and not is_compiling():  # Its backward refuses a broadcast gradient, such as a sum's.
+            result.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+        return result
     return _looped_linear(rows, weight, offsets)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gate import cuda, reference
+from moe_gate.ops.eager import refuse_double_backward
 from moe_gate.ops.plan import Plan, launcher
 from moe_gate.rule import Rule
 
@@ -105,8 +106,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _gradient(ctx: Any, d_weights: Any, _: Any, d_logits: Any, __: Any, *d_stats: Any) -> tuple[Tensor | None, ...]:
-    if torch.is_grad_enabled():
-        raise RuntimeError("moe_gate's kernels have no double backward: use backend='torch' with create_graph=True")
+    refuse_double_backward()
     if not ctx.differentiable:
         raise RuntimeError("this graph was traced without gradients: trace it again with inputs that require them")
     x, weight, mask, chosen, saved, counts = ctx.saved_tensors

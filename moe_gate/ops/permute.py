@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gate.ops import permute_library as kernels
-from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_tensor
+from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_tensor
 from moe_gate.reference import permute as reference
 from moe_gate.routing import Routing
 
@@ -58,14 +58,6 @@ def combine(expert_rows: Tensor, plan: DispatchPlan, *, backend: str = "auto") -
     if kernels.on_kernels(backend, dtype, expert_rows.device):
         return kernels.combine(expert_rows, weights.float(), positions, offsets)
     return reference.combine(expert_rows, weights, positions, offsets)
-
-
-def check_operand(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
-    check_tensor(name, value)
-    if value.dtype not in dtypes:
-        raise ValueError(f"{name} has dtype {value.dtype}, but must be {' or '.join(map(str, dtypes))}")
-    if value.device != device:
-        raise ValueError(f"{name} is on {value.device}, but must be on {device} with the tokens")
 
 
 def check_rows(name: str, rows: Tensor) -> torch.device:

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
-from torch.compiler import is_compiling
 
 from moe_gate.cuda import permute
 from moe_gate.ops.checks import BACKENDS, check_choice
+from moe_gate.ops.eager import is_plain, refuse_double_backward
 from moe_gate.ops.plan import _warn_once
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _library = torch.library.Library("moe_gate", "FRAGMENT")
 
 
@@ -22,7 +20,7 @@ def on_kernels(backend: str, dtype: torch.dtype, device: torch.device, experts: 
     check_choice("backend", backend, BACKENDS)
     if backend == "torch" or (backend == "auto" and device.type != "cuda"):
         return False
-    if is_compiling():
+    if torch.compiler.is_compiling():
         experts = torch.fx.experimental.symbolic_shapes.guard_scalar(experts)  # type: ignore[assignment]
     obstacle = _obstacle(dtype, device, experts, backend == "auto")
     if obstacle and backend == "cutlass":
@@ -72,7 +70,7 @@ def _define(
 
     def call(first: Tensor, second: Tensor | None, *rest: Any) -> Any:
         """Only the first two arguments can have gradients."""
-        if is_compiling() or type(first) not in _PLAIN or _len_torch_dispatch_stack():
+        if not is_plain(first, second, *rest):
             return operator(first, second, *rest)
         needs_gradient = first.requires_grad or (second is not None and second.requires_grad)
         if differentiable and needs_gradient and torch.is_grad_enabled():
@@ -80,11 +78,6 @@ def _define(
         return launch(first, second, *rest)
 
     return call
-
-
-def _refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("moe_gate's kernels have no double backward: use backend='torch' with create_graph=True")
 
 
 def _dispatch_fake(x: Tensor, indices: Tensor, kept: Tensor | None, experts: int) -> tuple[Tensor, ...]:
@@ -102,7 +95,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _dispatch_gradient(ctx: Any, d_rows: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    _refuse_double_backward()
+    refuse_double_backward()
     return None if d_rows is None else _dispatch_backward(d_rows, None, *ctx.saved_tensors), None, None, None
 
 
@@ -111,12 +104,12 @@ def _combine_fake(rows: Tensor, weights: Tensor | None, positions: Tensor, offse
 
 
 def _combine_gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-    _refuse_double_backward()
+    refuse_double_backward()
     return *_combine_backward(d_y, *ctx.saved_tensors), None, None
 
 
 def _swiglu_gradient(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
-    _refuse_double_backward()
+    refuse_double_backward()
     return _swiglu_backward(*ctx.saved_tensors, d_hidden), None
 
 

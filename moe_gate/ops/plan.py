@@ -13,6 +13,8 @@ from moe_gate.rule import Rule
 # A `Spec` as a bare tuple, which is quicker to make on every call.
 Signature = tuple[tuple[int, ...], torch.dtype, torch.device]
 
+_WIDENED_AT_ONCE = 2**24  # elements
+
 
 class Plan(NamedTuple):
     rule: Rule
@@ -53,6 +55,7 @@ def make_plan(
     on_kernels = backend == "cutlass" or (backend == "auto" and x[2].type == "cuda")
     if on_kernels:
         dtype = cuda.operand_dtype(x[1], None if weight is None else weight[1])
+        dtype = torch.float64 if bias is not None and bias[1] == torch.float64 else dtype
         biases = bias is not None, selection_bias is not None
         obstacle = _obstacle(dtype, x[2], *biases, backend == "auto", rule.experts, *options)
         if obstacle and backend == "cutlass":
@@ -92,12 +95,18 @@ def _library_gemm(x: torch.Tensor, weight: torch.Tensor, batch_invariant: bool) 
     """Float32 logits, for operands that the fused kernels do not take."""
     if x.dtype == weight.dtype != torch.float32 and not batch_invariant:
         return torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
-    return reference.linear(x, weight, None, batch_invariant=batch_invariant)
+    # The definition widens its operands, so it gets the tokens a few at a time.
+    chunks = x.reshape(-1, x.shape[-1]).split(max(1, _WIDENED_AT_ONCE // x.shape[-1]))
+    logits = [reference.linear(chunk, weight, None, batch_invariant=batch_invariant) for chunk in chunks]
+    return torch.cat(logits) if len(logits) > 1 else logits[0]
+
+
+_cached_obstacle = functools.lru_cache(maxsize=1024)(cuda.obstacle)
 
 
 def _obstacle(dtype: torch.dtype, device: torch.device, bias: bool, selection: bool, warn: bool, *fields: Any) -> str:
     """Why the kernels cannot run, or "". It asks the driver and the disk, so `torch.compile` must not trace it."""
-    obstacle = cuda.obstacle(Rule(*fields), dtype, device, bias=bias, selection_bias=selection)
+    obstacle = _cached_obstacle(Rule(*fields), dtype, device, bias=bias, selection_bias=selection)
     if obstacle and warn:
         _warn_once(obstacle)
     return obstacle or ""

@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch._C import _is_any_autocast_enabled
 
 from moe_gate import reference
 from moe_gate.ops.checks import check_per_token, check_tensor
+from moe_gate.ops.eager import is_plain
 from moe_gate.ops.library import route_on_kernels
 from moe_gate.ops.plan import cached_plan, make_plan
 from moe_gate.routing import Routing
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def route(
@@ -113,8 +111,7 @@ def _run(
     *settings: Any,
 ) -> Routing:
     """Both verbs: without a weight, `x` holds logits. `settings` are the last arguments of `make_plan`."""
-    # Tracers, dispatch modes and tensor subclasses must see an operator. Other calls skip the dispatcher.
-    eager = not is_compiling() and type(x) in _PLAIN and not _len_torch_dispatch_stack()
+    eager = is_plain(x, weight, bias, selection_bias, mask, indices)
     try:
         plan = (cached_plan if eager else make_plan)(
             ((x.shape[-1],) if x.ndim else (), x.dtype, x.device),
@@ -152,7 +149,7 @@ def _run(
     for_backward = torch.is_grad_enabled() and (
         x.requires_grad or (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
     )
-    if plan.forward is None or for_backward or (weight is not None and type(weight) not in _PLAIN):
+    if plan.forward is None or for_backward:
         outputs = route_on_kernels(x, weight, bias, selection_bias, mask, indices, plan, for_backward)
     else:
         outputs = plan.forward(x, weight, bias, selection_bias, mask, indices)

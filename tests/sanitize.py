@@ -1,0 +1,40 @@
+"""Launches every kernel on small, awkward shapes, for compute-sanitizer to watch. `make sanitize` runs it."""
+
+import torch
+from problems import make_problem
+
+import moe_gate
+from moe_gate.cuda import force_schedule
+from moe_gate.cuda.attention_schedule import SCHEDULERS, force_attention_schedule
+from moe_gate.cuda.schedule import KINDS
+
+CUDA = torch.device("cuda")
+BF16 = {"device": CUDA, "dtype": torch.bfloat16}
+
+for kind in KINDS:
+    for variant in "8_of_60", "deepseek_v3", "qwen3_next":
+        p = make_problem(CUDA, variant, 141, hidden=520, integers=True, masked=True)
+        with force_schedule(kind):
+            routing = moe_gate.route(p.x, p.weight.requires_grad_(), stats=True, backend="cutlass", **p.options)
+        (routing.weights.square().sum() + routing.balance_loss() + routing.z_loss()).backward()
+    torch.cuda.synchronize()
+    print("route:", kind, flush=True)
+
+for tokens in 37, 199, 1031:  # One for each way to sort.
+    layer = moe_gate.MoE(moe_gate.TopKGate(64, 128, 8, backend="cutlass", **BF16), 32)
+    x = torch.randn(tokens, 64, **BF16, requires_grad=True)
+    layer(x, mask=torch.arange(tokens, device=CUDA) % 5 > 0).square().sum().backward()
+torch.cuda.synchronize()
+print("dispatch, SwiGLU and combine", flush=True)
+
+for head_dim in 64, 128:
+    q, k = torch.randn(2, 199, 4, head_dim, **BF16), torch.randn(2, 333, 2, head_dim, **BF16)
+    for scheduler in SCHEDULERS[:3]:  # Packed sequences take the fourth.
+        with force_attention_schedule(scheduler):
+            moe_gate.attend(q, k, k, causal=True, backend="cutlass")
+    with force_attention_schedule(splits=2):
+        moe_gate.attend(q[:, :1], k, k, seqused_k=torch.tensor([48, 300], device=CUDA), backend="cutlass")
+    ends = torch.tensor([0, 0, 5, 398], device=CUDA)
+    moe_gate.attend(*[q.flatten(0, 1)] * 3, cu_seqlens_q=ends, cu_seqlens_k=ends, causal=True, backend="cutlass")
+torch.cuda.synchronize()
+print("attend", flush=True)
