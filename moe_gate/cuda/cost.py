@@ -1,7 +1,8 @@
 """How long an option should take, in microseconds.
 
-The terms are physical, and the constants were fitted to some thousands of timed options on an H100. Only their ratios
-matter, so they serve an H200 too.
+Each term stands for something that the card does. The constants are effective values, fitted together to timings of
+every promising option on an H100, for eleven shapes and fifteen token counts. On those, the option with the lowest
+estimate is 2% slower than the best in the geometric mean.
 """
 
 from moe_gate.cuda.options import (
@@ -19,31 +20,31 @@ from moe_gate.cuda.options import (
 
 # Rates, per microsecond.
 _MEMORY = 3.0e6  # bytes, for the card
-_L2 = 18e6  # bytes, for the card
-_TENSOR = 3.68e6  # multiply-adds, for an SM
-_TMA = 159e3  # bytes into an SM, through the TMA engine
-_LOADS = 121e3  # bytes into an SM, by its own loads
-_PEERS = 32.3e3  # bytes from an SM to its cluster
+_L2 = 17.7e6  # bytes, for the card
+_TENSOR = 3.75e6  # multiply-adds, for an SM
+_TMA = 182e3  # bytes into an SM, through the TMA engine
+_LOADS = 108e3  # bytes into an SM, by its own loads
+_PEERS = 32.2e3  # bytes from an SM to its cluster
 
 # Times.
-_TMA_STEP = 0.11  # to issue a step's two copies
-_PERSISTENT_START = 3
+_TMA_STEP = 0.12  # to issue a step's two copies
+_PERSISTENT_START = 3.7
 _PERSISTENT_SELECT = 0.035  # per expert of a tile
-_SPLIT_START = 2.9
-_SPLIT_WAVE = 1.3
-_EARLY_START = 0.32  # saved by a CTA small enough to set up beside the previous kernel's
-_CLUSTER = 0.099
-_PEER = 0.089
-_SELECT_PASS = 0.24  # a warp's latency
-_SELECT_PACKED = 0.3  # more, when packed
-_SELECT_WARP = 3.88e-3  # an SM's throughput, per pass of a warp
-_SELECT_LOGIT = 0.211e-3  # and per logit
+_SPLIT_START = 3
+_SPLIT_WAVE = 1.2
+_EARLY_START = 0.33  # saved by a CTA small enough to set up beside the previous kernel's
+_CLUSTER = 0.084
+_PEER = 0.088
+_SELECT_PASS = 0.12  # a warp's latency
+_SELECT_PACKED = 0.29  # more, when packed
+_SELECT_WARP = 2.89e-3  # an SM's throughput, per pass of a warp
+_SELECT_LOGIT = 0.298e-3  # and per logit
 _DECODE_START = 2.6
-_DECODE_ROUND = 0.054  # each 512 hidden elements
-_DECODE_BLOCK = 0.088  # each 128 logits of a tile
-_DECODE_STREAM = 0.6  # the share of the memory's time that prefetching does not hide
-_DECODE_CTA = 2.57e-3
-_DECODE_COLLECT = 0.312e-3  # per partial logit of a token
+_DECODE_ROUND = 0.055  # each 512 hidden elements
+_DECODE_BLOCK = 0.091  # each 128 logits of a tile
+_DECODE_STREAM = 0.61  # the share of the memory's time that prefetching does not hide
+_DECODE_CTA = 3.47e-3
+_DECODE_COLLECT = 0.378e-3  # per partial logit of a token
 
 
 def microseconds(option: Option, problem: Problem, card: Card) -> float:
