@@ -1,5 +1,6 @@
 """A fused mixture-of-experts router: GEMM, top-K and softmax in one kernel."""
 
+from moe_gate.hf import PatchReport, patch
 from moe_gate.nn import (
     ExpertChoiceGate,
     KeyValueCache,
@@ -36,6 +37,7 @@ __all__ = [
     "LoadStats",
     "MixtureOfAttention",
     "MoE",
+    "PatchReport",
     "Preset",
     "Recording",
     "RoutedAttention",
@@ -52,6 +54,7 @@ __all__ = [
     "global_balance_loss",
     "limit_capacity",
     "load_stats",
+    "patch",
     "plot_load",
     "record",
     "replay",

@@ -1,0 +1,110 @@
+"""The `forward` of patched experts whose matrices are stacked, as most families' are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_gate.hf.probe import TOKENS, compare, noise, probing, shell
+from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
+from moe_gate.ops import combine, dispatch, swiglu_experts
+from moe_gate.ops.checks import FLOATS
+from moe_gate.ops.experts import autocast
+from moe_gate.ops.grouped import grouped_linear
+from moe_gate.routing import Routing
+
+_FLAGS = ("has_gate", "has_bias", "is_transposed")
+_PARALLEL = ("_is_expert_parallel", "_hf_device_mesh")
+
+
+class PatchedExperts(Patched):
+    """transformers describes their layout with the flags below."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    num_experts: int
+    gate_up_proj: Tensor
+    down_proj: Tensor
+    act_fn: Any
+    _apply_gate: Any
+    plain_swiglu: bool
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        routing = Routing(top_k_weights, top_k_index, self.num_experts)
+        rows, plan = dispatch(hidden_states, routing, backend=self.backend)
+        if self.plain_swiglu:
+            rows = swiglu_experts(rows, plan.offsets, self.gate_up_proj, self.down_proj, backend=self.backend)
+        elif self.has_gate:
+            rows = self._apply_gate(self._project("gate_up_proj", rows, plan.offsets))
+            rows = self._project("down_proj", rows, plan.offsets)
+        else:
+            rows = self._project("down_proj", self.act_fn(self._project("up_proj", rows, plan.offsets)), plan.offsets)
+        return combine(rows, plan, backend=self.backend).to(hidden_states.dtype)
+
+    def _project(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
+        weight = autocast(getattr(self, name))
+        rows = grouped_linear(rows.to(weight.dtype), weight.mT if self.is_transposed else weight, offsets)
+        if not self.has_bias:
+            return rows
+        owners = torch.searchsorted(offsets, torch.arange(len(rows), device=rows.device), right=True)
+        # As an embedding, whose gradient is summed in float32 however many rows an expert has.
+        return rows + nn.functional.embedding(owners, autocast(getattr(self, f"{name}_bias")))
+
+
+def is_stacked_experts(module: nn.Module) -> bool:
+    return all(flag in vars(module) for flag in _FLAGS)
+
+
+def probe_experts(experts: Any) -> bool:
+    """Whether `swiglu_experts` is all that they need. Raises `Unsupported` if we cannot serve them at all."""
+    if not is_stacked_experts(experts):
+        raise Unsupported("it does not use the experts interface of transformers")
+    shapes = _small_shapes(experts)
+    _check_parameters(experts, set(shapes))
+    plain_swiglu = (
+        (experts.has_gate, experts.has_bias, experts.is_transposed) == (True, False, False)
+        and experts._apply_gate.__name__ == "_default_apply_gate"
+        and is_silu(experts.act_fn)
+    )
+    with probing():
+        small = shell(experts)
+        small._modules.update(experts._modules)  # The activation.
+        small.num_experts = 4
+        for name, shape in shapes.items():
+            small.register_parameter(name, nn.Parameter(noise(*shape)))
+        x = 4 * torch.randn(TOKENS, 16, dtype=torch.float32)  # Large enough to meet a clamp.
+        weights, indices = torch.rand(TOKENS, 4, dtype=torch.float32).topk(2)
+        # Under the wrapper that picks an implementation lies the family's own definition.
+        expected = stock_class(experts).forward.__wrapped__(small, x, indices, weights)  # type: ignore[attr-defined]
+        swap(small, PatchedExperts, plain_swiglu=plain_swiglu, backend="torch")
+        compare("outputs", small(x, indices, weights), expected)
+    return plain_swiglu
+
+
+def is_silu(activation: object) -> bool:
+    return activation is nn.functional.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
+def _small_shapes(experts: Any) -> dict[str, tuple[int, ...]]:
+    """The parameters of 4 such experts, of hidden size 16 and intermediate size 8."""
+    first = {"gate_up_proj": (16, 16)} if experts.has_gate else {"up_proj": (8, 16)}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, (outputs, inputs) in (first | {"down_proj": (16, 8)}).items():
+        shapes[name] = (4, inputs, outputs) if experts.is_transposed else (4, outputs, inputs)
+        if experts.has_bias:
+            shapes[f"{name}_bias"] = (4, outputs)
+    return shapes
+
+
+def _check_parameters(experts: Any, expected: set[str]) -> None:
+    parameters = dict(experts.named_parameters())
+    if set(parameters) != expected:
+        raise Unsupported(f"it has the parameters {sorted(parameters)}, and we serve {sorted(expected)}")
+    for name, parameter in parameters.items():
+        if parameter.dtype not in FLOATS or type(parameter) is not nn.Parameter:
+            raise Unsupported(f"{name} is quantised or sharded: a {type(parameter).__name__} of {parameter.dtype}")
+    if any(getattr(experts, flag, None) for flag in _PARALLEL) or len(experts.down_proj) != experts.num_experts:
+        raise Unsupported("it does not hold all the experts that it is asked for")
+    if getattr(experts, "has_post_expert_norm", False):
+        raise Unsupported("it normalises each expert's output")

@@ -1,0 +1,42 @@
+"""How a router of transformers is described."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+Layout = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One router's arithmetic. The functions take the router and run on every call, so they follow changes to it."""
+
+    rule: Callable[[Any], dict[str, Any]]
+    """`top_k` and the other keywords of `route`."""
+    product: Literal["native", "float32", "float32_always"] = "native"
+    """The dtype of the matrix product: the weight's, or float32. Autocast overrides all but the last."""
+    logits: Literal["product", "float32"] = "product"
+    """The dtype of the returned logits."""
+    weights: Literal["product", "float32", "input"] = "product"
+    """The dtype of the returned weights."""
+    layouts: tuple[Layout, ...] = (("logits", "weights", "indices"),)
+    """What it returns. Where releases differ there are several, and the probe finds the right one."""
+    flattens: bool = True
+    """Whether `[batch, length, hidden]` tokens give `[batch * length, ...]` results."""
+    argument: Literal["selection_bias", "token_ids"] | None = None
+    """The second argument of `forward`."""
+    linear: str | None = None
+    """The child that makes the logits. Without one, `weight` and the router's `bias` do."""
+    weight: Callable[[Any], Tensor] = lambda router: router.weight
+    prepare: Callable[[Any, Tensor], Tensor] | None = None
+    """Changes the tokens first."""
+    selection_bias: Callable[[Any, Tensor], Tensor] | None = None
+    """From the router and the tokens."""
+    choose: Callable[[Any, Tensor, Any], Tensor] | None = None
+    """The experts, where the rule only weighs them: from the router, the tokens and the second argument."""
+    finish: Callable[[Any, Tensor, Tensor], Tensor] | None = None
+    """The returned weights, from the router, the weights and the indices."""
+    obstacle: Callable[[Any], str | None] = lambda router: None
+    """A difference that a probe might miss."""
