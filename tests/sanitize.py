@@ -1,5 +1,6 @@
 """Launches every kernel on small, awkward shapes, for compute-sanitizer to watch. `make sanitize` runs it."""
 
+import oracle
 import torch
 from problems import make_problem
 
@@ -16,6 +17,7 @@ for kind in KINDS:
         p = make_problem(CUDA, variant, 141, hidden=520, integers=True, masked=True)
         with force_schedule(kind):
             routing = moe_gate.route(p.x, p.weight.requires_grad_(), stats=True, backend="cutlass", **p.options)
+        oracle.check(routing, p)
         (routing.weights.square().sum() + routing.balance_loss() + routing.z_loss()).backward()
     torch.cuda.synchronize()
     print("route:", kind, flush=True)

@@ -38,7 +38,7 @@ def requested(monkeypatch, no_gpu):
     """What `build` asks for. The real kernels take minutes, so it gets an empty source in their place."""
     calls = []
 
-    def builds(rule, dtype, *, selection_bias, arch):
+    def builds(rule, dtype, *, bias, selection_bias, arch):
         calls.append((rule, dtype, selection_bias, arch))
         return [jit.Build("an empty library", "", arch)]
 

@@ -18,6 +18,7 @@ def test_bench_turns_times_into_rates(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
     monkeypatch.setattr(bench, "_random", lambda like, *shape: like.new_empty(shape, device="meta"))
     monkeypatch.setattr(bench, "_clock", lambda call, _: 1000.0 if call.func is moe_gate.attend else 900.0)
+    monkeypatch.setattr(bench, "copy_time", lambda _: 900.0)
     assert cli.main(["bench", "--attention", "--json", f"{tmp_path}/attention.json"]) == 0
     rates = {row["work"]: row["rate"] for row in json.loads((tmp_path / "attention.json").read_text())["results"]}
     assert rates["4 x 4,096, heads 32/16 of 128, causal"] == "550 TFLOP/s"

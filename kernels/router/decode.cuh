@@ -59,6 +59,7 @@ struct DecodeSelector {
       if (token >= 0) collect(params, token, z);
       if (first < args.tokens) selector.route(z, token < 0 ? args.tokens : token);
       if (token < 0) {
+        __syncthreads();  // the rehearsal reads the tables
         wait_for_previous_kernel();
         shared.tables.fill(args, 0, team);
         __syncthreads();
