@@ -1,31 +1,36 @@
-"""Launches every kernel on small, awkward shapes, for compute-sanitizer to watch. `make sanitize` runs it."""
+"""Launches every kernel on small, awkward shapes, for compute-sanitizer to watch. `make sanitize` runs it.
+
+It calls no 16-bit cuBLAS GEMM, in which racecheck crashes.
+"""
 
 import oracle
 import torch
 from problems import make_problem
 
 import moe_gate
-from moe_gate.cuda import force_schedule
+from moe_gate.cuda import force_schedule, permute
 from moe_gate.cuda.attention_schedule import SCHEDULERS, force_attention_schedule
-from moe_gate.cuda.schedule import KINDS
 
 CUDA = torch.device("cuda")
 BF16 = {"device": CUDA, "dtype": torch.bfloat16}
 
-for kind in KINDS:
-    for variant in "8_of_60", "deepseek_v3", "qwen3_next":
-        p = make_problem(CUDA, variant, 141, hidden=520, integers=True, masked=True)
+for variant in "8_of_60", "deepseek_v3", "qwen3_next":
+    p = make_problem(CUDA, variant, 141, hidden=520, integers=True, masked=True)
+    for kind in "decode", "split", "persistent":
         with force_schedule(kind):
-            routing = moe_gate.route(p.x, p.weight.requires_grad_(), stats=True, backend="cutlass", **p.options)
-        oracle.check(routing, p)
-        (routing.weights.square().sum() + routing.balance_loss() + routing.z_loss()).backward()
+            oracle.check(moe_gate.route(p.x, p.weight, stats=True, backend="cutlass", **p.options), p)
+    p = make_problem(CUDA, variant, 141, integers=True, masked=True, given_logits=True)
+    routing = moe_gate.select(p.x.requires_grad_(), stats=True, backend="cutlass", **p.options)
+    (routing.weights.square().sum() + routing.balance_loss() + routing.z_loss()).backward()
     torch.cuda.synchronize()
-    print("route:", kind, flush=True)
+    print("route and select:", variant, flush=True)
 
 for tokens in 37, 199, 1031:  # One for each way to sort.
-    layer = moe_gate.MoE(moe_gate.TopKGate(64, 128, 8, backend="cutlass", **BF16), 32)
-    x = torch.randn(tokens, 64, **BF16, requires_grad=True)
-    layer(x, mask=torch.arange(tokens, device=CUDA) % 5 > 0).square().sum().backward()
+    logits, mask = torch.randn(tokens, 128, device=CUDA, requires_grad=True), torch.arange(tokens, device=CUDA) % 5 > 0
+    routing = moe_gate.select(logits, 8, mask=mask, backend="torch")
+    rows, plan = moe_gate.dispatch(torch.randn(tokens, 64, **BF16, requires_grad=True), routing, backend="cutlass")
+    permute.swiglu(rows.detach(), plan.offsets, permute.swiglu(rows.detach(), plan.offsets))
+    moe_gate.combine(rows, plan, backend="cutlass").sum().backward()
 torch.cuda.synchronize()
 print("dispatch, SwiGLU and combine", flush=True)
 

@@ -104,7 +104,7 @@ def test_the_compiler_knows_that_the_tallies_stay_in_place():
         static.extend(inputs[i].shape for i in torch._guards.TracingContext.get().fw_metadata.static_input_indices)
         return make_boxed_func(graph)
 
-    gate = TopKGate(HIDDEN, 8, 2, z_coeff=0.1)
+    gate = TopKGate(HIDDEN, 8, 2, z_coeff=0.1, track_load=True)
     torch.compiler.reset()
     torch.compile(gate, backend=aot_autograd(fw_compiler=note_static_inputs), fullgraph=True)(tokens(9))
     assert sorted(static) == [(), (3,), (8,), (8, HIDDEN)]
