@@ -1,18 +1,16 @@
 """`attend`."""
 
-import functools
 from typing import Any, Literal, overload
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from moe_gate.cuda import attention as kernel
 from moe_gate.ops import attention_library
-from moe_gate.ops.checks import BACKENDS, FLOATS, INDEX_DTYPES, check_choice, check_operand, check_tensor
+from moe_gate.ops.backend import on_kernels
+from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_tensor
 from moe_gate.ops.experts import autocast
-from moe_gate.ops.plan import _warn_once
 from moe_gate.reference.attention import Options
 
 
@@ -58,7 +56,7 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     options = Options(*lengths, causal or window is not None, window, scale)
 
-    on_kernel = _on_kernel(backend, q)
+    on_kernel = on_kernels(backend, kernel.obstacle, q.dtype, q.device, q.shape[-1])
     if not (on_kernel or return_lse) and _pytorch_serves(q, k, options):
         q, k, v = (operand.transpose(1, 2) for operand in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
@@ -68,30 +66,6 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     else:
         out, lse = attention_library.attend(q, k, v, on_kernel, options)
     return (out, lse) if return_lse else out
-
-
-def _on_kernel(backend: str, q: Tensor) -> bool:
-    check_choice("backend", backend, BACKENDS)
-    if backend == "torch" or (backend == "auto" and not q.is_cuda):
-        return False
-    head_dim: Any = q.shape[-1]
-    if is_compiling():
-        head_dim = torch.fx.experimental.symbolic_shapes.guard_scalar(head_dim)
-    obstacle = _obstacle(q.dtype, q.device, head_dim, backend == "auto")
-    if obstacle and backend == "cutlass":
-        raise ValueError(f"backend='cutlass' cannot serve this call: {obstacle}")
-    return not obstacle
-
-
-def _obstacle(dtype: torch.dtype, device: torch.device, head_dim: int, warn: bool) -> str:
-    obstacle = _cached_obstacle(dtype, device, head_dim)
-    if obstacle and warn:
-        _warn_once(obstacle)
-    return obstacle or ""
-
-
-_cached_obstacle = functools.cache(kernel.obstacle)
-_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]  # It asks the driver and the disk.
 
 
 def _pytorch_serves(q: Tensor, k: Tensor, options: Options) -> bool:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gate import cuda, reference
+from moe_gate import cuda
 from moe_gate.ops.eager import refuse_double_backward
+from moe_gate.ops.gradient import linear_gradients
 from moe_gate.ops.plan import Plan, launcher
 from moe_gate.rule import Rule
 
@@ -28,7 +29,7 @@ _library.define(
 )
 
 
-def route_on_kernels(
+def route_by_operator(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -38,8 +39,7 @@ def route_on_kernels(
     plan: Plan,
     for_backward: bool,
 ) -> cuda.Outputs:
-    # The gradient needs every logit only where every logit has one.
-    dense = plan.return_logits or (for_backward and (plan.stats or plan.rule.weighs_by_row))
+    dense = plan.saves_all_logits if for_backward else plan.return_logits
     weights, chosen, logits, counts, shares, balance, z, _ = torch.ops.moe_gate.route(
         x, weight, bias, None if selection_bias is None else selection_bias.detach(), mask, indices,
         dense, plan.stats, for_backward and not dense, plan.index_dtype, plan.batch_invariant, *plan.options,
@@ -118,25 +118,7 @@ def _gradient(ctx: Any, d_weights: Any, _: Any, d_logits: Any, __: Any, *d_stats
     unused = (None,) * (8 + len(ctx.options))
     if weight is None:
         return dz, None, None, *unused
-
-    # Let go of the saved logits before the largest tensor, x's gradient, is allocated.
-    del saved, chosen
-    ctx.maybe_clear_saved_tensors()
-    need_x, need_weight, *need_rest = ctx.needs_input_grad
-    rows = dz.reshape(-1, ctx.experts)
-    d_x = d_weight = d_bias = None
-    if need_weight:
-        x = x if mask is None else torch.where(mask.unsqueeze(-1), x, 0)  # 0 * NaN is NaN
-        d_weight = _product(rows.T, x.reshape(-1, x.shape[-1]), weight.dtype)
-    if need_x:
-        d_x = _product(rows, weight, ctx.x_dtype).view(*dz.shape[:-1], weight.shape[1])
-    if ctx.bias_dtype is not None and need_rest[0]:
-        d_bias = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-    return d_x, d_weight, d_bias, *unused
-
-
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    return (reference.linear(a, b.T, None) if a.dtype == torch.float32 else a @ b).to(dtype)
+    return *linear_gradients(ctx, dz, x, weight, mask), *unused
 
 
 _library.impl("route", _route, "CUDA")

@@ -1,6 +1,5 @@
 """The kernels of `kernels/permute/` as `torch.library` operators, with their shapes and their gradients."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,35 +7,15 @@ import torch
 from torch import Tensor
 
 from moe_gate.cuda import permute
-from moe_gate.ops.checks import BACKENDS, check_choice
+from moe_gate.ops import backend as backends
 from moe_gate.ops.eager import is_plain, refuse_double_backward
-from moe_gate.ops.plan import _warn_once
 
 _library = torch.library.Library("moe_gate", "FRAGMENT")
 
 
 def on_kernels(backend: str, dtype: torch.dtype, device: torch.device, experts: int = 1) -> bool:
     """Whether a call gets the kernels. Only the sort has a limit on `experts`."""
-    check_choice("backend", backend, BACKENDS)
-    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
-        return False
-    if torch.compiler.is_compiling():
-        experts = torch.fx.experimental.symbolic_shapes.guard_scalar(experts)  # type: ignore[assignment]
-    obstacle = _obstacle(dtype, device, experts, backend == "auto")
-    if obstacle and backend == "cutlass":
-        raise ValueError(f"backend='cutlass' cannot serve this call: {obstacle}")
-    return not obstacle
-
-
-def _obstacle(dtype: torch.dtype, device: torch.device, experts: int, warn: bool) -> str:
-    obstacle = _cached_obstacle(dtype, device, experts)
-    if obstacle and warn:
-        _warn_once(obstacle)
-    return obstacle or ""
-
-
-_cached_obstacle = functools.cache(permute.obstacle)
-_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]  # It asks the driver and the disk.
+    return backends.on_kernels(backend, permute.obstacle, dtype, device, experts)
 
 
 def _define(

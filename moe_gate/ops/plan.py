@@ -1,13 +1,13 @@
 """Everything about a call that is settled once per signature: the checks, the rule and the backend."""
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 
 from moe_gate import cuda, reference
-from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, Spec, check_choice, check_operands
+from moe_gate.ops.backend import on_kernels, static
+from moe_gate.ops.checks import INDEX_DTYPES, Spec, check_choice, check_operands
 from moe_gate.rule import Rule
 
 # A `Spec` as a bare tuple, which is quicker to make on every call.
@@ -27,6 +27,13 @@ class Plan(NamedTuple):
     on_kernels: bool
     forward: cuda.Forward | None = None
     """The launcher for eager calls that need no gradient."""
+    saving_forward: cuda.Forward | None = None
+    """And for those that do."""
+
+    @property
+    def saves_all_logits(self) -> bool:
+        """The gradient needs every logit only where every logit has one."""
+        return self.return_logits or self.stats or self.rule.weighs_by_row
 
 
 def make_plan(
@@ -43,25 +50,16 @@ def make_plan(
 ) -> Plan:
     others = [None if signature is None else Spec(*signature) for signature in (weight, bias, selection_bias)]
     experts = check_operands(Spec(*x), *others)
-    if torch.compiler.is_compiling():  # With dynamic shapes even Python numbers are symbols; a rule is static.
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-        experts = int(guard_scalar(experts))
-        options = tuple(guard_scalar(value) if isinstance(value, int | float) else value for value in options)
+    if torch.compiler.is_compiling():
+        experts, options = static((experts,))[0], static(options)
     rule = Rule(experts, *options)
     check_choice("index_dtype", index_dtype, INDEX_DTYPES)
-    check_choice("backend", backend, BACKENDS)
-
-    on_kernels = backend == "cutlass" or (backend == "auto" and x[2].type == "cuda")
-    if on_kernels:
-        dtype = cuda.operand_dtype(x[1], None if weight is None else weight[1])
-        dtype = torch.float64 if bias is not None and bias[1] == torch.float64 else dtype
-        biases = bias is not None, selection_bias is not None
-        obstacle = _obstacle(dtype, x[2], *biases, backend == "auto", rule.experts, *options)
-        if obstacle and backend == "cutlass":
-            raise ValueError(f"backend='cutlass' cannot serve this call: {obstacle}")
-        on_kernels = not obstacle
-    return Plan(rule, options, bool(return_logits), bool(stats), index_dtype, bool(batch_invariant), on_kernels)
+    dtype = cuda.operand_dtype(x[1], None if weight is None else weight[1])
+    dtype = torch.float64 if bias is not None and bias[1] == torch.float64 else dtype
+    served = on_kernels(
+        backend, _obstacle, dtype, x[2], bias is not None, selection_bias is not None, experts, *options
+    )
+    return Plan(rule, options, bool(return_logits), bool(stats), index_dtype, bool(batch_invariant), served)
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -83,7 +81,8 @@ def cached_plan(x: Signature, weight: Signature | None, bias: Any, selection_bia
         logits=plan.return_logits,
         stats=plan.stats,
     )
-    return plan._replace(forward=launcher(call))
+    saving = call._replace(logits=plan.saves_all_logits, picked=not plan.saves_all_logits)
+    return plan._replace(forward=launcher(call), saving_forward=launcher(saving))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,21 +100,5 @@ def _library_gemm(x: torch.Tensor, weight: torch.Tensor, batch_invariant: bool) 
     return torch.cat(logits) if len(logits) > 1 else logits[0]
 
 
-_cached_obstacle = functools.lru_cache(maxsize=1024)(cuda.obstacle)
-
-
-def _obstacle(dtype: torch.dtype, device: torch.device, bias: bool, selection: bool, warn: bool, *fields: Any) -> str:
-    """Why the kernels cannot run, or "". It asks the driver and the disk, so `torch.compile` must not trace it."""
-    obstacle = _cached_obstacle(Rule(*fields), dtype, device, bias=bias, selection_bias=selection)
-    if obstacle and warn:
-        _warn_once(obstacle)
-    return obstacle or ""
-
-
-# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import Dynamo.
-_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@functools.cache
-def _warn_once(obstacle: str) -> None:
-    warnings.warn(f"moe_gate is using plain PyTorch in place of its kernels: {obstacle}", stacklevel=2)
+def _obstacle(dtype: torch.dtype, device: torch.device, bias: bool, selection_bias: bool, *fields: Any) -> str | None:
+    return cuda.obstacle(Rule(*fields), dtype, device, bias=bias, selection_bias=selection_bias)

@@ -9,7 +9,8 @@ from torch._C import _is_any_autocast_enabled
 from moe_gate import reference
 from moe_gate.ops.checks import check_per_token, check_tensor
 from moe_gate.ops.eager import is_plain
-from moe_gate.ops.library import route_on_kernels
+from moe_gate.ops.gradient import route_with_gradient
+from moe_gate.ops.library import route_by_operator
 from moe_gate.ops.plan import cached_plan, make_plan
 from moe_gate.routing import Routing
 
@@ -149,8 +150,10 @@ def _run(
     for_backward = torch.is_grad_enabled() and (
         x.requires_grad or (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
     )
-    if plan.forward is None or for_backward:
-        outputs = route_on_kernels(x, weight, bias, selection_bias, mask, indices, plan, for_backward)
+    if plan.forward is None:
+        outputs = route_by_operator(x, weight, bias, selection_bias, mask, indices, plan, for_backward)
+    elif for_backward:
+        outputs = route_with_gradient(x, weight, bias, selection_bias, mask, indices, plan)
     else:
         outputs = plan.forward(x, weight, bias, selection_bias, mask, indices)
     weights, chosen, logits, counts, shares, balance, z, _ = outputs
