@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from test_patch_models import IDS, assert_close, tiny, transformers
+from test_patch_models import IDS, assert_close, calls_our_routers, tiny, transformers
 
 import moe_gate
 
@@ -45,6 +45,67 @@ def test_patching_leaves_parameters_and_random_state_and_undo_restores_the_rest(
     assert snapshot() == before
 
 
+def test_patching_again_applies_every_new_option():
+    model = tiny("mixtral")
+    moe_gate.patch(model, experts=True, backend="cutlass")
+    assert moe_gate.patch(model).patched == GATES
+    assert [name for name, module in model.named_modules() if "moe_gate" in module.extra_repr()] == GATES
+    model(IDS)
+
+
+def test_patching_again_does_not_call_a_patched_module_skipped():
+    model = tiny("mixtral")
+    moe_gate.patch(model)
+    wrap_forward(model.model.layers[0].mlp)
+    assert moe_gate.patch(model).patched == GATES
+
+
+def test_undo_reaches_later_patches_and_copies_but_acts_only_once():
+    model = tiny("mixtral")
+    report = moe_gate.patch(model)
+    moe_gate.patch(model, experts=True)
+    model.spare = copy.deepcopy(model.get_submodule(GATES[0]))
+    report.undo()
+    assert "moe_gate" not in repr(model)
+    moe_gate.patch(model)
+    report.undo()
+    assert "moe_gate" in repr(model)
+
+
+def wrap_forward(block):
+    inner = block.gate.forward
+    block.gate.forward = lambda x: inner(x)  # noqa: PLW0108
+
+
+def parametrize(block):
+    torch.nn.utils.parametrize.register_parametrization(block.gate, "weight", torch.nn.Identity())
+
+
+@pytest.mark.parametrize("change", [wrap_forward, parametrize])
+def test_an_undo_that_cannot_finish_changes_nothing(change):
+    model = tiny("mixtral")
+    report = moe_gate.patch(model)
+    change(model.model.layers[1].mlp)
+    with pytest.raises(RuntimeError, match=f"cannot restore '{GATES[1]}'"):
+        report.undo()
+    calls_our_routers(model)
+    assert "moe_gate" in repr(model.get_submodule(GATES[0]))
+
+
+def test_a_copy_takes_no_part_in_a_recording_or_a_replay():
+    model = tiny("mixtral")
+    moe_gate.patch(model)
+    expected = model(IDS).logits
+    with moe_gate.record(model), moe_gate.replay(model, {GATES[0]: torch.tensor([5, 6]).expand(IDS.numel(), 2)}):
+        twin = copy.deepcopy(model)
+    assert_close(calls_our_routers(twin), expected)
+
+
+def test_routers_can_be_patched_among_empty_weights():
+    with pytest.importorskip("accelerate").init_empty_weights(include_buffers=False):
+        assert moe_gate.patch(tiny("deepseek_v3")).patched == GATES
+
+
 def test_a_model_on_the_meta_device_can_be_patched_and_then_loaded():
     stock = tiny("deepseek_v3")
     with torch.device("meta"):
@@ -64,6 +125,31 @@ def test_logits_are_rounded_as_in_the_original_unless_told_otherwise():
         moe_gate.patch(gate, round_logits=round_logits)
         assert gate(x)[2].item() == expert
         assert [each.dtype for each in gate(x)] == dtypes
+
+
+def test_float32_logits_that_cannot_be_had_are_a_warning():
+    model = tiny("jetmoe")
+    model.model.layers[1].mlp.router.layer.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="does not reach 1 routers, such as 'model.layers.1.mlp.router'"):
+        moe_gate.patch(model, round_logits=False)
+
+
+class Doubled(torch.Tensor):
+    """Like a quantised weight, it has its true value only in `linear`."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return 2 * result.as_subclass(torch.Tensor) if func is torch.nn.functional.linear else result
+
+
+def test_a_linear_layer_with_a_quantised_weight_is_called(monkeypatch):
+    router, x = tiny("jetmoe").model.layers[0].mlp.router, torch.randn(5, 32)
+    router.layer.weight = torch.nn.Parameter(router.layer.weight.detach().as_subclass(Doubled))
+    expected = router(x)[-1]
+    assert moe_gate.patch(router).patched
+    monkeypatch.delattr("moe_gate.hf.router.route")  # Its kernels would read the weight's storage.
+    assert_close(router(x)[-1], expected)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "deepseek_v3"])
@@ -106,6 +192,15 @@ def replace_forward(block):
     block.gate.forward = lambda x: None
 
 
+def replace_offloaded_forward(block):
+    pytest.importorskip("accelerate").cpu_offload(block.gate, "cpu")
+    replace_forward(block)
+
+
+def quantise_router(block):
+    block.gate.weight = torch.nn.Parameter(block.gate.weight.detach().as_subclass(Doubled))
+
+
 def replace_block_forward(block):
     block.forward = lambda x: x
 
@@ -134,6 +229,8 @@ def shard(block):
     ("change", "child", "reason"),
     [
         (replace_forward, ".gate", "its forward was replaced"),
+        (replace_offloaded_forward, ".gate", "its forward was replaced"),
+        (quantise_router, ".gate", "its weight is quantised"),
         (replace_block_forward, ".gate", "might not call it"),
         (subclass, ".gate", "MyRouter is not a known router"),
         (plain_linear, "", "no router module"),
@@ -153,6 +250,13 @@ def test_what_cannot_be_served_is_reported_and_untouched(change, child, reason):
     assert GATES[1] in report.patched
 
 
+def test_a_block_whose_class_got_another_forward_is_skipped(monkeypatch):
+    model = tiny("mixtral")
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
+    with pytest.warns(UserWarning, match="might not call it"):
+        assert list(moe_gate.patch(model).skipped) == GATES
+
+
 def test_finding_nothing_warns():
     with pytest.warns(UserWarning, match="nothing to patch in this Linear"):
         report = moe_gate.patch(torch.nn.Linear(2, 2))
@@ -170,7 +274,7 @@ def test_bad_arguments_and_old_releases_are_refused(monkeypatch):
     model = torch.nn.Linear(2, 2)
     with pytest.raises(ValueError, match="model is a str"):
         moe_gate.patch("mixtral")
-    for option in "experts", "round_logits", "backend":
+    for option in "experts", "round_logits", "track_load", "backend":
         with pytest.raises(ValueError, match=option):
             moe_gate.patch(model, **{option: "yes"})
     monkeypatch.setattr(sys.modules[transformers.__name__], "__version__", "5.9.0")

@@ -1,15 +1,28 @@
 """The examples that patch a model, on tiny ones."""
 
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
-
-pytest.importorskip("transformers")
+from test_patch_models import tiny, transformers
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TINY = "--layers 2 --hidden 32 --vocabulary 64 --prompt 3 --new-tokens 2 --train-length 8 --rounds 1 --device cpu"
+
+
+def test_the_patching_example_compares_generates_and_plots(tmp_path, monkeypatch, capsys):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2, ".": 3}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    tiny("granitemoe").save_pretrained(tmp_path)
+    flags = f"{tmp_path} --experts --dtype float32 --device cpu --new-tokens 2 --plot {tmp_path}/load.png"
+    monkeypatch.setattr("sys.argv", ["", *flags.split()])
+    runpy.run_path(str(EXAMPLES / "patch_transformers.py"), run_name="__main__")
+    assert re.search(r"same top prediction: (\d+) of \1 tokens", capsys.readouterr().out)
+    assert (tmp_path / "load.png").stat().st_size
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import copy
 import importlib
 import inspect
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,38 @@ def test_experts_agree_or_are_skipped_with_a_reason(family):
         else:
             assert (report.patched, report.skipped) == ([""], {})
             assert_same_with_gradients(run, stock, ours)
+
+
+@pytest.mark.skipif("kolibri1" not in SOURCES, reason="not in this release of transformers")
+def test_autocast_does_not_round_a_bias_on_the_logits():
+    router, x = build("kolibri1", routers("kolibri1")[0]), torch.zeros(1, 32)
+    router.e_score_correction_bias.copy_(1 + 1e-4 * torch.arange(16))
+    moe_gate.patch(router)
+    with torch.autocast("cpu"):
+        assert router(x)[2].tolist() == [[15, 14, 13]]
+
+
+@pytest.mark.parametrize(
+    "family", [name for name in SOURCES if re.search("correction_bias|expert_bias", SOURCES[name])]
+)
+def test_every_selection_bias_can_be_updated(family):
+    tried = 0
+    for kind in classes(family, r"\w*(?:Mo[eE]|Mo[eE]Block|Router)"):
+        try:
+            block = build(family, kind, use_expert_bias=True)
+        except AssertionError:
+            continue  # It takes other arguments.
+        biases = [each for key, each in block.state_dict().items() if key.endswith(("correction_bias", "expert_bias"))]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            patched = moe_gate.patch(block, track_load=True).patched
+        if len(patched) == len(biases) == 1:
+            block.get_submodule(patched[0]).load[0] = 1
+            expected = biases[0] + torch.ones(biases[0].numel()).index_fill(0, torch.tensor(0), -1)
+            moe_gate.update_selection_bias(block, 1.0)
+            torch.testing.assert_close(biases[0], expected)
+            tried += 1
+    assert tried or family in ("axk2", "inkling")
 
 
 def test_groups_that_do_not_exclude_are_skipped():

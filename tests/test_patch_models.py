@@ -140,6 +140,26 @@ def test_lora_on_the_routers(name):
     assert_close(results[1], results[0])
 
 
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_lora_on_routers_and_experts_in_either_order(name, patch_first):
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        torch.manual_seed(1)
+        targets = [
+            key for key, _ in model.named_parameters() if key.endswith(("gate.weight", "router.weight", "_proj"))
+        ]
+        config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=[], target_parameters=targets)
+        return peft.get_peft_model(model, config)
+
+    ours = tiny(name) if patch_first else adapt(tiny(name))
+    assert len(moe_gate.patch(ours, experts=True).patched) == 4
+    ours = adapt(ours) if patch_first else ours
+    assert_close(step(ours), step(adapt(tiny(name))))
+    calls_our_routers(ours)
+
+
 @every_model
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_offloading(name, patch_first):
@@ -202,7 +222,7 @@ def test_jetmoe_projections_that_are_hooked_later_are_still_called():
 
 @pytest.mark.gpu
 @with_and_without_experts
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "granitemoe", "jetmoe"])
+@every_model
 def test_the_kernels_run_and_agree(name, experts):
     sizes = {"hidden_size": 256, "num_hidden_layers": 1} | ({"kv_channels": 128} if name == "jetmoe" else {})
     stock = tiny(name, **sizes)
@@ -210,7 +230,8 @@ def test_the_kernels_run_and_agree(name, experts):
         if "norm" not in key:
             tensor.mul_(0.25)
     ours = copy.deepcopy(stock.cuda().bfloat16())
-    assert not moe_gate.patch(ours, experts=experts, backend="cutlass").skipped
+    report = moe_gate.patch(ours, experts=experts, backend="cutlass")
+    assert not report.skipped or (name == "llama4_text" and experts)
     ids = torch.randint(2, 64, (2, 48), device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         got = ours(ids, labels=ids)

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from moe_gate.hf.recipe import Recipe
-from moe_gate.ops import route
+from moe_gate.hf.recipe import Recipe, is_autocasting
+from moe_gate.ops import route, select
 
 _SCORES = {"Sigmoid": "sigmoid", "SqrtSoftplusActivation": "sqrt_softplus"}
 
@@ -49,6 +50,8 @@ def _lfm2(router: Any) -> dict[str, Any]:
 
 def _best_biased_logits(router: Any, x: Tensor, _: None) -> Tensor:
     bias = router.e_score_correction_bias
+    if is_autocasting(x):  # It would round a linear bias, and the original adds this one afterwards.
+        return select(F.linear(x, router.weight).detach() + bias, router.top_k, backend=router.backend).indices
     return route(x.detach(), router.weight.detach(), router.top_k, bias, backend=router.backend).indices
 
 
@@ -67,14 +70,17 @@ _TABLE = {
     Qwen3OmniMoeTalkerTextTopKRouter Qwen3OmniMoeThinkerTextTopKRouter Qwen4ExpTextTopKRouter
     Qwen4MoeTextTopKRouter""": _QWEN,
     "Qwen3_5MoeTopKRouter Qwen3OmniMoeTextTopKRouter Qwen3VLMoeTextTopKRouter": Recipe(_softmax),
-    "AriaTextTopKRouter GptOssTopKRouter": Recipe(_softmax, flattens=False),
+    "AriaTextTopKRouter": Recipe(_softmax, flattens=False),
+    "GptOssTopKRouter": Recipe(_softmax, flattens=False, bias=True),
     "GraniteMoeTopKRouter GraniteMoeHybridTopKRouter GraniteMoeSharedTopKRouter GraniteMoeSWATopKRouter": replace(
         _GRANITE, layouts=(("logits", "weights", "indices"), ("indices", "weights", "logits"))
     ),
     "JambaTopKRouter": Recipe(lambda m: _softmax(m, renormalize=False), weights="input", flattens=False),
     "Cohere2MoeTopKRouter": Recipe(_cohere, weights="input", flattens=False),
     "LaraMiniTopKRouter": replace(_QWEN, product="float32", weights="input"),
-    "OpenAIPrivacyFilterTopKRouter": replace(_FLOAT32, rule=lambda m: _softmax(m, scale=1 / m.top_k), flattens=False),
+    "OpenAIPrivacyFilterTopKRouter": replace(
+        _FLOAT32, rule=lambda m: _softmax(m, scale=1 / m.top_k), flattens=False, bias=True
+    ),
     "HunYuanMoEV1Gate": Recipe(
         _softmax, linear="wg", prepare=lambda m, x: x.float() if m.wg.weight.dtype == torch.float32 else x
     ),
@@ -106,6 +112,7 @@ _TABLE = {
         flattens=False,
         # The child that adds the bias may be offloaded, so it has to be called.
         selection_bias=lambda m, x: m.moe_statics(x.new_zeros(m.num_experts, dtype=torch.float32)),
+        stored_bias="moe_statics.e_score_correction_bias",
     ),
     "LongcatFlashTopkRouter": replace(
         _BIASED,
@@ -135,9 +142,10 @@ _TABLE = {
         logits="float32",
         weights="float32",
         argument="selection_bias",
+        stored_bias="expert_bias",
         linear="gate",
     ),
-    "Lfm2MoeTopKRouter": Recipe(_lfm2, flattens=False, argument="selection_bias"),
+    "Lfm2MoeTopKRouter": Recipe(_lfm2, flattens=False, argument="selection_bias", stored_bias="expert_bias"),
     "LagunaTopKRouter": Recipe(
         lambda m: _sigmoid(m, softcap=m.router_logit_softcapping or None),
         logits="float32",

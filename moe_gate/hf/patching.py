@@ -3,28 +3,47 @@
 import re
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from moe_gate.hf.experts import PatchedExperts, is_stacked_experts, probe_experts
 from moe_gate.hf.families import OTHER_MATHEMATICS, RECIPES
 from moe_gate.hf.jetmoe import JETMOE_MIXINS, probe_jetmoe
 from moe_gate.hf.probe import probe_router
 from moe_gate.hf.report import PatchReport
-from moe_gate.hf.router import router_mixin
-from moe_gate.hf.swap import Patched, Unsupported, runs_own_forward, stock_class, swap
+from moe_gate.hf.router import PatchedDbrx, RecipeRouter, router_mixin
+from moe_gate.hf.swap import (
+    Patched,
+    Unsupported,
+    configure,
+    is_monkey_patched,
+    is_transformers,
+    restore,
+    runs_own_forward,
+    stock_class,
+    swap,
+)
+from moe_gate.hf.tally import new_ledger
 from moe_gate.nn import MoE
 from moe_gate.nn.checks import check_flag
 from moe_gate.nn.recording import Router
-from moe_gate.ops.checks import BACKENDS, check_choice
+from moe_gate.ops.checks import BACKENDS, FLOATS, check_choice
 
 OLDEST_TRANSFORMERS = (5, 17)
 
 _ROUTER_NAME = re.compile(r"(Router|Gating|(MoE|Moe|TopK)\w*Gate)$")
 
 
-def patch(model: nn.Module, experts: bool = False, *, round_logits: bool = True, backend: str = "auto") -> PatchReport:
+def patch(
+    model: nn.Module,
+    experts: bool = False,
+    *,
+    round_logits: bool = True,
+    track_load: bool = False,
+    backend: str = "auto",
+) -> PatchReport:
     """Makes the routers of a transformers model run on `route`, in place and on their own parameters.
 
     Each swap is first checked against the original. What is unknown or differs stays as it is, and the report says
@@ -34,42 +53,60 @@ def patch(model: nn.Module, experts: bool = False, *, round_logits: bool = True,
         model: A model, or any part of one.
         experts: Also run the experts through `dispatch` and `combine`, and JetMoE's attention through `attend`.
         round_logits: Round the logits where the original does. If false, experts are chosen from float32 logits.
+        track_load: In training, count each expert's tokens, for `expert_load` and `update_selection_bias`.
         backend: "cutlass" runs the kernels or raises, "torch" is the definition, and "auto" prefers the kernels.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     check_flag("experts", experts)
     check_flag("round_logits", round_logits)
+    check_flag("track_load", track_load)
     check_choice("backend", backend, BACKENDS)
     _check_transformers()
 
     modules = dict(model.named_modules())
+    if not experts:
+        restore({name: module for name, module in modules.items() if not isinstance(module, Router)})
     found: set[str] = set()
     skipped: dict[str, str] = {}
 
-    def attempt(name: str, change: Callable[..., None], *arguments: Any) -> None:
+    def attempt(name: str, change: Callable[[], None], **options: Any) -> None:
         found.add(name)
         try:
-            change(modules[name], *arguments)
+            if not isinstance(modules[name], Patched):
+                change()
+            configure(modules[name], **options)
         except Unsupported as reason:
             skipped[name] = str(reason)
 
     for name, module in modules.items():
         if _is_router(module):
-            attempt(name, _patch_router, modules[name.rpartition(".")[0]], round_logits, backend)
+            change = partial(_patch_router, module, modules[name.rpartition(".")[0]])
+            attempt(name, change, round_logits=round_logits, track_load=track_load, backend=backend)
         elif _hides_its_router(module):
             found.add(name)
             skipped[name] = "it has experts, and no router module of a known kind"
     if experts:  # After the routers, on which JetMoE's experts depend.
         for name, module in modules.items():
             if _is_experts(module, name, modules[name.rpartition(".")[0]]):
-                attempt(name, _patch_experts, backend)
+                attempt(name, partial(_patch_experts, module, backend), backend=backend)
 
-    report = PatchReport({name: module for name, module in modules.items() if name in found}, skipped)
+    report = PatchReport(model, {name: module for name, module in modules.items() if name in found}, skipped)
+    if not round_logits:
+        _warn_of_given_logits(modules)
     if not report.patched:
         why = "; ".join(dict.fromkeys(skipped.values())) or "it has no mixture-of-experts router of transformers"
         warnings.warn(f"moe_gate.patch found nothing to patch in this {type(model).__name__}: {why}", stacklevel=2)
     return report
+
+
+def _warn_of_given_logits(modules: dict[str, nn.Module]) -> None:
+    if names := [name for name, each in modules.items() if isinstance(each, RecipeRouter) and each.is_given_logits()]:
+        warnings.warn(
+            f"round_logits=False does not reach {len(names)} routers, such as {names[0]!r}: "
+            "their logits come from a layer that has to be called, in that layer's dtype",
+            stacklevel=3,
+        )
 
 
 def _check_transformers() -> None:
@@ -105,16 +142,26 @@ def _is_experts(module: nn.Module, name: str, parent: nn.Module) -> bool:
     return named_so and not any(map(is_stacked_experts, module.modules()))
 
 
-def _patch_router(router: nn.Module, block: nn.Module, round_logits: bool, backend: str) -> None:
+def _patch_router(router: nn.Module, block: nn.Module) -> None:
     original = stock_class(router)
     if original.__name__ not in RECIPES:
         raise Unsupported(OTHER_MATHEMATICS.get(original.__name__, f"{original.__name__} is not a known router"))
     _check_stock(router)
     if type(getattr(block, "experts", None)).__name__.startswith("Mxfp4"):
         raise Unsupported("MXFP4 blocks route from its parameters without calling it")
-    if not runs_own_forward(block):
+    mixin = router_mixin(original)
+    caller = router if mixin is PatchedDbrx else block
+    if not runs_own_forward(caller) or is_monkey_patched(caller):
         raise Unsupported("the forward of its block was replaced, and might not call it")
-    swap(router, router_mixin(original), layout=probe_router(router), round_logits=round_logits, backend=backend)
+    if (weight := router._parameters.get("weight")) is not None and _is_quantised(weight):
+        raise Unsupported(f"its weight is quantised: a {type(weight).__name__} of {weight.dtype}")
+    layout, experts = probe_router(router)
+    swap(router, mixin, layout=layout, _ledger=new_ledger(router, experts))
+
+
+def _is_quantised(weight: Tensor) -> bool:
+    # FSDP makes a plain tensor of its shards for the length of a call.
+    return weight.dtype not in FLOATS or type(weight).__name__ not in ("Parameter", "Tensor", "DTensor", "FakeTensor")
 
 
 def _patch_experts(experts: nn.Module, backend: str) -> None:
@@ -128,7 +175,7 @@ def _patch_experts(experts: nn.Module, backend: str) -> None:
 
 def _check_stock(module: nn.Module) -> None:
     original = stock_class(module)
-    if not original.__module__.startswith("transformers.models."):
+    if not is_transformers(original):
         raise Unsupported(f"{original.__module__}.{original.__name__} is not part of a model of transformers")
     if not runs_own_forward(module):
         raise Unsupported("its forward was replaced")

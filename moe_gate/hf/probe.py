@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from moe_gate.hf.families import RECIPES
 from moe_gate.hf.recipe import Layout, Recipe
 from moe_gate.hf.router import PatchedDbrx, router_mixin
-from moe_gate.hf.swap import Unsupported, stock_class, swap
+from moe_gate.hf.swap import Unsupported, is_transformers, stock_class, swap
 
 TOKENS = 32
 
@@ -36,7 +36,7 @@ def shell(module: nn.Module) -> Any:
     """A stock module with the same settings, and no tensors, children or hooks."""
     copy = object.__new__(stock_class(module))
     nn.Module.__init__(copy)
-    left_out = {*vars(copy), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_recorder", "_player"}
+    left_out = {*vars(copy), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
     vars(copy).update({name: value for name, value in vars(module).items() if name not in left_out})
     return copy.train(module.training)
 
@@ -56,8 +56,8 @@ def compare(name: str, ours: Any, theirs: Any, values: bool = True) -> None:
         raise Unsupported(f"on a probe, its {name} differ from ours")
 
 
-def probe_router(router: Any) -> Layout:
-    """What the router returns, if its recipe reproduces it. Raises `Unsupported` if not."""
+def probe_router(router: Any) -> tuple[Layout, int]:
+    """What the router returns and how many experts it has, if its recipe reproduces it. Raises `Unsupported` if not."""
     original = stock_class(router)
     recipe, mixin = RECIPES[original.__name__], router_mixin(original)
     with probing():
@@ -65,10 +65,12 @@ def probe_router(router: Any) -> Layout:
             raise Unsupported(reason)
         if mixin is PatchedDbrx:
             stock, method = shell(router), "route_tokens_to_experts"
-            inputs = [torch.randn(TOKENS, router.router.layer.out_features, dtype=torch.float32)]
+            experts = router.router.layer.out_features
+            inputs = [torch.randn(TOKENS, experts, dtype=torch.float32)]
         else:
             stock, method = _stand_in(router), "forward"
-            inputs = _inputs(stock, recipe)
+            weight = recipe.weight(stock) if recipe.linear is None else getattr(stock, recipe.linear).weight
+            experts, inputs = len(weight), _inputs(stock, recipe, *weight.shape)
         expected = getattr(stock, method)(*inputs)
         layout = _layout(recipe, expected)
         ours = shell(stock)
@@ -81,29 +83,26 @@ def probe_router(router: Any) -> Layout:
         for parameter in stock.parameters():
             parameter.data = parameter.bfloat16()
         _compare_in_bfloat16(layout, getattr(ours, method), getattr(stock, method), inputs)
-    return layout
+    return layout, experts
 
 
 def _stand_in(module: Any) -> Any:
-    if hasattr(module, "in_features") and not stock_class(module).__module__.startswith("transformers.models."):
+    if hasattr(module, "in_features") and not is_transformers(stock_class(module)):
         # Whatever adapts or quantises a linear layer is simply called, so a plain one can speak for it.
         module = nn.Linear(module.in_features, module.out_features, module.bias is not None, device="meta")
     copy = shell(module)
+    # Not `register_parameter`, which accelerate's `init_empty_weights` redirects to the meta device.
     for name, parameter in module._parameters.items():
-        copy.register_parameter(name, None if parameter is None else nn.Parameter(noise(*parameter.shape)))
+        copy._parameters[name] = None if parameter is None else nn.Parameter(noise(*parameter.shape))
     for name, buffer in module.named_buffers(recurse=False):
         is_table = not buffer.is_floating_point()
-        copy.register_buffer(
-            name, torch.randint(module.num_experts, buffer.shape) if is_table else noise(*buffer.shape)
-        )
+        copy._buffers[name] = torch.randint(module.num_experts, buffer.shape) if is_table else noise(*buffer.shape)
     for name, child in module.named_children():
         copy.add_module(name, _stand_in(child))
     return copy
 
 
-def _inputs(router: Any, recipe: Recipe) -> list[Tensor]:
-    weight = recipe.weight(router) if recipe.linear is None else getattr(router, recipe.linear).weight
-    experts, hidden = weight.shape
+def _inputs(router: Any, recipe: Recipe, experts: int, hidden: int) -> list[Tensor]:
     x = torch.randn(TOKENS, hidden, dtype=torch.float32)
     inputs = [x.view(2, -1, hidden) if recipe.flattens else x]
     if recipe.argument == "selection_bias":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 Layout = tuple[str, ...]
@@ -28,15 +29,23 @@ class Recipe:
     argument: Literal["selection_bias", "token_ids"] | None = None
     """The second argument of `forward`."""
     linear: str | None = None
-    """The child that makes the logits. Without one, `weight` and the router's `bias` do."""
+    """The child that makes the logits. Without one, `weight` and `bias` do."""
     weight: Callable[[Any], Tensor] = lambda router: router.weight
+    bias: bool = False
+    """Whether the router's own `bias` is added to the logits."""
     prepare: Callable[[Any, Tensor], Tensor] | None = None
     """Changes the tokens first."""
     selection_bias: Callable[[Any, Tensor], Tensor] | None = None
     """From the router and the tokens."""
+    stored_bias: str = "e_score_correction_bias"
+    """Where a selection bias is kept: in the block if it is the second argument, and else in the router."""
     choose: Callable[[Any, Tensor, Any], Tensor] | None = None
     """The experts, where the rule only weighs them: from the router, the tokens and the second argument."""
     finish: Callable[[Any, Tensor, Tensor], Tensor] | None = None
     """The returned weights, from the router, the weights and the indices."""
     obstacle: Callable[[Any], str | None] = lambda router: None
     """A difference that a probe might miss."""
+
+
+def is_autocasting(x: Tensor) -> bool:
+    return torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)

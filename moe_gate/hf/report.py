@@ -16,15 +16,18 @@ class PatchReport:
         skipped: The reason for each router or set of experts that stays as it was, by name.
     """
 
-    def __init__(self, modules: Mapping[str, nn.Module], skipped: Mapping[str, str]) -> None:
+    def __init__(self, model: nn.Module, modules: Mapping[str, nn.Module], skipped: Mapping[str, str]) -> None:
         self.patched = [name for name in modules if name not in skipped]
         self.skipped = dict(skipped)
         self._modules = dict(modules)
+        self._model: nn.Module | None = model
 
     def undo(self) -> None:
-        """Gives the patched modules their original classes back. Calling it again does nothing."""
-        for name in self.patched:
-            restore(self._modules[name])
+        """Gives every patched module of the model its original class back. Calling it again does nothing."""
+        if self._model is not None:
+            # The model as it is today: PEFT's `modules_to_save`, for one, adds copies of patched modules.
+            restore(self._modules | dict(self._model.named_modules(remove_duplicate=False)))
+            self._model = None
 
     def __repr__(self) -> str:
         from rich import box  # Here, to keep it out of `import moe_gate`.

@@ -1,22 +1,30 @@
 """The `forward` of a patched router, which follows its recipe."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_gate.hf.families import RECIPES
-from moe_gate.hf.recipe import Layout, Recipe
+from moe_gate.hf.recipe import Layout, is_autocasting
 from moe_gate.hf.swap import Patched, is_hooked
-from moe_gate.nn.recording import Router
+from moe_gate.hf.tally import Tallying
 from moe_gate.ops import route, select
 from moe_gate.routing import Routing
 
+_OUTPUTS: dict[str, Callable[[Any], Tensor]] = {
+    "logits": lambda routing: routing.logits,
+    "weights": lambda routing: routing.weights,
+    "indices": lambda routing: routing.indices,
+    "probabilities": lambda routing: routing.logits.softmax(-1, dtype=torch.float32),
+    "dense": Routing.dense,
+}
 
-class RecipeRouter(Patched, Router):
+
+class RecipeRouter(Patched, Tallying):
     """What all patched routers share."""
 
-    recipe: ClassVar[Recipe]
     layout: Layout
     round_logits: bool
 
@@ -25,34 +33,48 @@ class RecipeRouter(Patched, Router):
         if "original" in vars(cls):
             cls.recipe = RECIPES[cls.original.__name__]
 
+    def is_given_logits(self) -> bool:
+        """Whether another module has to make the logits: one with an adapter, say, or offloaded or quantised."""
+        if self.recipe.linear is None:
+            return False
+        linear = getattr(self, self.recipe.linear)
+        return type(linear) is not nn.Linear or is_hooked(linear) or type(linear.weight) not in (nn.Parameter, Tensor)
+
 
 class PatchedRouter(RecipeRouter):
     """A router that takes tokens."""
 
+    bias: Tensor
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         # Families name their second argument differently.
-        argument = args[0] if args else next(iter(kwargs.values()), None)
+        argument = args[0] if args else kwargs.popitem()[1] if kwargs else None
         routing = self._route(hidden_states, argument)
-        return tuple([_output(name, routing) for name in self.layout])
+        return tuple([_OUTPUTS[name](routing) for name in self.layout])
 
     def _route(self, x: Tensor, argument: Tensor | None = None) -> Routing:
         """The routing, with its logits and weights in the dtypes that the original returns."""
         recipe = self.recipe
         if recipe.flattens and x.ndim != 2:
             x = x.reshape(-1, x.shape[-1])
-        if recipe.product == "float32_always" and _autocasting(x):
+        autocasting = is_autocasting(x)
+        if autocasting and recipe.product == "float32_always":
             with torch.autocast(x.device.type, enabled=False):
                 return self._route(x, argument)
 
         options = self._options(x, argument)
-        routing, product = self._apply_rule(x if recipe.prepare is None else recipe.prepare(self, x), options)
-        self.observe(routing)
-        assert routing.logits is not None
-        dtypes = {"product": product, "float32": torch.float32, "input": x.dtype}
-        weights = routing.weights.to(dtypes[recipe.weights])
+        tokens = x if recipe.prepare is None else recipe.prepare(self, x)
+        routing, product = self._apply_rule(tokens, autocasting, options)
+        weights, logits = self.observe(routing).weights, routing.logits
+        assert logits is not None
+        if recipe.weights == "float32":
+            weights = weights.float()
+        else:
+            weights = weights.to(dtype=product if recipe.weights == "product" else x.dtype)
         if recipe.finish is not None:
             weights = recipe.finish(self, weights, routing.indices)
-        return Routing(weights, routing.indices, routing.num_experts, None, routing.logits.to(dtypes[recipe.logits]))
+        logits = logits.to(dtype=product) if recipe.logits == "product" else logits.float()
+        return Routing(weights, routing.indices, routing.num_experts, None, logits)
 
     def _options(self, x: Tensor, argument: Tensor | None) -> dict[str, Any]:
         recipe = self.recipe
@@ -67,19 +89,19 @@ class PatchedRouter(RecipeRouter):
         options.update(recipe.rule(self))
         return options
 
-    def _apply_rule(self, x: Tensor, options: dict[str, Any]) -> tuple[Routing, torch.dtype]:
+    def _apply_rule(self, x: Tensor, autocasting: bool, options: dict[str, Any]) -> tuple[Routing, torch.dtype]:
         """The routing, and the dtype of the original's matrix product."""
         recipe = self.recipe
         if recipe.linear is None:
-            weight, bias = recipe.weight(self), getattr(self, "bias", None)
+            weight, bias = recipe.weight(self), self.bias if recipe.bias else None
         else:
             linear = getattr(self, recipe.linear)
-            if type(linear) is not nn.Linear or is_hooked(linear):  # An adapter, say, or offloaded.
+            if self.is_given_logits():
                 logits = linear(x)
                 return select(logits, **options), logits.dtype
             weight, bias = linear.weight, linear.bias
 
-        if _autocasting(x):
+        if autocasting:
             product = torch.get_autocast_dtype(x.device.type)
         else:
             product = weight.dtype if recipe.product == "native" else torch.float32
@@ -91,6 +113,9 @@ class PatchedRouter(RecipeRouter):
 
 class PatchedDbrx(RecipeRouter):
     """DBRX's router stops at the logits, and its block chooses from them."""
+
+    def is_given_logits(self) -> bool:
+        return True
 
     def route_tokens_to_experts(self, router_logits: Tensor) -> tuple[Tensor, Tensor]:
         indices = self.replayed(router_logits)
@@ -115,14 +140,3 @@ class PatchedJetMoeGating(PatchedRouter):
 def router_mixin(original: type[nn.Module]) -> type[RecipeRouter]:
     adapters: dict[str, type[RecipeRouter]] = {"DbrxFFN": PatchedDbrx, "JetMoeTopKGating": PatchedJetMoeGating}
     return adapters.get(original.__name__, PatchedRouter)
-
-
-def _output(name: str, routing: Routing) -> Tensor:
-    if name == "probabilities":
-        assert routing.logits is not None
-        return routing.logits.softmax(-1, dtype=torch.float32)
-    return routing.dense() if name == "dense" else getattr(routing, name)
-
-
-def _autocasting(x: Tensor) -> bool:
-    return torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)

@@ -4,6 +4,7 @@ A new module would lose the hooks, and fail the `isinstance` tests, by which tra
 assigned `forward` would not pickle. A subclass of the original has neither fault.
 """
 
+from collections.abc import Mapping
 from types import MethodType
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ from torch import nn
 
 # Where an instance may hold a bound `forward`. accelerate keeps the real one under the second name.
 _FORWARDS = ("forward", "_old_forward")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_DETOURS = ("forward", "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 _subclasses: dict[tuple[type, type], type["Patched"]] = {}
 
@@ -38,17 +39,26 @@ def swap(module: nn.Module, mixin: type[Patched], **settings: Any) -> None:
     """`settings` become attributes, which `restore` removes."""
     if not isinstance(module, Patched):
         _set_class(module, _subclass(mixin, type(module)))
-    vars(module).update(settings, _patch_settings=tuple(settings))
+    configure(module, **settings)
 
 
-def restore(module: nn.Module) -> None:
-    if not isinstance(module, Patched):
-        return
-    if "original" not in vars(type(module)):
-        raise RuntimeError(f"{type(module).__name__} was derived from a patched class: undo that change first")
-    for name in (*vars(module).pop("_patch_settings"), "_player"):
-        vars(module).pop(name, None)
-    _set_class(module, module.original)
+def configure(module: nn.Module, **settings: Any) -> None:
+    """Adds to the settings of a patched module, or changes them."""
+    vars(module).update(settings, _patch_settings={*vars(module).get("_patch_settings", ()), *settings})
+
+
+def restore(modules: Mapping[str, nn.Module]) -> None:
+    """Gives those that are patched their original classes back: all of them, or none."""
+    patched = {name: module for name, module in modules.items() if isinstance(module, Patched)}
+    for name, module in patched.items():
+        if "original" not in vars(type(module)):
+            raise RuntimeError(f"cannot restore {name!r}: its class became {type(module).__name__} after patching")
+        if not runs_own_forward(module):  # A wrapper would go on calling ours.
+            raise RuntimeError(f"cannot restore {name!r}: its forward was wrapped or replaced after patching")
+    for module in patched.values():
+        for name in (*vars(module).pop("_patch_settings"), "_player"):
+            vars(module).pop(name, None)
+        _set_class(module, module.original)
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
@@ -57,13 +67,25 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
 
 def runs_own_forward(module: nn.Module) -> bool:
     """Whether a call reaches the `forward` of the module's class, and not one that was assigned to it."""
-    assigned = vars(module).get("_old_forward", vars(module).get("forward"))
+    assigned = vars(module).get("forward")
+    if hasattr(assigned, "__wrapped__"):  # As accelerate's is, unless something has replaced that in turn.
+        assigned = vars(module).get("_old_forward", assigned)
     return assigned is None or getattr(assigned, "__func__", None) is type(module).forward
+
+
+def is_monkey_patched(module: nn.Module) -> bool:
+    """Whether a class of transformers was given a `forward` from elsewhere."""
+    home = getattr(type(module).forward, "__module__", None) or ""
+    return is_transformers(type(module)) and not home.startswith(("transformers.", "torch."))
+
+
+def is_transformers(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.models.")
 
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether using the module's weight, in place of calling the module, would leave something out."""
-    return "forward" in module.__dict__ or any(getattr(module, hooks) for hooks in _HOOKS)
+    return any(map(vars(module).get, _DETOURS))
 
 
 def _subclass(mixin: type, original: type) -> type[Patched]:

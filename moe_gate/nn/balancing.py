@@ -5,10 +5,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_gate.nn.checks import check_not_negative
-from moe_gate.nn.gate import Gate
 from moe_gate.nn.ledger import LOSSES, watch_scale
 from moe_gate.nn.losses import sum_over_ranks
-from moe_gate.nn.recording import find
+from moe_gate.nn.recording import Router, find, find_routers
 from moe_gate.nn.top_k import TopKGate
 
 
@@ -61,9 +60,9 @@ def set_auxiliary_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
 
 def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
     """A copy of every gate's `load` on this rank, by module name."""
-    gates = {name: gate for name, gate in find(model, Gate, "gate of moe_gate's").items() if gate.track_load}
+    gates = {name: gate for name, gate in find_routers(model).items() if gate.track_load}
     if not gates:
-        raise ValueError("no gate of this model counts its load: make them with track_load=True")
+        raise ValueError("no gate of this model counts its load: make them, or patch the model, with track_load=True")
     loads = {name: gate.load.clone() for name, gate in gates.items()}
     if reset:
         for gate in gates.values():
@@ -86,18 +85,16 @@ def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGro
         The loads that it acted on, summed over the ranks, by module name.
     """
     check_not_negative("rate", rate)
-    gates = find(model, TopKGate, "TopKGate")
-    biases = {name: gate.selection_bias for name, gate in gates.items() if gate.selection_bias is not None}
+    gates = find(model, Router, "TopKGate and no patched router")
+    biases = {
+        name: bias
+        for name, gate in gates.items()
+        if (bias := gate.stored_selection_bias(_parent(model, name))) is not None
+    }
     if not biases:
-        raise ValueError("no gate of this model has a selection bias: make them with selection_bias=True")
+        raise ValueError("no gate of this model has a selection bias: a TopKGate gets one with selection_bias=True")
     for name, bias in biases.items():
-        if not gates[name].track_load:
-            raise ValueError(f"gate {name!r} has track_load=False, so there is no load to balance")
-        if bias.dtype != torch.float32:
-            raise ValueError(
-                f"the selection bias of gate {name!r} was cast to {bias.dtype}, which loses small steps: "
-                "keep buffers in float32 (FullyShardedDataParallel's buffer_dtype casts them)"
-            )
+        _check_bias(name, gates[name], bias)
 
     local = [gates[name].load for name in biases]
     summed = torch.cat([load.to(local[0].device) for load in local])
@@ -108,6 +105,25 @@ def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGro
         biases[name].add_(shortfall.sign().to(biases[name]), alpha=rate)
         gates[name].load.zero_()
     return loads
+
+
+def _parent(model: nn.Module, name: str) -> nn.Module | None:
+    """Of the module `name`, looking past PEFT's wrappers."""
+    while name.endswith(".base_layer"):
+        name = name.removesuffix(".base_layer")
+    return model.get_submodule(name.rpartition(".")[0]) if name else None
+
+
+def _check_bias(name: str, gate: Router, bias: Tensor) -> None:
+    if not gate.track_load:
+        raise ValueError(f"gate {name!r} has no load to balance: make it, or patch the model, with track_load=True")
+    if bias.dtype != torch.float32:
+        raise ValueError(
+            f"the selection bias of gate {name!r} was cast to {bias.dtype}, which loses small steps: "
+            "keep it in float32 (a cast of a stock model, or FullyShardedDataParallel's buffer_dtype, rounds it)"
+        )
+    if bias.is_meta or type(bias) not in (Tensor, nn.Parameter) or bias.numel() != len(gate.load):
+        raise ValueError(f"the selection bias of gate {name!r} is offloaded or sharded, so it cannot be updated")
 
 
 def _stack(values: list[Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,15 +25,29 @@ class Recording:
 
 
 class Router(nn.Module):
-    """A module that `record` and `replay` can reach.
+    """A module that `record`, `replay` and `expert_load` can reach.
 
     It needs no `__init__`, so it can be mixed into a module that exists already. Its `forward` routes with
     `indices=self.replayed(x)` and passes the result to `self.observe`.
     """
 
     replayable: ClassVar[bool] = True
+    track_load: bool = False
     _recorder: "_Recorder | None" = None
     _player: "_Player | None" = None
+
+    @property
+    def load(self) -> Tensor:
+        """`[experts]`, int64: the tokens that chose each expert in training, for a router with `track_load`."""
+        raise NotImplementedError
+
+    def stored_selection_bias(self, block: nn.Module | None) -> Tensor | None:
+        """The tensor that `update_selection_bias` moves, if there is one. `block` is this router's parent."""
+        return getattr(self, "selection_bias", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The `with` block that ends a recording or a replay would never reach a copy.
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_recorder", "_player")}
 
     def replayed(self, x: Tensor) -> Tensor | None:
         """The experts that the tokens `x` must take, or None if the choice is free."""
@@ -58,7 +72,7 @@ class Router(nn.Module):
 @contextmanager
 def record(model: nn.Module) -> Iterator[Recording]:
     """Collects the choices of every router in `model`, in any mode. A checkpoint's second pass is left out."""
-    routers = find(model, Router, "router of moe_gate's")
+    routers = find_routers(model)
     if any(router._recorder is not None for router in routers.values()):
         raise RuntimeError("this model is being recorded already")
     recording = Recording({name: [] for name in routers})
@@ -81,7 +95,7 @@ def replay(model: nn.Module, recording: Recording | Mapping[str, Tensor | Sequen
         recording: What `record` gave, or module names with their `[..., K]` indices: a tensor for one call, or a
             sequence for several. Routers that are not named choose freely.
     """
-    routers = find(model, Router, "router of moe_gate's")
+    routers = find_routers(model)
     calls = recording.indices if isinstance(recording, Recording) else recording
     for name in calls:
         if name not in routers:
@@ -98,6 +112,10 @@ def replay(model: nn.Module, recording: Recording | Mapping[str, Tensor | Sequen
     finally:
         for player in players:
             player.finish()
+
+
+def find_routers(model: nn.Module) -> dict[str, Router]:
+    return find(model, Router, "router of moe_gate's: a model of transformers needs moe_gate.patch first")
 
 
 def find(model: nn.Module, kind: type[M], description: str) -> dict[str, M]:
