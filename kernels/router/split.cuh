@@ -95,11 +95,14 @@ struct SplitKernel {
         first_token(),   first_step,         end_step - first_step};
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,
         math_warpgroups = schedule.tile_experts / 64;
-    if (warp == schedule.warps - 1) {
+    bool loads = warp == schedule.warps - 1;
+    if (loads) {
       if (elect_one()) prefetch_map(params.x), prefetch_map(params.weight);
       if (int lane = threadIdx.x % 32; lane < kBatches) shared.arrived[lane].initialize(1);
       mainloop.initialize(math_warpgroups);
-      arrive_threads<1>(blockDim.x);
+    }
+    __syncthreads();
+    if (loads) {
       wait_for_previous_kernel();
       if (elect_one()) mainloop.produce();
       __syncwarp();
@@ -109,7 +112,7 @@ struct SplitKernel {
     if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
     wait_for_previous_kernel();
     shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
-    sync_threads<1>(blockDim.x);
+    __syncwarp();
     if (warpgroup < math_warpgroups) accumulate<16>(mainloop, warpgroup);
   }
 
@@ -120,7 +123,7 @@ struct SplitKernel {
     }
     float sums[Tokens / 2];
     mainloop.template consume<Tokens>(warpgroup, sums);
-    sync_threads<2>(2 * params.schedule.tile_experts);  // the stages become `partial`
+    sync_threads<1>(2 * params.schedule.tile_experts);  // the stages become `partial`
     int lane = threadIdx.x % 32;
     float* first = partial() + lane % 4 * 2 * pitch() + threadIdx.x / 32 * 16 + lane / 4;
     MOE_UNROLL
