@@ -176,6 +176,19 @@ def test_a_renormalised_rule_saves_only_the_chosen(backend):
     assert sorted(saved) == sorted([problem.x.shape, problem.weight.shape, (199, 8), (199, 8)])
 
 
+@on("cutlass")
+@pytest.mark.parametrize("stats", [False, True])
+def test_only_the_logits_gradient_lives_beside_that_of_x(backend, stats):
+    problem = backend.problem("qwen3", 512, hidden=768)  # Under 1 MB, where the allocator rounds to 512 bytes.
+    leaves = problem.x.requires_grad_(), problem.weight.requires_grad_()
+    for _ in range(2):  # cuBLAS allocates its workspace in the first.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(backend.run(problem, stats=stats).weights.square().sum(), leaves)
+    logits_gradient, scalars = 512 * 128 * 2, 4096
+    assert torch.cuda.max_memory_allocated() - before <= sum(x.nbytes for x in leaves) + logits_gradient + scalars
+
+
 class Wrapper(torch.Tensor):
     """Like the result of a functional collective, it has no address of its own."""
 

@@ -246,3 +246,33 @@ def test_the_kernels_run_and_agree(name, experts):
     expected.loss.backward()
     for (key, mine), theirs in zip(ours.named_parameters(), stock.parameters(), strict=True):
         assert torch.cosine_similarity(mine.grad.float().flatten(), theirs.grad.float().flatten(), 0) > 0.9, key
+
+
+@pytest.mark.parametrize("name", ["mixtral", "jetmoe"])
+@pytest.mark.filterwarnings("ignore:.*runs unpatched")
+def test_an_activation_that_is_changed_later_is_used(name):
+    stock, ours = pair(name)
+    for model in stock, ours:
+        block = model.model.layers[0].mlp
+        setattr(*((block, "activation") if name == "jetmoe" else (block.experts, "act_fn")), torch.nn.GELU())
+    assert_close(ours(IDS).logits, stock(IDS).logits)
+
+
+def test_experts_take_the_keywords_of_their_family():
+    x, keywords = torch.randn(1, COMMON["hidden_size"]), {"router_indices": torch.tensor([[3, 1]])}
+    models = tiny("gpt_oss", experts_implementation="eager"), pair("gpt_oss")[1]
+    results = [m.model.layers[0].mlp.experts(x, routing_weights=torch.ones(1, 2), **keywords) for m in models]
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "jetmoe"])
+def test_experts_are_patched_before_their_weights_exist(name):
+    with pytest.importorskip("accelerate").init_empty_weights():
+        assert not moe_gate.patch(tiny(name), experts=True).skipped
+
+
+def test_jetmoe_attention_of_another_implementation_is_reported():
+    stock, ours = tiny("jetmoe"), tiny("jetmoe")
+    ours.set_attn_implementation("eager")
+    assert "'eager'" in moe_gate.patch(ours, experts=True).skipped["model.layers.0.self_attention"]
+    assert_close(ours(IDS).logits, stock(IDS).logits)

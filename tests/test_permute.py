@@ -251,7 +251,7 @@ def test_the_kernels_build_without_spills_and_move_16_bytes(arch):
         pytest.skip("reading the machine code needs cuobjdump")
     listing = subprocess.run(["cuobjdump", "-sass", library], capture_output=True, text=True, check=True).stdout
     wide = [kernel for kernel in listing.split("Function : ") if re.match(r"\w+_kernelILb1", kernel)]
-    assert len(wide) == 6
+    assert len(wide) == 7
     for kernel in wide:
         assert "LDG.E.128" in kernel, kernel.split()[0]
         assert "STG.E.128" in kernel, kernel.split()[0]

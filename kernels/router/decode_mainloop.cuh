@@ -4,6 +4,7 @@
 // makes one warp wait for another, and the first bytes arrive sooner than through the TMA engine.
 #pragma once
 
+#include "common/mma.cuh"
 #include "common/barrier.cuh"
 #include "common/scheduler.cuh"
 #include "router/arguments.cuh"
@@ -131,21 +132,10 @@ class DecodeMultiplier {
       for (int block = 0; block < kBlocks; ++block) {
         uint4 upper = stage[block / kAcross * 16 + row][chunk], lower = stage[block / kAcross * 16 + 8 + row][chunk];
         uint4 experts = stage[Tokens + block % kAcross * 8 + row][chunk];
-        mma(sums[block], {upper.x, lower.x, upper.y, lower.y}, {experts.x, experts.y});
-        mma(sums[block], {upper.z, lower.z, upper.w, lower.w}, {experts.z, experts.w});
+        mma<kOperands>(sums[block], {upper.x, lower.x, upper.y, lower.y}, {experts.x, experts.y});
+        mma<kOperands>(sums[block], {upper.z, lower.z, upper.w, lower.w}, {experts.z, experts.w});
       }
     }
-  }
-
-  static MOE_DEVICE void mma(float4& sum, uint4 a, uint2 b) {
-#define MOE_MMA(types)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                   \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-    if constexpr (kOperands == Dtype::kBFloat16) MOE_MMA("bf16.bf16");
-    else MOE_MMA("f16.f16");
-#undef MOE_MMA
   }
 
   // A word of all zeros means "not yet", so zero is written as -0.

@@ -22,19 +22,21 @@ def backward(rule: Rule, dense: bool, dtype: torch.dtype, saved: Tensor, ids: Te
     if not gradient.numel():
         return gradient
     device = saved.device
+    if binding.current_device() != device.index:
+        with torch.cuda.device(device):
+            return backward(rule, dense, dtype, saved, ids, *rest)
     run, schedule = _kernel(rule, device)
     tensors = [binding.packed(tensor) for tensor in (saved, ids, *rest, gradient)]
-    with torch.cuda.device(device):
-        arguments = _ARGUMENTS.pack(
-            *map(binding.address, tensors),
-            binding.current_stream(device.index),
-            device.index,
-            ids.numel() // rule.top_k,
-            dense,
-            binding.DTYPE_CODES[dtype],
-            *binding.weighting(rule, ids.dtype),
-        )
-        binding.check(run(arguments, schedule))
+    arguments = _ARGUMENTS.pack(
+        *map(binding.address, tensors),
+        binding.current_stream(device.index),
+        device.index,
+        ids.numel() // rule.top_k,
+        dense,
+        binding.DTYPE_CODES[dtype],
+        *binding.weighting(rule, ids.dtype),
+    )
+    binding.check(run(arguments, schedule))
     return gradient
 
 

@@ -22,6 +22,9 @@ _ENTRIES = {
     "combine": ("combine", "CombineArguments", "5P4i"),
     "combine_backward": ("combine", "CombineBackwardArguments", "7P4i"),
     "swiglu": ("swiglu", "SwigluArguments", "4P3i"),
+    "few_rows": ("few_rows", "FewRowsArguments", "4P6i"),
+    "few_rows_outer": ("few_rows", "FewRowsArguments", "4P6i"),
+    "heads": ("heads", "HeadsArguments", "6Pq7i"),
 }
 
 _SLOTS_PER_CTA = 2048  # one batch of loads for each thread
@@ -32,7 +35,7 @@ _SHARED_INTS = 99 * 256  # the 99 KB of the smallest cards
 
 
 def builds(arch: str = HOPPER) -> list[jit.Build]:
-    """Everything that `dispatch`, `combine` and the experts' activation can need, forward and backward."""
+    """Everything that `dispatch`, `combine` and the experts between them can need, forward and backward."""
     headers = dict.fromkeys(header for header, _, _ in _ENTRIES.values())
     source = "".join(f'#include "permute/{header}.cuh"\n' for header in headers)
     for name, (_, arguments, fields) in _ENTRIES.items():
@@ -83,9 +86,9 @@ def combine(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Te
     if slots:
         rows, positions = rows.contiguous(), positions.contiguous()
         weights = None if weights is None else weights.contiguous()
-        _launch(
-            "combine", rows, rows.data_ptr(), address(weights), positions.data_ptr(), _last(offsets), y.data_ptr(),
-            slots // top_k, top_k, width, DTYPE_CODES[rows.dtype],
+        launch(
+            "combine", rows, rows.data_ptr(), address(weights), positions.data_ptr(), last_offset(offsets),
+            y.data_ptr(), slots // top_k, top_k, width, DTYPE_CODES[rows.dtype],
         )  # fmt: skip
     return y
 
@@ -98,9 +101,9 @@ def combine_backward(
     d_rows, d_weights = rows.new_empty(slots, width), weights.new_empty(weights.shape)
     if slots:
         inputs = [tensor.contiguous() for tensor in (d_y, rows, weights, positions)]
-        _launch(
-            "combine_backward", rows, *map(address, inputs), _last(offsets), d_rows.data_ptr(), d_weights.data_ptr(),
-            slots // top_k, top_k, width, DTYPE_CODES[rows.dtype],
+        launch(
+            "combine_backward", rows, *map(address, inputs), last_offset(offsets), d_rows.data_ptr(),
+            d_weights.data_ptr(), slots // top_k, top_k, width, DTYPE_CODES[rows.dtype],
         )  # fmt: skip
     return d_rows, d_weights
 
@@ -111,8 +114,8 @@ def swiglu(gate_up: Tensor, offsets: Tensor, d_hidden: Tensor | None = None) -> 
     result = gate_up.new_empty(rows, both // 2 if d_hidden is None else both)
     if rows:
         gate_up, d_hidden = gate_up.contiguous(), None if d_hidden is None else d_hidden.contiguous()
-        _launch(
-            "swiglu", gate_up, gate_up.data_ptr(), address(d_hidden), _last(offsets), result.data_ptr(),
+        launch(
+            "swiglu", gate_up, gate_up.data_ptr(), address(d_hidden), last_offset(offsets), result.data_ptr(),
             rows, both // 2, DTYPE_CODES[gate_up.dtype],
         )  # fmt: skip
     return result
@@ -126,24 +129,24 @@ def _sort(entry: str, indices: Tensor, kept: Tensor | None, experts: int, *more:
     ctas, warps = sort_schedule(slots, experts)
     counts = positions.new_empty(ctas, experts + 1) if ctas > 1 else None
     indices, kept = indices.contiguous(), None if kept is None else kept.contiguous()
-    _launch(
+    launch(
         entry, indices, indices.data_ptr(), address(kept), positions.data_ptr(), offsets.data_ptr(), address(counts),
         slots, experts, indices.dtype == torch.int64, ctas, warps, *more,
     )  # fmt: skip
     return positions, offsets
 
 
-def _last(offsets: Tensor) -> int:
+def last_offset(offsets: Tensor) -> int:
     """The address of the last offset."""
     return offsets.data_ptr() + 4 * (offsets.numel() - 1) * offsets.stride(0)
 
 
-def _launch(entry: str, beside: Tensor, *fields: int) -> None:
+def launch(entry: str, beside: Tensor, *fields: int) -> None:
     """Runs an entry point on the current stream of the device that holds `beside`."""
     device = beside.get_device()
     if current_device() != device:
         with torch.cuda.device(device):
-            return _launch(entry, beside, *fields)
+            return launch(entry, beside, *fields)
     run, pack = _entry_points(device)[entry]
     return check(run(pack(current_stream(device), device, *fields), device))
 

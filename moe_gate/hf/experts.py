@@ -1,5 +1,6 @@
 """The `forward` of patched experts whose matrices are stacked, as most families' are."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor, nn
 
 from moe_gate.hf.probe import TOKENS, compare, noise, probing, shell
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
-from moe_gate.ops import combine, dispatch, swiglu_experts
+from moe_gate.ops import combine, dispatch
 from moe_gate.ops.checks import FLOATS
 from moe_gate.ops.experts import autocast
 from moe_gate.ops.grouped import grouped_linear
+from moe_gate.ops.routed import routed_swiglu
 from moe_gate.routing import Routing
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed")
@@ -28,23 +30,33 @@ class PatchedExperts(Patched):
     down_proj: Tensor
     act_fn: Any
     _apply_gate: Any
-    plain_swiglu: bool
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None, **named: Any
+    ) -> Tensor:
+        if named or top_k_weights is None:  # The family's own `forward` may have other names for the last two.
+            given = [each for each in (hidden_states, top_k_index, top_k_weights) if each is not None]
+            _, _, top_k_index, top_k_weights = inspect.signature(self.original.forward).bind(self, *given, **named).args
         routing = Routing(top_k_weights, top_k_index, self.num_experts)
+        if self._is_plain_swiglu():
+            y = routed_swiglu(hidden_states, routing, self.gate_up_proj, self.down_proj, self.backend)
+            return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
         rows, plan = dispatch(hidden_states, routing, backend=self.backend)
-        if self.plain_swiglu:
-            rows = swiglu_experts(rows, plan.offsets, self.gate_up_proj, self.down_proj, backend=self.backend)
-        elif self.has_gate:
+        if self.has_gate:
             rows = self._apply_gate(self._project("gate_up_proj", rows, plan.offsets))
             rows = self._project("down_proj", rows, plan.offsets)
         else:
             rows = self._project("down_proj", self.act_fn(self._project("up_proj", rows, plan.offsets)), plan.offsets)
         return combine(rows, plan, backend=self.backend).to(hidden_states.dtype)
 
+    def _is_plain_swiglu(self) -> bool:
+        if not self.has_gate or self.has_bias or self.is_transposed:
+            return False
+        return getattr(self._apply_gate, "__name__", "") == "_default_apply_gate" and is_silu(self.act_fn)
+
     def _project(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
         weight = autocast(getattr(self, name))
-        rows = grouped_linear(rows.to(weight.dtype), weight.mT if self.is_transposed else weight, offsets)
+        rows = grouped_linear(rows.to(weight.dtype), weight.mT if self.is_transposed else weight, offsets, self.backend)
         if not self.has_bias:
             return rows
         owners = torch.searchsorted(offsets, torch.arange(len(rows), device=rows.device), right=True)
@@ -56,30 +68,24 @@ def is_stacked_experts(module: nn.Module) -> bool:
     return all(flag in vars(module) for flag in _FLAGS)
 
 
-def probe_experts(experts: Any) -> bool:
-    """Whether `swiglu_experts` is all that they need. Raises `Unsupported` if we cannot serve them at all."""
+def probe_experts(experts: Any) -> None:
+    """Raises `Unsupported` unless we serve these experts, and reproduce small ones of their class."""
     if not is_stacked_experts(experts):
         raise Unsupported("it does not use the experts interface of transformers")
     shapes = _small_shapes(experts)
     _check_parameters(experts, set(shapes))
-    plain_swiglu = (
-        (experts.has_gate, experts.has_bias, experts.is_transposed) == (True, False, False)
-        and experts._apply_gate.__name__ == "_default_apply_gate"
-        and is_silu(experts.act_fn)
-    )
     with probing():
         small = shell(experts)
         small._modules.update(experts._modules)  # The activation.
         small.num_experts = 4
         for name, shape in shapes.items():
-            small.register_parameter(name, nn.Parameter(noise(*shape)))
+            small._parameters[name] = nn.Parameter(noise(*shape))
         x = 4 * torch.randn(TOKENS, 16, dtype=torch.float32)  # Large enough to meet a clamp.
         weights, indices = torch.rand(TOKENS, 4, dtype=torch.float32).topk(2)
         # Under the wrapper that picks an implementation lies the family's own definition.
         expected = stock_class(experts).forward.__wrapped__(small, x, indices, weights)  # type: ignore[attr-defined]
-        swap(small, PatchedExperts, plain_swiglu=plain_swiglu, backend="torch")
+        swap(small, PatchedExperts, backend="torch")
         compare("outputs", small(x, indices, weights), expected)
-    return plain_swiglu
 
 
 def is_silu(activation: object) -> bool:

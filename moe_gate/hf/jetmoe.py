@@ -4,18 +4,17 @@ import warnings
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from moe_gate.hf.experts import is_silu
+from moe_gate.hf.padding import read_padding
 from moe_gate.hf.probe import compare, noise, probing
 from moe_gate.hf.router import PatchedJetMoeGating
 from moe_gate.hf.swap import Patched, Unsupported, is_hooked, stock_class, swap
-from moe_gate.nn.attention_base import Rotary, rotate
-from moe_gate.ops import DispatchPlan, attend, combine, dispatch, swiglu_experts
+from moe_gate.ops import DispatchPlan, attend
 from moe_gate.ops.checks import FLOATS
-from moe_gate.ops.experts import autocast
-from moe_gate.ops.grouped import grouped_linear
+from moe_gate.ops.heads import Rotary, expert_outputs, expert_queries, keys_and_values
+from moe_gate.ops.routed import routed_swiglu
 from moe_gate.routing import Routing
 
 
@@ -26,46 +25,37 @@ class _Mixture(Patched):
     bias: Tensor
 
     def _route(self, x: Tensor) -> Routing | None:
-        """The routing of `[tokens, hidden]`, or None if the module has changed so that only the original will do."""
+        """Of `[batch, length, hidden]`. None if the module has changed so that only the original will do."""
         if reason := _obstacle(self):
             warnings.warn(f"{type(self).__name__} runs unpatched, because {reason}", stacklevel=2)
             return None
-        return self.router(x, sort=False)[0]
+        routing, shape = self.router(x.flatten(0, 1), sort=False)[0], x.shape[:2]
+        return routing.replace(weights=routing.weights.unflatten(0, shape), indices=routing.indices.unflatten(0, shape))
 
 
 class PatchedMoE(_Mixture):
     def forward(self, layer_input: Tensor) -> Tensor:
-        x = layer_input.flatten(0, 1)
-        if (routing := self._route(x)) is None:
+        if (routing := self._route(layer_input)) is None:
             return super().forward(layer_input)
-        rows, plan = dispatch(x, routing, backend=self.backend)
-        gate_up, down = self.input_linear.weight, self.output_linear.weight
-        rows = swiglu_experts(rows, plan.offsets, gate_up, down, backend=self.backend)
-        return combine(rows, plan, backend=self.backend).view_as(layer_input) + self.bias
+        y = routed_swiglu(layer_input, routing, self.input_linear.weight, self.output_linear.weight, self.backend)
+        return y + self.bias
 
 
 class PatchedMoA(_Mixture):
     """The query and output projections. What `map` returns last is only ever passed on to `reduce`."""
 
     def map(self, layer_input: Tensor) -> tuple[Tensor, Tensor | None, Any]:
-        x = layer_input.flatten(0, 1)
-        if (routing := self._route(x)) is None:
+        if (routing := self._route(layer_input)) is None:
             return super().map(layer_input)  # type: ignore[misc]
-        rows, plan = dispatch(autocast(x), routing, backend=self.backend)
-        rows = grouped_linear(rows, autocast(self.input_linear.weight), plan.offsets)
-        # Combining each slot alone, with a weight of 1, undoes the sort.
-        alone = DispatchPlan(plan.offsets, plan.positions[..., None], torch.ones_like(plan.weights)[..., None])
-        return combine(rows, alone, backend=self.backend).unflatten(0, layer_input.shape[:2]), routing.logits, routing
+        weight = self.input_linear.weight
+        # As one wide head, the queries lie slot by slot, as the original's do.
+        slots, plan = expert_queries(layer_input, routing, weight, weight.shape[1], None, self.backend)
+        return slots, routing.logits, plan
 
     def reduce(self, layer_input: Tensor, topo_info: Any) -> Tensor:
-        if not isinstance(topo_info, Routing):
+        if not isinstance(topo_info, DispatchPlan):
             return super().reduce(layer_input, topo_info)  # type: ignore[misc]
-        weights = topo_info.weights
-        alone = Routing(weights[..., None], topo_info.indices[..., None], topo_info.num_experts)
-        rows, plan = dispatch(autocast(layer_input.flatten(0, 1)), alone, backend=self.backend)
-        rows = grouped_linear(rows, autocast(self.output_linear.weight), plan.offsets)
-        y = combine(rows, DispatchPlan(plan.offsets, plan.positions[..., 0], weights), backend=self.backend)
-        return y.unflatten(0, layer_input.shape[:2]) + self.bias
+        return expert_outputs(layer_input, topo_info, self.output_linear.weight, self.backend) + self.bias
 
 
 class PatchedAttention(Patched):
@@ -87,25 +77,29 @@ class PatchedAttention(Patched):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        causal_only = attention_mask is None and kwargs.get("is_causal") is not False
+        experts, rotary, backend = self.experts, position_embeddings, self.backend
         drops = self.training and self.attention_dropout > 0
-        if self.config._attn_implementation != "sdpa" or not causal_only or drops:
+        served = isinstance(experts, PatchedMoA) and not (drops or _attention_obstacle(self))
+        served = served and kwargs.get("is_causal") is not False
+        padding = read_padding(attention_mask, hidden_states, self) if served and attention_mask is not None else None
+        if not served or (attention_mask is not None and padding is None):
             # The model's own attention function, still between the patched projections.
-            return super().forward(hidden_states, attention_mask, position_embeddings, *args, **kwargs)
+            return super().forward(hidden_states, attention_mask, rotary, *args, **kwargs)
 
-        q, logits, routing = self.experts.map(hidden_states)
-        q = rearrange(q, "b t k (h d) -> b t (h k) d", d=self.head_dim)
-        k, v = rearrange(self.kv_proj(hidden_states), "b t (two h d) -> two b t h d", two=2, d=self.head_dim).unbind()
-        q, k = rotate(q, position_embeddings), rotate(k, position_embeddings)
+        routing = experts._route(hidden_states)
+        q, plan = expert_queries(hidden_states, routing, experts.input_linear.weight, self.head_dim, rotary, backend)
+        k, v = keys_and_values(self.kv_proj(hidden_states), self.head_dim, rotary, backend)
         cache = args[0] if args else kwargs.get("cache", kwargs.get("past_key_values"))  # Releases differ.
         if cache is not None:
             k, v = (each.transpose(1, 2) for each in cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx))
-            if (length := q.shape[1]) > 1:
+        if padding is not None:
+            heads = padding.attend(q, k, v, self.scaling, backend)
+        else:
+            if cache is not None and (length := q.shape[1]) > 1:
                 # Several queries come without a mask only into an empty cache, which may have room to spare.
                 k, v = k[:, :length], v[:, :length]
-        heads = attend(q, k, v, causal=True, scale=self.scaling, backend=self.backend)
-        slots = rearrange(heads, "b t (h k) d -> b t k (h d)", h=k.shape[2])
-        return self.experts.reduce(slots, routing), None, logits
+            heads = attend(q, k, v, causal=True, scale=self.scaling, backend=backend)
+        return experts.reduce(heads, plan), None, routing.logits
 
 
 JETMOE_MIXINS: dict[str, type[Patched]] = {
@@ -121,17 +115,17 @@ def probe_jetmoe(module: nn.Module) -> None:
 
     original = stock_class(module)
     mixin = JETMOE_MIXINS[original.__name__]
-    if mixin is not PatchedAttention and (reason := _obstacle(module)):
+    if reason := (_attention_obstacle if mixin is PatchedAttention else _obstacle)(module):
         raise Unsupported(reason)
-    if mixin is PatchedMoE and not is_silu(module.activation):
-        raise Unsupported("its activation is not SiLU")
     with probing():
         sizes: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 8, "num_key_value_heads": 3, "kv_channels": 8}
         config = JetMoeConfig(**sizes)
         config._attn_implementation = "sdpa"
         small = (original(config, 0) if mixin is PatchedAttention else original(config)).float()
-        for parameter in small.parameters():
-            parameter.copy_(noise(*parameter.shape))
+        for part in small.modules():  # New parameters, since accelerate may have put these on the meta device.
+            part._parameters.update(
+                {name: nn.Parameter(noise(*p.shape)) for name, p in part.named_parameters("", False)}
+            )
         x, angles = torch.randn(2, 8, 16, dtype=torch.float32), torch.randn(2, 8, 8, dtype=torch.float32)
 
         def run(block: Any) -> Tensor:
@@ -141,8 +135,9 @@ def probe_jetmoe(module: nn.Module) -> None:
 
         expected = run(small)
         swap(small, mixin, backend="torch")
-        if mixin is not PatchedAttention:
-            swap(small.get_submodule("router"), PatchedJetMoeGating, round_logits=True, backend="torch")
+        mixture = small.get_submodule("experts" if mixin is PatchedAttention else "")
+        swap(mixture, JETMOE_MIXINS[type(mixture).__name__], backend="torch")
+        swap(mixture.get_submodule("router"), PatchedJetMoeGating, round_logits=True, backend="torch")
         compare("outputs", run(small), expected)
 
 
@@ -153,4 +148,10 @@ def _obstacle(mixture: Any) -> str | None:
         wrapped = type(projection).__name__ != "JetMoeParallelExperts" or is_hooked(projection)
         if wrapped or projection.weight.dtype not in FLOATS:
             return "its projections are wrapped, offloaded or quantised"
-    return None
+    return None if is_silu(getattr(mixture, "activation", nn.functional.silu)) else "its activation is not SiLU"
+
+
+def _attention_obstacle(attention: Any) -> str | None:
+    if (name := attention.config._attn_implementation) != "sdpa":
+        return f"its attention implementation is {name!r}, and attend stands in for 'sdpa' only"
+    return _obstacle(attention.experts)

@@ -170,7 +170,8 @@ def _patch_experts(experts: nn.Module, backend: str) -> None:
         probe_jetmoe(experts)
         swap(experts, mixin, backend=backend)
     else:
-        swap(experts, PatchedExperts, plain_swiglu=probe_experts(experts), backend=backend)
+        probe_experts(experts)
+        swap(experts, PatchedExperts, backend=backend)
 
 
 def _check_stock(module: nn.Module) -> None:

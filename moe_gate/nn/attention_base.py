@@ -10,20 +10,9 @@ from moe_gate.nn.checks import check_flag, check_integer, check_positive
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import attend
 from moe_gate.ops.checks import BACKENDS, check_choice, check_operand, check_tensor
+from moe_gate.ops.heads import Rotary
 from moe_gate.reference.precision import working_dtype
 from moe_gate.routing import Routing
-
-# The cosines and sines, each `[batch, length, head_dim]`.
-Rotary = tuple[Tensor, Tensor]
-
-
-def rotate(heads: Tensor, rotary: Rotary | None) -> Tensor:
-    """Turns element i of each of `[..., heads, head_dim]` together with element i + head_dim / 2."""
-    if rotary is None:
-        return heads
-    cos, sin = (table.unsqueeze(-2).to(heads.dtype) for table in rotary)
-    first, second = heads.chunk(2, -1)
-    return torch.addcmul(heads * cos, torch.cat([-second, first], -1), sin)
 
 
 class ExpertAttention(nn.Module):

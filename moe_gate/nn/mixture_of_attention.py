@@ -2,17 +2,14 @@
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
-from moe_gate.nn.attention_base import ExpertAttention, Rotary, rotate
+from moe_gate.nn.attention_base import ExpertAttention
 from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_flag
 from moe_gate.nn.gate import Gate
-from moe_gate.ops import DispatchPlan, combine, dispatch
 from moe_gate.ops.experts import autocast
-from moe_gate.ops.grouped import grouped_linear
-from moe_gate.routing import Routing
+from moe_gate.ops.heads import Rotary, expert_outputs, expert_queries, keys_and_values
 
 
 class MixtureOfAttention(ExpertAttention):
@@ -67,30 +64,14 @@ class MixtureOfAttention(ExpertAttention):
         """
         routing, real, rotary = self._begin(x, mask, indices, cache, rotary)
         x = autocast(x if mask is None else torch.where(mask[..., None], x, 0))
-        k, v = rearrange(F.linear(x, self.kv_proj), "b t (two h d) -> two b t h d", two=2, d=self.head_dim).unbind()
-        q, k = rotate(self._queries(x, routing), rotary), rotate(k, rotary)
+        q, plan = expert_queries(x, routing, self.q_proj, self.head_dim, rotary, self.backend)
+        k, v = keys_and_values(F.linear(x, self.kv_proj), self.head_dim, rotary, self.backend)
         heads = self._attend(q, k, v) if mask is None and cache is None else self._attend_real(q, k, v, real, cache)
-        y = self._project(heads, routing)
+        y = expert_outputs(heads, plan, self.o_proj, self.backend)
         if self.bias is None:
             return y
         bias = self.bias.to(y.dtype)
         return y + (bias if mask is None else mask[..., None] * bias)
-
-    def _queries(self, x: Tensor, routing: Routing) -> Tensor:
-        """`[batch, length, heads * K, head_dim]`: the K queries that read one key head lie side by side."""
-        rows, plan = dispatch(x, routing, backend=self.backend)
-        rows = grouped_linear(rows, autocast(self.q_proj), plan.offsets)
-        # Combining each slot alone, with a weight of 1, undoes the sort.
-        alone = DispatchPlan(plan.offsets, plan.positions[..., None], torch.ones_like(plan.weights)[..., None])
-        return rearrange(combine(rows, alone, backend=self.backend), "b t k (h d) -> b t (h k) d", d=self.head_dim)
-
-    def _project(self, heads: Tensor, routing: Routing) -> Tensor:
-        slots = rearrange(heads, "b t (h k) d -> b t k (h d)", h=self.num_heads)
-        kept = None if routing.kept is None else routing.kept[..., None]
-        alone = Routing(routing.weights[..., None], routing.indices[..., None], routing.num_experts, kept)
-        rows, plan = dispatch(slots, alone, backend=self.backend)
-        rows = grouped_linear(rows, autocast(self.o_proj), plan.offsets)
-        return combine(rows, DispatchPlan(plan.offsets, plan.positions[..., 0], routing.weights), backend=self.backend)
 
     def _attend_real(self, q: Tensor, k: Tensor, v: Tensor, real: Tensor, cache: KeyValueCache | None) -> Tensor:
         """Packs the real tokens first, so that padding may lie anywhere and no shape depends on it."""

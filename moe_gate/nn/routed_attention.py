@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from moe_gate.nn.attention_base import ExpertAttention, Rotary, rotate
+from moe_gate.nn.attention_base import ExpertAttention
 from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_integer
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import DispatchPlan, combine, dispatch
 from moe_gate.ops.experts import autocast
 from moe_gate.ops.grouped import grouped_linear
+from moe_gate.ops.heads import Rotary, rotate
 
 
 class RoutedAttention(ExpertAttention):
@@ -70,11 +71,12 @@ class RoutedAttention(ExpertAttention):
             cos, sin = (table.expand(batch, -1, -1).flatten(0, 1).index_select(0, tokens) for table in rotary)
             rotary = cos, sin
 
-        heads = grouped_linear(rows, autocast(self.qkv_proj), plan.offsets).unflatten(1, (-1, self.head_dim))
+        backend = self.backend
+        heads = grouped_linear(rows, autocast(self.qkv_proj), plan.offsets, backend).unflatten(1, (-1, self.head_dim))
         q, k, v = heads.split([self.num_heads, self.num_key_value_heads, self.num_key_value_heads], 1)
-        heads = self._attend_segments(rotate(q, rotary), rotate(k, rotary), v, bounds, cache)
-        rows = grouped_linear(heads.flatten(1), autocast(self.o_proj), plan.offsets)
-        return combine(rows, plan, backend=self.backend)
+        heads = self._attend_segments(rotate(q, rotary, backend), rotate(k, rotary, backend), v, bounds, cache)
+        rows = grouped_linear(heads.flatten(1), autocast(self.o_proj), plan.offsets, backend)
+        return combine(rows, plan, backend=backend)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_key_value_heads={self.num_key_value_heads}"

@@ -25,12 +25,13 @@ def swiglu_experts(
         offsets: `[experts]`, int32: where each expert's rows end.
         gate_up_proj: `[experts, 2 * intermediate, hidden]`: the gate's weight, and below it the up projection's.
         down_proj: `[experts, hidden, intermediate]`.
-        backend: For the activation, as in `dispatch`.
+        backend: For the activation, and for the products of a few rows, as in `dispatch`.
     """
     rows, gate_up_proj, down_proj = autocast(rows), autocast(gate_up_proj), autocast(down_proj)
     device = _check(rows, offsets, gate_up_proj, down_proj)
     swiglu = kernels.swiglu if kernels.on_kernels(backend, rows.dtype, device) else reference.swiglu
-    return grouped_linear(swiglu(grouped_linear(rows, gate_up_proj, offsets), offsets), down_proj, offsets)
+    hidden = swiglu(grouped_linear(rows, gate_up_proj, offsets, backend), offsets)
+    return grouped_linear(hidden, down_proj, offsets, backend)
 
 
 def autocast(operand: Tensor) -> Tensor:
@@ -41,15 +42,19 @@ def autocast(operand: Tensor) -> Tensor:
 def _check(rows: Tensor, offsets: Tensor, gate_up_proj: Tensor, down_proj: Tensor) -> torch.device:
     device = check_rows("rows", rows)
     check_operand("offsets", offsets, (torch.int32,), device)
-    check_operand("gate_up_proj", gate_up_proj, (rows.dtype,), device)
-    check_operand("down_proj", down_proj, (rows.dtype,), device)
     if offsets.ndim != 1 or offsets.shape[0] == 0:
         raise ValueError(f"offsets has shape {list(offsets.shape)}, but must be [experts]")
-    experts, hidden, down = offsets.shape[0], rows.shape[1], down_proj.shape
+    check_projections(offsets.shape[0], rows, gate_up_proj, down_proj)
+    return device
+
+
+def check_projections(experts: int, x: Tensor, gate_up_proj: Tensor, down_proj: Tensor) -> None:
+    check_operand("gate_up_proj", gate_up_proj, (x.dtype,), x.device)
+    check_operand("down_proj", down_proj, (x.dtype,), x.device)
+    hidden, down = x.shape[-1], down_proj.shape
     if len(down) != 3 or down[:2] != (experts, hidden) or down[2] == 0:
         raise ValueError(f"down_proj has shape {list(down)}, but must be [{experts}, {hidden}, intermediate]")
     if gate_up_proj.shape != (experts, 2 * down[2], hidden):
         raise ValueError(
             f"gate_up_proj has shape {list(gate_up_proj.shape)}, but must be {[experts, 2 * down[2], hidden]}"
         )
-    return device

@@ -36,7 +36,7 @@ def dispatch(x: Tensor, routing: Routing, *, backend: str = "auto") -> tuple[Ten
         `[tokens * K, hidden]` rows, and the plan for `combine`. The rows of masked and dropped slots come last,
         past `plan.offsets[-1]`, and are zero.
     """
-    _check_routing(x, routing)
+    check_routing(x, routing)
     experts = routing.num_experts
     run = kernels.dispatch if kernels.on_kernels(backend, x.dtype, x.device, experts) else reference.dispatch
     rows, positions, offsets = run(x, routing.indices, routing.kept, experts)
@@ -70,7 +70,7 @@ def check_rows(name: str, rows: Tensor) -> torch.device:
     return device
 
 
-def _check_routing(x: Tensor, routing: Routing) -> None:
+def check_routing(x: Tensor, routing: Routing) -> None:
     check_tensor("x", x)
     if not isinstance(routing, Routing):
         raise ValueError(f"routing is a {type(routing).__name__}, but must be a Routing")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gate.cuda import permute
+from moe_gate.cuda import few_rows, heads, permute
 from moe_gate.ops import backend as backends
 from moe_gate.ops.eager import is_plain, refuse_double_backward
 
@@ -75,7 +75,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _dispatch_gradient(ctx: Any, d_rows: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
-    return None if d_rows is None else _dispatch_backward(d_rows, None, *ctx.saved_tensors), None, None, None
+    return None if d_rows is None else dispatch_backward(d_rows, None, *ctx.saved_tensors), None, None, None
 
 
 def _combine_fake(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Tensor) -> Tensor:
@@ -84,12 +84,40 @@ def _combine_fake(rows: Tensor, weights: Tensor | None, positions: Tensor, offse
 
 def _combine_gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
-    return *_combine_backward(d_y, *ctx.saved_tensors), None, None
+    return *combine_backward(d_y, *ctx.saved_tensors), None, None
 
 
 def _swiglu_gradient(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
-    return _swiglu_backward(*ctx.saved_tensors, d_hidden), None
+    return swiglu_backward(*ctx.saved_tensors, d_hidden), None
+
+
+def _few_rows_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_double_backward()
+    (rows, weight, offsets), (need_rows, need_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
+    return *few_rows_gradients(rows, weight, offsets, d_result, need_rows, need_weight), None
+
+
+def few_rows_gradients(
+    rows: Tensor, weight: Tensor, offsets: Tensor, d_result: Tensor, need_rows: bool, need_weight: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The weight's is laid out as the weight is, or accumulating it would take a copy."""
+    d_rows = few_rows_linear(d_result, weight.mT, offsets) if need_rows else None
+    if not need_weight:
+        return d_rows, None
+    if weight.is_contiguous():
+        return d_rows, _few_rows_outer(d_result, rows, offsets)
+    return d_rows, _few_rows_outer(rows, d_result, offsets).mT
+
+
+def _save_arrangement(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:5])
+    ctx.to_rows = inputs[5]
+
+
+def _arrange_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_double_backward()
+    return arrange_heads(d_result, *ctx.saved_tensors, not ctx.to_rows), *[None] * 5
 
 
 dispatch = _define(
@@ -113,17 +141,36 @@ swiglu = _define(
     _save_inputs,
     _swiglu_gradient,
 )
-_dispatch_backward = _define(
+few_rows_linear = _define(
+    "few_rows_linear(Tensor rows, Tensor weight, Tensor offsets) -> Tensor",
+    few_rows.linear,
+    lambda rows, weight, _: rows.new_empty(rows.shape[0], weight.shape[1]),
+    _save_inputs,
+    _few_rows_gradient,
+)
+arrange_heads = _define(
+    "arrange_heads(Tensor x, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? offsets, bool to_rows) -> Tensor",
+    heads.arrange,
+    lambda x, cos, sin, positions, offsets, to_rows: heads.allocate(x, positions, to_rows),
+    _save_arrangement,
+    _arrange_gradient,
+)
+_few_rows_outer = _define(
+    "few_rows_outer(Tensor left, Tensor right, Tensor offsets) -> Tensor",
+    few_rows.outer,
+    lambda left, right, offsets: left.new_empty(offsets.shape[0], left.shape[1], right.shape[1]),
+)
+dispatch_backward = _define(
     "dispatch_backward(Tensor d_rows, Tensor? weights, Tensor positions, Tensor offsets) -> Tensor",
     permute.combine,
     _combine_fake,
 )
-_combine_backward = _define(
+combine_backward = _define(
     "combine_backward(Tensor d_y, Tensor rows, Tensor weights, Tensor positions, Tensor offsets) -> (Tensor, Tensor)",
     permute.combine_backward,
     lambda d_y, rows, weights, *_: (rows.new_empty(rows.shape), weights.new_empty(weights.shape)),
 )
-_swiglu_backward = _define(
+swiglu_backward = _define(
     "swiglu_backward(Tensor gate_up, Tensor offsets, Tensor d_hidden) -> Tensor",
     permute.swiglu,
     lambda gate_up, *_: gate_up.new_empty(gate_up.shape),

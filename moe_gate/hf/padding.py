@@ -1,0 +1,75 @@
+"""Attention under one of transformers' masks, as packed sequences for `attend`."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from moe_gate.ops import attend
+from moe_gate.ops.eager import is_plain
+
+
+class _Packed(NamedTuple):
+    """Some of `[batch, length]`, sequence by sequence."""
+
+    places: tuple[Tensor, ...]
+    bounds: Tensor
+
+    @classmethod
+    def where(cls, chosen: Tensor) -> "_Packed":
+        return cls(chosen.nonzero(as_tuple=True), F.pad(chosen.sum(1).cumsum(0), (1, 0)).int())
+
+
+class Padding(NamedTuple):
+    """A causal mask over the keys that are not padding."""
+
+    keys: _Packed
+    queries: _Packed
+    trailing: _Packed
+    """Padding after a sequence's end, whose queries see all of its keys."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
+        """Of `[batch, length, heads, head_dim]`. A query that sees no key gets zeros."""
+        k, v, result = k[self.keys.places], v[self.keys.places], torch.zeros_like(q)
+        for queries, causal in (self.queries, True), (self.trailing, False):
+            if len(queries.places[0]):
+                bounds: dict[str, Any] = {"cu_seqlens_q": queries.bounds, "cu_seqlens_k": self.keys.bounds}
+                heads = attend(q[queries.places], k, v, causal=causal, scale=scale, backend=backend, **bounds)
+                result[queries.places] = heads.to(result.dtype)
+        return result
+
+
+# For each living mask: its version, what it was found to be, and the ids of the layers that have asked since.
+_readings = WeakIdKeyDictionary()
+
+
+def read_padding(mask: Tensor, x: Tensor, layer: nn.Module) -> Padding | None:
+    """None for any other kind of mask, and where the host may not wait for the device.
+
+    A model's layers share one reading. A layer that asks twice is in a new pass, and the mask may have changed.
+    """
+    batch, length, _ = x.shape
+    if not is_plain(mask) or mask.dtype != torch.bool or mask.shape[:-1] != (batch, 1, length) or not mask.numel():
+        return None
+    if mask.is_meta or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    version = 0 if mask.is_inference() else mask._version
+    reading = _readings.get(mask)
+    if reading is None or reading[0] != version or id(layer) in reading[2]:
+        reading = _readings[mask] = version, _read(mask[:, 0]), set()
+    reading[2].add(id(layer))
+    return reading[1]
+
+
+def _read(seen: Tensor) -> Padding | None:
+    """`seen` is `[batch, queries, keys]`."""
+    real, reach = seen[:, -1], seen.sum(-1)
+    total, advances = reach[:, -1:], reach > F.pad(reach[:, :-1], (1, 0))
+    causal_reach = total - advances.sum(1, keepdim=True) + advances.cumsum(1)
+    trailing = ~advances & (reach > 0)
+    expected = torch.where(advances, causal_reach, total * trailing)
+    if not torch.equal(seen, real[:, None] & (real.cumsum(1)[:, None] <= expected[..., None])):
+        return None
+    return Padding(_Packed.where(real), _Packed.where(advances), _Packed.where(trailing))

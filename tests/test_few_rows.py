@@ -1,0 +1,149 @@
+"""The experts' linear layers on a few rows, against a loop in float64."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from layers import GPU, assert_rows_close, everywhere, looped_experts
+
+from moe_gate.ops import permute_library as kernels
+from moe_gate.ops.grouped import are_few, grouped_linear
+from moe_gate.ops.routed import routed_swiglu
+
+halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+
+
+def integers(*shape, dtype, seed):
+    """Their products are exact in float32, so a result has one right value."""
+    return (GPU.normal(*shape, seed=seed) * 2).round().to(dtype)
+
+
+def check_exactly(counts, inputs, outputs, transposed, dtype=torch.bfloat16, spare=3):
+    """The result and both gradients, with NaN in the spare rows and in the weights of idle experts."""
+    offsets, used = torch.tensor(counts, device="cuda").cumsum(0).int(), sum(counts)
+    rows, d_result = (integers(used + spare, width, dtype=dtype, seed=s) for s, width in enumerate((inputs, outputs)))
+    weight = integers(len(counts), outputs, inputs, dtype=dtype, seed=2)
+    weight = weight.mT.contiguous().mT if transposed else weight
+    rows[used:] = d_result[used:] = weight[torch.tensor(counts) == 0] = torch.nan
+
+    result = kernels.few_rows_linear(rows.requires_grad_(), weight.requires_grad_(), offsets)
+    d_rows, d_weight = torch.autograd.grad(result, (rows, weight), d_result)
+    assert d_weight.stride() == weight.stride()
+    assert not d_weight[torch.tensor(counts) == 0].any()
+    for expert, (begin, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        if begin < end:
+            x, matrix, d_y = rows[begin:end].double(), weight[expert].double(), d_result[begin:end].double()
+            assert torch.equal(result[begin:end], (x @ matrix.T).to(dtype))
+            assert torch.equal(d_rows[begin:end], (d_y @ matrix).to(dtype))
+            assert torch.equal(d_weight[expert], (d_y.T @ x).to(dtype))
+
+
+@pytest.mark.gpu
+@halves
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("counts", "inputs", "outputs"),
+    [
+        ([1], 8, 8),
+        ([0, 0, 0], 64, 64),
+        ([0, 37, 0, 8, 9, 1], 2880, 200),
+        ([0] * 31 + [2, 1] + [0] * 66 + [3], 136, 1544),
+        ([0] * 4095 + [1], 24, 40),
+    ],
+    ids=["smallest", "all_idle", "crowded", "sparse", "last_of_4096"],
+)
+def test_products_are_exact(counts, inputs, outputs, transposed, dtype):
+    check_exactly(counts, inputs, outputs, transposed, dtype)
+
+
+@pytest.mark.gpu
+@given(st.lists(st.integers(0, 11), min_size=1, max_size=70), st.integers(1, 90), st.integers(1, 30), st.booleans())
+def test_products_of_any_shape_are_exact(counts, input_packs, output_packs, transposed):
+    check_exactly(counts, 8 * input_packs, 8 * output_packs, transposed)
+
+
+@pytest.mark.gpu
+def test_weights_past_two_billion_elements():
+    weight = torch.zeros(33, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    weight[-1].fill_diagonal_(2)
+    rows, offsets = GPU.normal(2, 8192), torch.tensor([0] * 32 + [2], device="cuda", dtype=torch.int32)
+    for layout in weight, weight.mT:
+        assert torch.equal(grouped_linear(rows, layout, offsets, "cutlass"), 2 * rows)
+    weight.requires_grad_()
+    (gradient,) = torch.autograd.grad(grouped_linear(rows[:1], weight, offsets // 2, "cutlass"), weight, rows[1:])
+    assert torch.equal(gradient[-1], torch.outer(rows[1], rows[0]))
+
+
+@pytest.mark.gpu
+def test_who_gets_the_kernel():
+    weight = GPU.normal(8, 32, 16)
+    assert are_few(1, weight, "auto")
+    assert are_few(16, weight.mT, "cutlass")
+    assert not are_few(0, weight, "auto")
+    assert not are_few(199, weight, "auto")
+    assert not are_few(1, weight, "torch")
+    for other in weight.float(), weight.cpu(), weight[:, :24], GPU.normal(8, 32, 12):
+        assert not are_few(1, other, "auto")
+
+
+@everywhere
+@halves
+@pytest.mark.parametrize("tokens", [0, 1, 5, 199])
+@pytest.mark.parametrize("trained", [(0, 1, 2, 3), (0,), (1,), (2, 3)], ids=str)
+def test_the_three_steps_in_one_call(place, dtype, tokens, trained):
+    routing = place.routing(tokens, 3, 16, keep=0.8)
+    operands = (
+        place.normal(tokens, 40, dtype=dtype),
+        routing.weights.to(dtype),
+        place.normal(16, 48, 40, dtype=dtype, seed=1) * 40**-0.5,
+        place.normal(16, 40, 24, dtype=dtype, seed=2) * 24**-0.5,
+    )
+    leaves = [operands[index].requires_grad_() for index in trained]
+    arguments = operands[0], routing.replace(weights=operands[1]), *operands[2:]
+    y, expected = routed_swiglu(*arguments, place.backend), looped_experts(*arguments)
+    with torch.no_grad():
+        assert torch.equal(routed_swiglu(*arguments, place.backend), y)
+    assert (type(y.grad_fn).__name__ == "_FewTokensBackward") == (place == GPU and tokens in (1, 5))
+    assert_rows_close(y, expected, roundings=8)
+    d_y = place.normal(tokens, 40, dtype=dtype, seed=3)
+    gradients = torch.autograd.grad(y, leaves, d_y), torch.autograd.grad(expected, leaves, d_y.double())
+    for ours, theirs in zip(*gradients, strict=True):
+        # A weight's gradient is one sum that may cancel, so it is measured against the largest of all.
+        shape = (1, ours.numel()) if ours.shape == routing.weights.shape else (len(ours), ours.shape[1:].numel())
+        assert_rows_close(ours.reshape(shape), theirs.reshape(shape), roundings=8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["graph", "compile"])
+def test_few_rows_are_captured_and_compiled(way):
+    x, routing = GPU.normal(3, 32), GPU.routing(3, 2, 8)
+    gate_up, down = GPU.normal(8, 32, 32, seed=1).requires_grad_(), GPU.normal(8, 32, 16, seed=2)
+
+    def layer():
+        return routed_swiglu(x, routing, gate_up, down, "cutlass")
+
+    if way == "compile":
+        torch.compiler.reset()
+        y = torch.compile(layer, fullgraph=True, backend="aot_eager")()
+        assert torch.equal(torch.autograd.grad(y.sum(), gate_up)[0], torch.autograd.grad(layer().sum(), gate_up)[0])
+    else:
+        layer()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = layer()
+        routing.indices.copy_(GPU.routing(3, 2, 8, seed=1).indices)
+        graph.replay()
+    assert torch.equal(y, layer())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_operator_matches_its_fake(transposed):
+    weight = GPU.normal(2, 16, 16).requires_grad_()
+    offsets = torch.tensor([1, 5], device="cuda", dtype=torch.int32)
+    arguments = GPU.normal(5, 16, seed=1).requires_grad_(), weight.mT if transposed else weight, offsets
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    assert set(torch.library.opcheck(torch.ops.moe_gate.few_rows_linear, arguments, test_utils=checks).values()) == {
+        "SUCCESS"
+    }
