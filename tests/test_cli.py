@@ -31,6 +31,7 @@ def run(capsys, monkeypatch):
 def no_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("MOE_GATE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("MOE_GATE_ARCH", raising=False)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from moe_gate.cuda import attention
 
 
 def test_bench_turns_times_into_rates(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(cli, "_device", partial(torch.device, "cpu"))
+    monkeypatch.setattr(cli.bench, "find_device", partial(torch.device, "cpu"))
     monkeypatch.setattr(attention, "obstacle", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
     monkeypatch.setattr(bench, "_random", lambda like, *shape: like.new_empty(shape, device="meta"))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_gate.bench.routers import Inputs, Router, our_router, stock_router
 from moe_gate.bench.timing import Call, graph_time, wall_time
+from moe_gate.cuda import device_arch
 from moe_gate.presets import Preset
 
 OURS = "moe_gate"
@@ -41,7 +42,7 @@ class Method:
     def describe_clock(self) -> str:
         if self.device.type == "cuda":
             clock = "CUDA graph replay with a cold L2" if self.uses_graph else "wall clock without a graph"
-            place = f"{clock} on {torch.cuda.get_device_name(self.device)}"
+            place = f"{clock} on {torch.cuda.get_device_name(self.device)}, built for {device_arch(self.device)}"
         else:
             place = "wall clock on the CPU, where moe_gate is plain PyTorch and runs no kernel"
         return f"{str(self.dtype).removeprefix('torch.')}; {place}"

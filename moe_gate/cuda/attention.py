@@ -34,7 +34,7 @@ def obstacle(dtype: torch.dtype, device: torch.device, head_dim: int) -> str | N
     if head_dim > MAX_HEAD_DIM:
         return f"the head size is {head_dim}, and the attention kernel takes at most {MAX_HEAD_DIM}"
     if device.type == "cuda" and not torch.version.hip and device_arch(device) != HOPPER:
-        return f"the card is {device_arch(device)}, and the attention kernel needs {HOPPER}"
+        return f"the architecture in use is {device_arch(device)}, and the attention kernel needs {HOPPER}"
     return card_obstacle(device) or jit.obstacle([_build(dtype, tiling_for(head_dim))])
 
 

@@ -36,7 +36,10 @@ class Build:
     source: str
     """CUDA C++. `kernels/` and CUTLASS are on the include path. Only default-visibility symbols are exported."""
     arch: str
-    """The one architecture to compile for, such as `"sm_90a"` or `"sm_80"`."""
+    """The one architecture to compile for, such as `"sm_90a"` or `"sm_80"`.
+
+    A virtual one, such as `"compute_80"`, gives PTX alone, which the driver compiles for that card or any newer.
+    """
     flags: tuple[str, ...] = ()
     """Further flags for nvcc."""
     generator: str = ""
@@ -49,9 +52,21 @@ class Build:
         check_arch(self.arch)
 
 
-def check_arch(arch: str) -> None:
-    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
-        raise ValueError(f"arch={arch!r} must name a GPU architecture, such as 'sm_90a' or 'sm_80'")
+def check_arch(arch: str, name: str = "arch") -> None:
+    if not re.fullmatch(r"sm_\d{2,3}[af]?|compute_\d{2,3}", arch):
+        raise ValueError(f"{name}={arch!r} must name a GPU architecture, such as 'sm_90a', 'sm_80' or 'compute_80'")
+
+
+def capability_of(arch: str) -> tuple[int, int]:
+    return divmod(int(arch.partition("_")[2].rstrip("af")), 10)
+
+
+def runs_on(arch: str, capability: tuple[int, int]) -> bool:
+    """PTX runs on any later card, machine code within its major version, and an "a" build on its own card alone."""
+    built_for = capability_of(arch)
+    if arch.endswith("a"):
+        return built_for == capability
+    return built_for <= capability and (arch.startswith("compute_") or built_for[0] == capability[0])
 
 
 def nvcc_flags(build: Build) -> list[str]:

@@ -49,6 +49,16 @@ def find_nvcc() -> Nvcc:
     )
 
 
+def nvcc_lacks(arch: str) -> bool:
+    """Whether there is an nvcc, and it does not know a plain architecture such as `"sm_120"`."""
+    try:
+        nvcc = find_nvcc()
+    except BuildError:
+        return False
+    known = subprocess.run([nvcc.path, "--list-gpu-code"], capture_output=True, text=True, check=False).stdout.split()
+    return bool(known) and arch not in known
+
+
 @functools.cache
 def find_cutlass() -> Cutlass:
     """Reads the wheel's metadata, because importing CUTLASS is slow and writes to the working directory."""

@@ -1,0 +1,55 @@
+"""The `moe-gate` command. Each of `info`, `check`, `build` and `bench` has a module."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+
+from moe_gate import jit
+from moe_gate.cli import bench, build, info
+from moe_gate.cli.flags import add_gate_flags, output_file, positive
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (ValueError, OSError, jit.BuildError, torch.OutOfMemoryError) as error:
+        print(f"moe-gate: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="moe-gate", description="A fused mixture-of-experts router for H100s.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        add_gate_flags(subparser)
+        return subparser.add_argument
+
+    command("info", info.run, "say which backend a gate gets on this machine, and why")
+
+    flag = command("build", build.run, "compile a gate's kernels into the cache; needs no GPU")
+    flag("--arch", help="such as sm_90a, sm_80 or compute_80 (default: MOE_GATE_ARCH, else this GPU, else sm_90a)")
+    flag("--layer", action="store_true", help="also build the kernels of dispatch, combine and MoE")
+    flag("--attention", action="store_true", help="also build the kernels of attend")
+
+    flag = command("bench", bench.run, "time a gate beside PyTorch, or a whole layer")
+    flag("--tokens", type=positive, nargs="+", metavar="N", help="default: 1 to 65,536, or to 1,024 on the CPU")
+    flag("--train", action="store_true", help="time forward and backward, with the balance loss and the z-loss")
+    flag("--batch-invariant", action="store_true", help="time moe_gate with batch_invariant=True")
+    flag("--compile", action="store_true", help="time torch.compile of the PyTorch router too")
+    flag("--host", action="store_true", help="wall-clock time without a CUDA graph, Python included")
+    flag("--layer", action="store_true", help="time a whole MoE layer and its parts, at 16 and 16,384 tokens")
+    flag("--attention", action="store_true", help="time attend beside PyTorch's kernels, and its schedulers")
+    flag("--intermediate", type=positive, metavar="N", help=f"the layer's expert size (default: {bench.INTERMEDIATE})")
+    flag("--cpu", action="store_true", help="time on the CPU even if there is a GPU")
+    flag("--json", type=output_file, metavar="FILE", help="write the measurements here")
+    flag("--plot", type=output_file, metavar="FILE", help="draw time against tokens here; needs the [plot] extra")
+    return parser

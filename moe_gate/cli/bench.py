@@ -1,0 +1,83 @@
+"""`moe-gate bench`."""
+
+import argparse
+
+from rich.console import Console
+
+from moe_gate import bench, cuda
+from moe_gate.cli.flags import DTYPES, chosen_gates
+from moe_gate.cli.terminal import describe_device, find_device, progress_bar
+from moe_gate.cuda import attention
+from moe_gate.presets import Preset
+
+_TOKENS = {"cuda": (1, 16, 128, 1024, 4096, 16384, 65536), "cpu": (1, 16, 128, 1024)}
+_LAYER_TOKENS = {"cuda": (16, 16384), "cpu": (16,)}
+INTERMEDIATE = 768  # Qwen3's
+
+
+def run(args: argparse.Namespace) -> None:
+    (_bench_attention if args.attention else _bench_gates)(args)
+
+
+def _bench_attention(args: argparse.Namespace) -> None:
+    for flag, value in vars(args).items():
+        if value and flag not in ("command", "run", "attention", "dtype", "json"):
+            raise ValueError(f"--attention takes only --dtype and --json, but {flag} is set")
+    device, dtype = find_device(), DTYPES[args.dtype]
+    if reason := attention.obstacle(dtype, device, attention.MAX_HEAD_DIM):
+        raise ValueError(f"--attention cannot be timed: {reason}")
+    results = list(bench.measure_attention(device, dtype))
+    print(f"{describe_device(device)}, {args.dtype}: GPU time of the forward pass in a CUDA graph, from a cold L2")
+    Console().print(bench.make_attention_table(results))
+    if args.json:
+        bench.write_attention_json(results, device, args.json)
+
+
+def _bench_gates(args: argparse.Namespace) -> None:
+    gates, device, dtype = chosen_gates(args), find_device(cpu=args.cpu), DTYPES[args.dtype]
+    token_counts = sorted(set(args.tokens or (_LAYER_TOKENS if args.layer else _TOKENS)[device.type]))
+    method = bench.Method(device, dtype, args.train, args.batch_invariant, args.host, args.compile)
+    for flag in ("train", "batch_invariant", "compile", "plot") if args.layer else ("intermediate",):
+        if getattr(args, flag):
+            raise ValueError(f"--{flag.replace('_', '-')} has no meaning {'with' if args.layer else 'without'} --layer")
+    if args.plot:
+        bench.check_plot(args.plot)
+    for name, gate in gates.items():
+        reason = cuda.obstacle(gate.rule, dtype, device, bias=gate.bias, selection_bias=gate.selection_bias)
+        if reason and device.type == "cuda":
+            raise ValueError(f"the kernels cannot serve {name}: {reason}")
+    (_bench_layers if args.layer else _bench_routers)(args, gates, token_counts, method)
+
+
+def _bench_layers(
+    args: argparse.Namespace, gates: dict[str, Preset], token_counts: list[int], method: bench.Method
+) -> None:
+    results = []
+    print(method.describe_clock())
+    for name, gate in gates.items():
+        for result in bench.measure_layer(name, gate, args.intermediate or INTERMEDIATE, token_counts, method):
+            Console().print(bench.make_layer_table(result))
+            results.append(result)
+    if args.json:
+        bench.write_layer_json(results, method.describe_clock(), args.json)
+
+
+def _bench_routers(
+    args: argparse.Namespace, gates: dict[str, Preset], token_counts: list[int], method: bench.Method
+) -> None:
+    rows = []
+    # Redrawn only between measurements: a drawing thread would take the GIL from the calls being timed.
+    with progress_bar(auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(gates) * len(token_counts))
+        for name, gate in gates.items():
+            progress.update(task, description=f"timing {name}", refresh=True)
+            for tokens, microseconds in bench.sweep(gate, token_counts, method):
+                rows.append(bench.Row(name, tokens, microseconds))
+                progress.update(task, advance=1, refresh=True)
+
+    print(method.describe())
+    Console().print(bench.make_table(rows))
+    if args.json:
+        bench.write_json(rows, method.describe(), args.json)
+    if args.plot:
+        bench.draw_plot(rows, method.describe(), args.plot)
