@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from moe_gate import jit
-from moe_gate.cli import bench, build, info
+from moe_gate.cli import bench, build, check, info
 from moe_gate.cli.flags import add_gate_flags, output_file, positive
 
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="moe-gate", description="A fused mixture-of-experts router for H100s.")
+    parser = argparse.ArgumentParser(prog="moe-gate", description="A fused mixture-of-experts router.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
@@ -34,11 +34,13 @@ def _parser() -> argparse.ArgumentParser:
         return subparser.add_argument
 
     command("info", info.run, "say which backend a gate gets on this machine, and why")
+    command("check", check.run, "compare every kernel that this card gets with the definition")
 
     flag = command("build", build.run, "compile a gate's kernels into the cache; needs no GPU")
     flag("--arch", help="such as sm_90a, sm_80 or compute_80 (default: MOE_GATE_ARCH, else this GPU, else sm_90a)")
     flag("--layer", action="store_true", help="also build the kernels of dispatch, combine and MoE")
     flag("--attention", action="store_true", help="also build the kernels of attend")
+    flag("--check", action="store_true", help="also build all that moe-gate check runs")
 
     flag = command("bench", bench.run, "time a gate beside PyTorch, or a whole layer")
     flag("--tokens", type=positive, nargs="+", metavar="N", help="default: 1 to 65,536, or to 1,024 on the CPU")

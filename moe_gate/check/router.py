@@ -1,0 +1,130 @@
+"""The router's kernels: each forward schedule, `select`, the statistics and the backward kernel."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gate import cuda, ops
+from moe_gate.check.case import FLOAT32, Case, Gap, NotUsedError, Target, close, equal, leaves
+from moe_gate.check.inputs import Inputs, cap_error, draw
+from moe_gate.cuda import source, support
+from moe_gate.ops.plan import launcher
+from moe_gate.presets import Preset
+from moe_gate.routing import Routing
+from moe_gate.rule import Rule
+
+
+def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str) -> Iterator[Case]:
+    rule = gate.rule
+    if reason := support.rule_obstacle(rule, dtype):
+        yield Case("router", name, reason)
+        return
+    kinds = source.builds_by_kind(rule, dtype, gate.selection_bias, gate.bias, arch)
+    # A call loads all of its gate's libraries. Given logits count as float32.
+    of_select = tuple(source.builds(rule, torch.float32, selection_bias=gate.selection_bias, arch=arch))
+    of_route = (*kinds.values(), *of_select)
+    many = min(40_000, 2**23 // rule.experts) + 37  # more tiles than any card has SMs
+
+    for kind, tokens in ("decode", 37), ("split", 1031), ("persistent", many), ("select", many):
+        kernel = "cuBLAS + select" if kind == "select" else kind
+        if kind != "select" and kind not in kinds:
+            yield Case(kernel, name, _why_not(kind, rule, dtype, arch))
+            continue
+        for label, extras in ("ties", False), ("mask, logits, losses", True):
+            compare = partial(compare_route, gate=gate, kind=kind, tokens=tokens, extras=extras)
+            yield Case(kernel, f"{name}: {label}", compare, of_route)
+    yield Case("select", f"{name}: ties", partial(compare_select, gate=gate, tokens=199, extras=False), of_select)
+    yield Case("statistics", f"{name}: mask", partial(compare_select, gate=gate, tokens=many, extras=True), of_select)
+    for label, losses in ("weights", False), ("weights, losses", True):
+        yield Case("backward", f"{name}: {label}", partial(compare_backward, gate=gate, losses=losses), of_select)
+    yield Case("backward", f"{name}: through the GEMM", partial(compare_route_backward, gate=gate), of_route)
+
+
+def _why_not(kind: str, rule: Rule, dtype: torch.dtype, arch: str) -> str:
+    if kind == "persistent" and arch in support.OPT_INS:
+        return f"it is an opt-in: MOE_GATE_ARCH={support.OPT_INS[arch]}"
+    if arch != source.HOPPER and not (kind == "persistent" and arch in support.OPT_INS.values()):
+        return f"{arch} has no such kernel"
+    return f"it does not take this rule, of {rule.experts} experts in {dtype}"
+
+
+def compare_route(target: Target, gate: Preset, kind: str, tokens: int, extras: bool) -> Iterator[Gap]:
+    inputs = draw(target, gate, tokens, integers=not extras, masked=extras)
+    options: dict[str, Any] = inputs.options | {"stats": extras, "return_logits": extras}
+    with cuda.force_schedule(kind):
+        # The second call meets what the first left in the kernel's workspace.
+        route = partial(ops.route, inputs.x, inputs.weight, bias=inputs.bias, backend=target.backend, **options)
+        ours = route(), route()
+        if target.backend == "cutlass" and (ran := _kind_that_ran(inputs, gate, extras)) != kind:
+            raise NotUsedError(f"this shape takes the {ran} kernel")
+    expected = ops.select(inputs.logits, backend="torch", **options)
+    for routing in ours:
+        yield from _gaps(routing, expected, gate.rule)
+
+
+def compare_select(target: Target, gate: Preset, tokens: int, extras: bool) -> Iterator[Gap]:
+    inputs = draw(target, gate, tokens, integers=not extras, masked=extras)
+    options: dict[str, Any] = inputs.options | {"stats": extras, "return_logits": extras}
+    ours = ops.select(inputs.logits.float(), backend=target.backend, **options)
+    return _gaps(ours, ops.select(inputs.logits, backend="torch", **options), gate.rule)
+
+
+def compare_backward(target: Target, gate: Preset, losses: bool) -> Iterator[Gap]:
+    inputs = draw(target, gate, 1031, masked=True)
+    (z,), (wide,) = leaves(inputs.logits.float())
+    options: dict[str, Any] = inputs.options | {"stats": losses}
+    d_weights = target.normal(len(z), gate.rule.top_k)
+    ours = _gradient(ops.select(z, backend=target.backend, **options), d_weights, z)
+    expected = _gradient(ops.select(wide, backend="torch", **options), d_weights, wide)
+    yield close("the logits' gradient", ours, expected, _allowed(gate.rule), _gradient_floor(gate.rule))
+
+
+def compare_route_backward(target: Target, gate: Preset) -> Iterator[Gap]:
+    """Here the forward kernel saves the logits, and the backward kernel writes the operands' dtype."""
+    inputs = draw(target, gate, 1031, masked=True)
+    x, z, d_weights = inputs.x.requires_grad_(), inputs.logits.requires_grad_(), target.normal(1031, gate.rule.top_k)
+    options = inputs.options
+    ours = _gradient(ops.route(x, inputs.weight, bias=inputs.bias, backend=target.backend, **options), d_weights, x)
+    expected = _gradient(ops.select(z, backend="torch", **options), d_weights, z) @ inputs.weight.double()
+    allowed = max(target.roundings(2), _allowed(gate.rule))
+    yield close("x's gradient", ours, expected, allowed, _gradient_floor(gate.rule) * inputs.weight.abs().max().item())
+
+
+def _gradient(routing: Routing, d_weights: Tensor, leaf: Tensor) -> Tensor:
+    loss = (routing.weights * d_weights).sum()
+    if routing.counts is not None:  # Both are means. Scaled up, they weigh on a token as its weights do.
+        loss = loss + len(leaf) * (10 * routing.balance_loss() + 0.1 * routing.z_loss())
+    return torch.autograd.grad(loss, leaf)[0]
+
+
+def _gaps(ours: Routing, expected: Routing, rule: Rule) -> Iterator[Gap]:
+    yield equal("ids", ours.indices, expected.indices)
+    yield close("weights", ours.weights, expected.weights, _allowed(rule))
+    if expected.counts is not None:
+        yield equal("counts", ours.counts, expected.counts)  # type: ignore[arg-type]
+        for what, field in ("logits", "logits"), ("shares", "shares"), ("balance loss", "balance"), ("z-loss", "z"):
+            floor = 1.0 if field == "logits" else 1e-30
+            yield close(what, getattr(ours, field), getattr(expected, field), _allowed(rule), floor)
+
+
+def _allowed(rule: Rule) -> float:
+    return FLOAT32 + 4 * cap_error(rule)
+
+
+def _gradient_floor(rule: Rule) -> float:
+    """Where one expert takes all the weight, the gradient is a difference of terms as large as `scale`."""
+    return 0.1 * abs(rule.scale) + 1e-30
+
+
+def _kind_that_ran(inputs: Inputs, gate: Preset, extras: bool) -> str:
+    """A forced schedule is only a preference, so a row asks the launcher before it credits a kernel."""
+    x = inputs.x
+    call = cuda.Call(
+        gate.rule, x.dtype, x.dtype, gate.hidden_size, x.device, gate.bias, gate.selection_bias, torch.int64,
+        batch_invariant=False, logits=extras, stats=extras,
+    )  # fmt: skip
+    (launch,) = launcher(call).launches.values()
+    return launch.option.kind if launch.option else "select"
