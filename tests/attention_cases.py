@@ -13,7 +13,8 @@ WAYS = ("torch", "cutlass", "single", "static", "longest_first", "split")
 
 
 def on(*ways):
-    params = [pytest.param(Way(way), id=way, marks=() if way == "torch" else pytest.mark.gpu) for way in ways]
+    on_kernel = pytest.mark.gpu, pytest.mark.hopper
+    params = [pytest.param(Way(way), id=way, marks=() if way == "torch" else on_kernel) for way in ways]
     return pytest.mark.parametrize("way", params)
 
 

@@ -8,16 +8,41 @@ from problems import make_problem, operands_for
 from variants import VARIANTS, Variant
 
 import moe_gate
+from moe_gate.cuda import support
+from moe_gate.cuda.source import HOPPER
 from moe_gate.rule import Rule
 
 SCHEDULES = ("select", "split", "decode", "persistent")
 NAMES = ("torch", "torch-cuda", *SCHEDULES)
 
 _LISTED = {variant.key for variant in VARIANTS.values()}
+_MARKS = {
+    "torch": (),
+    "split": (pytest.mark.gpu, pytest.mark.hopper),
+    "decode": (pytest.mark.gpu, pytest.mark.hopper),
+    "persistent": (pytest.mark.gpu, pytest.mark.fused),
+}
+
+
+def unmet_markers():
+    """The markers of tests that cannot run on this card as `MOE_GATE_ARCH` stands, each with the reason."""
+    if not torch.cuda.is_available():
+        return {"gpu": "needs a CUDA device"}
+    device = torch.device("cuda", 0)
+    if reason := support.card_obstacle(device):
+        return {"gpu": reason}
+    arch, unmet = support.device_arch(device), {}
+    if arch != HOPPER:
+        unmet["hopper"] = f"needs a kernel of {HOPPER}, and the architecture in use is {arch}"
+    if arch not in (HOPPER, *support.OPT_INS.values()):
+        unmet["fused"] = f"needs the persistent kernel, and {arch} has none"
+    if torch.cuda.get_device_capability(device)[0] not in (9, 10):
+        unmet["grouped_mm"] = "grouped_mm waits for the device on this card"
+    return unmet
 
 
 def params(names):
-    return [pytest.param(name, marks=() if name == "torch" else pytest.mark.gpu) for name in names]
+    return [pytest.param(name, marks=_MARKS.get(name, pytest.mark.gpu)) for name in names]
 
 
 def on(*names):

@@ -1,10 +1,9 @@
 import pytest
-import torch
 from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("oracle")
 
-from backends import NAMES, SCHEDULES, Backend, params  # noqa: E402
+from backends import NAMES, SCHEDULES, Backend, params, unmet_markers  # noqa: E402
 
 settings.register_profile(
     "quick",
@@ -20,9 +19,11 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if on_gpu and not torch.cuda.is_available():
-        for item in on_gpu:
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    reasons = unmet_markers() if on_gpu else {}
+    for item in on_gpu:
+        for marker, reason in reasons.items():
+            if item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(params=params(NAMES))

@@ -163,6 +163,7 @@ def test_compiles_to_one_graph():
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_graph_replays_with_new_lengths():
     operands, packing = GPU.operands(None, 3000, 3000, 16, 16), GPU.packing([3000, 0], [3000, 0])
     GPU.attend(*operands, causal=True, **packing)

@@ -14,6 +14,7 @@ from moe_gate.cuda import source
 pytestmark = pytest.mark.compile
 
 TMA, WGMMA, WAIT = "cp.async.bulk.tensor", "wgmma.mma_async", "griddepcontrol.wait"
+PORTABLE = "sm_80", "sm_89", "sm_100", "sm_120"
 
 # (model, kind, architecture): the instructions that it must have.
 EXPECTED = {
@@ -23,11 +24,12 @@ EXPECTED = {
     ("deepseek-v3", "split", "sm_90a"): [TMA, WGMMA, WAIT, "cp.async.bulk.shared::cluster.shared::cta"],
     ("deepseek-v3", "decode", "sm_90a"): ["cp.async.cg", "mma.sync", WAIT],
     ("deepseek-v3", "backward", "sm_90a"): [WAIT],
-    ("deepseek-v3", "select", "sm_80"): ["ex2.approx"],
-    ("qwen3", "backward", "sm_80"): ["ex2.approx"],
+    **{("deepseek-v3", "select", arch): ["ex2.approx"] for arch in PORTABLE},
+    **{("qwen3", "backward", arch): ["ex2.approx"] for arch in PORTABLE},
 }
 # A thread holds 128 logits and 64 biased scores here, which leaves two values without a register.
 SPILLED_BYTES = {("deepseek-v3", "persistent", "sm_90a"): 8}
+SPILLED_BYTES["deepseek-v3", "select", "sm_120"] = 16
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,7 @@ def test_instructions_and_no_spills(compiled, kernel):
     assert [instruction for instruction in EXPECTED[kernel] if instruction not in ptx] == []
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) <= SPILLED_BYTES.get(kernel, 0)
     assert "serialized" not in report  # ptxas's warning that it gave up on overlapping wgmma
-    assert (WAIT in ptx) == (kernel[2] != "sm_80")
+    assert (WAIT in ptx) == (kernel[2] not in ("sm_80", "sm_89"))
 
 
 _HOST_SOURCE = """

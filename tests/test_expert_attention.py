@@ -151,6 +151,7 @@ def test_matches_jetmoe():
 @pytest.mark.gpu
 @kinds
 @pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.hopper
 def test_kernels_train_and_generate_without_waiting_for_the_host(kind, padded):
     layer = make(kind, 64, 64, backend="cutlass").to("cuda", torch.bfloat16)
     exact = copy.deepcopy(layer).double()

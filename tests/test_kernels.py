@@ -33,6 +33,7 @@ def launcher_of(variant, hidden, stats=False):
 
 @on("persistent", "split")
 @pytest.mark.parametrize("variant", ["mixtral", "gpt_oss"])
+@pytest.mark.hopper
 def test_dense_agrees_with_the_node_of_cutlass(backend, variant):
     problem = backend.problem(variant, 1031)
     (library,) = jit.load([CUTLASS_NODE])
@@ -44,6 +45,7 @@ def test_dense_agrees_with_the_node_of_cutlass(backend, variant):
 
 @on("cutlass")
 @pytest.mark.parametrize("variant", MODELS)
+@pytest.mark.hopper
 def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
     hidden = moe_gate.PRESETS[variant.replace("_", "-")].hidden_size
     card, rule = launcher_of(variant, hidden).card, VARIANTS[variant].rule
@@ -62,6 +64,7 @@ def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
 
 @pytest.mark.parametrize("variant", ["mixtral", "8_of_60", "groups_of_20", "deepseek_v3", "biased_257", "32_of_1024"])
 @pytest.mark.parametrize("tokens", [3, 199])
+@pytest.mark.hopper
 def test_every_schedule_that_could_be_chosen(variant, tokens):
     hidden = 1100
     problem = make_problem(torch.device("cuda"), variant, tokens, hidden=hidden, integers=True, masked=True)
@@ -149,6 +152,7 @@ def test_a_launch_reads_what_the_previous_one_wrote(backend):
 @on("cutlass")
 @pytest.mark.parametrize("variant", ["qwen3", "qwen3_next"])
 @pytest.mark.parametrize("tokens", [1, 128, 4096, 65_536])
+@pytest.mark.hopper
 def test_a_call_allocates_little_beyond_its_outputs(backend, variant, tokens):
     problem = backend.problem(variant, tokens, hidden=2048)
     torch.cuda.reset_peak_memory_stats()

@@ -222,7 +222,9 @@ def test_jetmoe_projections_that_are_hooked_later_are_still_called():
 
 @pytest.mark.gpu
 @with_and_without_experts
-@every_model
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.hopper] * (name == "jetmoe")) for name in MODELS]
+)
 def test_the_kernels_run_and_agree(name, experts):
     sizes = {"hidden_size": 256, "num_hidden_layers": 1} | ({"kv_channels": 128} if name == "jetmoe" else {})
     stock = tiny(name, **sizes)

@@ -97,6 +97,7 @@ def test_an_additive_mask_is_left_to_the_model():
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("padding", ["left", "right"])
 def test_a_padded_batch_runs_on_the_kernel(padding, packed_calls):
     models = [m.cuda().bfloat16() for m in pair("cutlass", hidden_size=256, kv_channels=128, initializer_range=0.03)]

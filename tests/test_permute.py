@@ -243,7 +243,7 @@ def test_the_operators_match_their_fakes_and_refuse_double_backward():
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_89", "sm_100", "sm_120"])
 def test_the_kernels_build_without_spills_and_move_16_bytes(arch):
     (library,) = jit.build(permute.builds(arch))
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", library.with_suffix(".log").read_text())) == {"0"}

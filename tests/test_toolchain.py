@@ -283,6 +283,7 @@ def device_events(function):
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [16, 16384])
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "no_grad"])
+@pytest.mark.hopper
 def test_a_forward_pass_is_one_launch(count, training):
     gate = TopKGate(2048, 128, 8, backend="cutlass").cuda().bfloat16().train(training)
     x = torch.randn(count, 2048, **GPU)
