@@ -10,6 +10,8 @@ from problems import make_problem
 import moe_gate
 from moe_gate.cuda import force_schedule, permute
 from moe_gate.cuda.attention_schedule import SCHEDULERS, force_attention_schedule
+from moe_gate.ops.grouped import grouped_linear
+from moe_gate.ops.permute_library import arrange_heads
 
 CUDA = torch.device("cuda")
 BF16 = {"device": CUDA, "dtype": torch.bfloat16}
@@ -33,6 +35,16 @@ for tokens in 37, 199, 1031:  # One for each way to sort.
     moe_gate.combine(rows, plan, backend="cutlass").sum().backward()
 torch.cuda.synchronize()
 print("dispatch, SwiGLU and combine", flush=True)
+
+offsets = torch.tensor([0, 1, 1, 12, 15], device=CUDA).int()
+for weight in torch.randn(5, 200, 584, **BF16), torch.randn(5, 584, 200, **BF16).mT:
+    rows = torch.randn(17, 584, **BF16, requires_grad=True)
+    grouped_linear(rows, weight.requires_grad_(), offsets, "cutlass").sum().backward()
+for head_dim in 6, 64:
+    rows, table = torch.randn(18, 2, head_dim, **BF16, requires_grad=True), torch.randn(3, head_dim, **BF16)
+    arrange_heads(rows, table, table, torch.randperm(18, device=CUDA).int().view(6, 3), offsets, False).sum().backward()
+torch.cuda.synchronize()
+print("few rows and heads", flush=True)
 
 for head_dim in 64, 128:
     q, k = torch.randn(2, 199, 4, head_dim, **BF16), torch.randn(2, 333, 2, head_dim, **BF16)

@@ -17,6 +17,7 @@ CPU = check.Target(torch.device("cpu"), torch.bfloat16, "torch")
 SMALL = Preset(64, Rule(16, 4), bias=True)
 GROUPED = Preset(72, Rule(24, 3, "sigmoid", scale=2.5, num_groups=4, top_groups=2), selection_bias=True)
 ODD = Preset(100, Rule(12, 1, "sqrt_softplus", renormalize=False, softcap=5.0, round_logits=True), True, True)
+BOTH_GRADIENTS = "the gradient of the rows, the gradient of the weights"
 
 
 def case_of(kernel, name):
@@ -82,12 +83,15 @@ def item(index, change):
         ("combine", "backward", "combine", wrong_gradient, "the rows' gradient, the weights' gradient"),
         ("SwiGLU", "forward", "swiglu", lambda hidden: hidden + 1e-6, "activation"),
         ("SwiGLU", "backward", "swiglu", wrong_gradient, "gradient"),
+        ("few rows", "products and gradients", "grouped_linear", nudged, "result, " + BOTH_GRADIENTS),
+        ("few rows", "transposed weights", "grouped_linear", wrong_gradient, BOTH_GRADIENTS),
+        ("heads", "rotary, forward and backward", "expert_queries", item(0, wrong_gradient), "the gradient of x"),
         ("attention", "heads of 64: packed", "attend", item(0, nudged), "result"),
         ("attention", "heads of 128: split keys", "attend", item(1, nudged), "log-sum-exp"),
     ],
 )
 def test_a_wrong_result_is_reported(monkeypatch, kernel, name, verb, fault, named):
-    module = reference if verb == "swiglu" else ops
+    module = {"swiglu": reference, "grouped_linear": ops.grouped, "expert_queries": ops.heads}.get(verb, ops)
     right = getattr(module, verb)
 
     def faulty(first, *rest, **options):

@@ -6,7 +6,7 @@ A new row is a comparison, which is a function from a `Target` to its `Gap`s, an
 import torch
 
 from moe_gate import jit
-from moe_gate.check import attention, permute, router
+from moe_gate.check import attention, experts, permute, router
 from moe_gate.check.case import Case, Outcome, Target
 from moe_gate.check.runner import build, run
 from moe_gate.presets import Preset
@@ -17,7 +17,7 @@ __all__ = ["Case", "Outcome", "Target", "build", "builds", "cases", "run"]
 def cases(gates: dict[str, Preset], dtype: torch.dtype, arch: str) -> list[Case]:
     """The rows of the table, those of kernels that `arch` does not get included. It needs no GPU."""
     rows = [case for name, gate in gates.items() for case in router.cases(name, gate, dtype, arch)]
-    return [*rows, *permute.cases(arch), *attention.cases(dtype, arch)]
+    return [*rows, *permute.cases(arch), *experts.cases(dtype, arch), *attention.cases(dtype, arch)]
 
 
 def builds(rows: list[Case]) -> list[jit.Build]:
