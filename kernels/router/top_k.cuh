@@ -183,10 +183,13 @@ struct TopK {
     MOE_NO_UNROLL
     for (int round = 0; round < K; ++round) {
       int best = INT_MIN, at = 0;
+      [[maybe_unused]] float zero = floorf(round * (1.f / K));
       MOE_UNROLL
       for (int i = 0; i < N; ++i) {
         float key = keys[i];
         asm volatile("" : "+f"(key));  // hoisting the conversion out of the rounds would take N more registers
+        // That does not bind the assembler, which would spill a whole row to do so. It cannot see that this adds 0.
+        if constexpr (Row::kLanes == 1) key = __fadd_rn(key, zero);
         if (int ordered = to_ordered(key); among.has(i) & (ordered > best)) best = ordered, at = i;
       }
       int bid = best == Row::max(best) ? -Row::column(at) : INT_MIN;

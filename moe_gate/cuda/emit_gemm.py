@@ -12,8 +12,13 @@ from cutlass_cppgen.backend.library import MathInstruction, TensorDescription, T
 from cutlass_library import DataType, EpilogueScheduleType, KernelScheduleType, LayoutType, OpcodeClass
 
 _SCHEDULES = {
-    False: (KernelScheduleType.TmaWarpSpecializedPingpong, EpilogueScheduleType.TmaWarpSpecialized),
-    True: (KernelScheduleType.TmaWarpSpecializedCooperative, EpilogueScheduleType.TmaWarpSpecializedCooperative),
+    "pingpong": (90, KernelScheduleType.TmaWarpSpecializedPingpong, EpilogueScheduleType.TmaWarpSpecialized),
+    "cooperative": (
+        90,
+        KernelScheduleType.TmaWarpSpecializedCooperative,
+        EpilogueScheduleType.TmaWarpSpecializedCooperative,
+    ),
+    "blackwell": (100, KernelScheduleType.TmaWarpSpecialized1SmSm100, EpilogueScheduleType.TmaWarpSpecialized1Sm),
 }
 
 
@@ -24,42 +29,45 @@ class _NoArguments(ctypes.Structure):
 
 
 class _Epilogue:
-    """An epilogue visitor tree of one node, which reads no C and stores no D."""
+    """An epilogue visitor tree of one node, which reads no C. Only Hopper's epilogue can do without a D."""
 
     visitor = True
     element_output = element_epilogue = DataType.f32
     epilogue_type = arg_c_type = arg_d_type = _NoArguments
 
-    def __init__(self, node: str) -> None:
+    def __init__(self, node: str, arch: int) -> None:
         self.node = node
+        self.elements = {"C": "void", "D": "void" if arch == 90 else f"{node}::ElementAux"}
 
     def emit(self, _: Any) -> tuple[str, str]:
         declarations = "".join(
-            f"using Element{m} = void;\nusing Stride{m} = cutlass::layout::RowMajor;\n" for m in "CD"
+            f"using Element{m} = {element};\nusing Stride{m} = cutlass::layout::RowMajor;\n"
+            for m, element in self.elements.items()
         )
         return self.node, declarations
 
 
-def emit(element: str, tile: list[int], cluster: list[int], cooperative: bool, node: str, subtile: int) -> None:
+def emit(element: str, tile: list[int], cluster: list[int], schedule: str, node: str, subtile: int) -> None:
     """Prints the definition of the type `Gemm`."""
     operand = DataType[element]
-    kernel_schedule, epilogue_schedule = _SCHEDULES[cooperative]
+    arch, kernel_schedule, epilogue_schedule = _SCHEDULES[schedule]
+    instruction = [64 if arch == 90 else tile[0], tile[1], 16]
     description = TileDescription(
         [size * ctas for size, ctas in zip(tile, cluster, strict=True)],  # the interface takes the cluster's tile
         stages=0,  # as many as fit
         warp_count=[4, 1, 1],
-        math_instruction=MathInstruction([64, tile[1], 16], operand, operand, DataType.f32, OpcodeClass.TensorOp),
+        math_instruction=MathInstruction(instruction, operand, operand, DataType.f32, OpcodeClass.TensorOp),
         cluster_shape=cluster,
         kernel_schedule=kernel_schedule,
         epilogue_schedule=epilogue_schedule,
     )
     operation = GemmOperationUniversal(
-        90,
+        arch,
         description,
         A=TensorDescription(operand, LayoutType.RowMajor, 8),
         B=TensorDescription(operand, LayoutType.ColumnMajor, 8),
-        C=TensorDescription(DataType.f32, LayoutType.RowMajor, 4),
-        epilogue_functor=_Epilogue(node),
+        C=TensorDescription(operand, LayoutType.RowMajor, 8),  # only its alignment is used, for D too
+        epilogue_functor=_Epilogue(node, arch),
     )
     text = EmitGemmUniversalInstance3x().emit(operation)
     # The interface has no way to name the epilogue's subtile.

@@ -129,9 +129,11 @@ class Forward:
         call, tokens = self.call, math.prod(shape[:-1])
         if tokens > MAX_TOKENS:
             raise ValueError(f"x holds {tokens} tokens, but the kernels take at most {MAX_TOKENS} in one call")
-        if "select" in self._libraries or _forced == "select":
+        if self._libraries.keys() == {"select", "backward"} or _forced == "select":
             return self.use(None, shape, replay)
         problem = Problem(call.rule, schedule.bucket(max(tokens, 1)), call.width, call.batch_invariant, replay)
+        if device_arch(call.device) in source.BLACKWELL:
+            return self.use(schedule.choose_on_blackwell(problem, call.selection_bias), shape, replay)
         return self.use(schedule.choose(problem, self.card, _forced), shape, replay)
 
     def _records_size(self, records: int) -> int:

@@ -39,6 +39,13 @@ class Tiling(NamedTuple):
     experts: int
     across: int
     parts: int
+    lanes: int = 4
+    """The threads that share a row. Four hold two rows between them, and one alone holds one."""
+
+    @property
+    def threads(self) -> int:
+        """Of the epilogue."""
+        return self.tokens * (1 if self.lanes == 1 else 2)
 
     @property
     def cooperative(self) -> bool:
@@ -53,7 +60,7 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class Persistent:
-    """Large batches: kernels/router/persistent.cuh."""
+    """Large batches on Hopper, and all on Blackwell: kernels/router/persistent.cuh and blackwell.cuh."""
 
     kind: ClassVar[str] = "persistent"
     tiling: Tiling

@@ -23,6 +23,7 @@ from moe_gate.rule import Rule
 
 KINDS = ("select", "decode", "split", "persistent")
 MAX_FUSED_EXPERTS = 1024
+MAX_BLACKWELL_EXPERTS = 256
 MAX_CLUSTER = 16
 SMALL_CTAS_PER_SM = 8
 """Of the select and backward kernels."""
@@ -46,6 +47,21 @@ def persistent_tiling(rule: Rule) -> Tiling | None:
     # The node's two lists of every part's best K, and its tables, must leave room for three stages.
     node = 2 * 64 * 8 * (parts * rule.top_k + 8) + 8 * parts * width + 16 * 1024
     return Tiling(128, width, 1, parts) if node + 3 * 128 * (128 + width) <= SHARED_BYTES else None
+
+
+def blackwell_tiling(rule: Rule, selection_bias: bool) -> Tiling:
+    """A thread takes a whole row if it has the registers: for the logits, for any keys, and for the short list."""
+    width = round_up(rule.experts, 16)
+    if width <= 128 and rule.top_k <= 8 and not (selection_bias or rule.grouped):
+        return Tiling(128, width, 1, 1, lanes=1)
+    return Tiling(64, width, 2 if width > 128 else 1, 1)
+
+
+def choose_on_blackwell(problem: Problem, selection_bias: bool) -> Persistent | None:
+    """Its one fused kernel, or None for the select kernel: the node neither replays nor promises invariance."""
+    if problem.replay or problem.batch_invariant:
+        return None
+    return Persistent(blackwell_tiling(problem.rule, selection_bias), ctas=0)  # The hardware deals out the tiles.
 
 
 def bucket(tokens: int) -> int:
