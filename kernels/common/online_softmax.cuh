@@ -27,6 +27,15 @@ struct OnlineSoftmax {
     return rescale;
   }
 
+  // The same, given the block's maximum over all of the row's lanes, NaN if any value is. It must be that of `x` as it
+  // stands: one taken before a mask or a bias could make every term underflow, or some overflow.
+  template <int N, class Keep, class Exponent = NaturalExponent>
+  MOE_DEVICE float update_with_max(float const (&x)[N], float block_max, Keep keep, Exponent exponent = {}) {
+    float rescale = raise_max(block_max, exponent);
+    accumulate(x, keep, exponent);
+    return rescale;
+  }
+
   // The two halves of `update`, for a caller with other work to put between them.
   template <class Row, int N, class Exponent = NaturalExponent>
   MOE_DEVICE float observe(float const (&x)[N], Exponent exponent = {}) {
