@@ -1,6 +1,7 @@
 """Recording a model's routing and replaying it."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -74,6 +75,107 @@ def test_a_checkpoint_that_could_repeat_either_of_two_calls_is_refused():
     model, x = Model(checkpointing="non-reentrant"), tokens(9)
     with moe_gate.replay(model, recorded(Model(), x, -x)), pytest.raises(RuntimeError, match="replayed 2 calls"):
         (model(x) + model(x)).sum().backward()
+
+
+def replayed_loss(model, seed):
+    return replaying(model, tokens(9), recorded(Model(["mixtral"]), tokens(9, seed=seed)))
+
+
+def free_loss(model):
+    return model(tokens(9)).square().mean()
+
+
+def then_a_reference_pass(model):
+    loss = replayed_loss(model, 1)
+    with torch.no_grad():
+        free_loss(model)
+    loss.backward()
+
+
+def then_a_free_pass(model):
+    (replayed_loss(model, 1) + free_loss(model)).backward()
+
+
+def step_after_step(model):
+    for seed in 1, 2:
+        replayed_loss(model, seed).backward()
+        free_loss(model).backward()
+
+
+def in_nested_checkpoints(model):
+    whole, model.forward = model.forward, lambda x: CHECKPOINTS["reentrant"](whole, x)
+    step_after_step(model)
+    then_a_free_pass(model)
+
+
+def replaying_inside_the_checkpoint(model):
+    run, model.run = model.run, CHECKPOINTS["plain"]
+    sum(run(replaying, model, tokens(9), recorded(model, tokens(9, seed=seed))) for seed in (1, 2)).backward()
+
+
+def replaying_between_two_checkpoints(model):
+    CHECKPOINTS["reentrant"](replaying, model, tokens(9), recorded(model, tokens(9, seed=1))).backward()
+
+
+def replaying(model, x, recording):
+    with moe_gate.replay(model, recording):
+        return model(x).square().mean()
+
+
+def with_a_compiled_block(model):
+    torch.compiler.reset()
+    model.blocks[0].compile(backend="aot_eager")
+    step_after_step(model)
+
+
+@pytest.mark.parametrize("checkpointing", ["reentrant", "non-reentrant"])
+@pytest.mark.parametrize(
+    "train",
+    [
+        then_a_reference_pass,
+        then_a_free_pass,
+        in_nested_checkpoints,
+        replaying_inside_the_checkpoint,
+        replaying_between_two_checkpoints,
+        with_a_compiled_block,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad", "ignore:The .grad attribute")
+def test_a_checkpoint_repeats_the_experts_of_its_own_pass(train, checkpointing):
+    models = [Model(["mixtral"], kind) for kind in (checkpointing, "plain")]
+    for model in models:
+        train(model)
+    assert_same(*([parameter.grad for parameter in model.parameters()] for model in models))
+
+
+@pytest.mark.parametrize("checkpointing", ["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("first", [free_loss, lambda model: replayed_loss(model, 1)], ids=["free", "replayed"])
+def test_a_checkpoint_from_before_the_latest_replay_is_refused(first, checkpointing):
+    model = Model(["mixtral"], checkpointing)
+    loss = first(model) + replayed_loss(model, 2)
+    with pytest.raises(RuntimeError, match="no longer knows"):
+        loss.backward()
+    step_after_step(model)
+
+
+@pytest.mark.parametrize("checkpointing", CHECKPOINTS)
+def test_a_replay_that_is_over_breaks_no_graph_and_holds_no_indices(checkpointing):
+    model, ids = Model(["mixtral"], checkpointing), torch.tensor([[1, 0]] * 9)
+    storage = weakref.ref(ids.untyped_storage())
+    with moe_gate.replay(model, {NAMES[0]: ids}):
+        free_loss(model).backward()
+    del ids
+    torch.compiler.reset()
+    free_loss(torch.compile(model, backend="eager", fullgraph=True))
+    free_loss(model)
+    assert storage() is None
+
+
+def test_a_recording_keeps_ids_that_the_model_goes_on_to_overwrite():
+    gate, x = Model().gates[0], tokens(9)
+    with moe_gate.record(gate) as recording:
+        gate(x).indices.sub_(4)
+    assert torch.equal(recording.indices[""][0], gate(x).indices)
 
 
 def test_a_compiled_model_records_and_replays():

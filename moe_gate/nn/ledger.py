@@ -74,6 +74,13 @@ def may_train() -> bool:
     return torch.is_grad_enabled() or _in_reentrant_checkpoint()
 
 
+def may_be_repeated() -> bool:
+    """Whether this may be a checkpoint's first pass. The kind that is not reentrant works by saved-tensor hooks."""
+    if not torch.is_grad_enabled():
+        return _in_reentrant_checkpoint()
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def _in_reentrant_checkpoint() -> bool:
     # Its first pass has gradients off, as under no_grad. Unlike no_grad, it has forward-mode gradients off too.
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from moe_gate.nn.ledger import count_choices, may_train, recomputing
+from moe_gate.nn.ledger import count_choices, recomputing
+from moe_gate.nn.player import Player
 from moe_gate.routing import Routing
 
 M = TypeVar("M", bound=nn.Module)
@@ -34,7 +35,7 @@ class Router(nn.Module):
     replayable: ClassVar[bool] = True
     track_load: bool = False
     _recorder: "_Recorder | None" = None
-    _player: "_Player | None" = None
+    _player: Player | None = None
 
     @property
     def load(self) -> Tensor:
@@ -52,15 +53,9 @@ class Router(nn.Module):
     def replayed(self, x: Tensor) -> Tensor | None:
         """The experts that the tokens `x` must take, or None if the choice is free."""
         player = self._player
-        if player is None:
+        # A player outlives its `with` block for the sake of checkpoints, but breaks a graph only while one is due.
+        if player is None or (torch.compiler.is_compiling() and player.finished and not player.awaits_repeat):
             return None
-        if player.finished:
-            # Only a checkpoint's second pass still needs it, when backward is called after the `with` block.
-            if torch.compiler.is_compiling():
-                return None
-            if not recomputing():
-                del self._player
-                return None
         return player.next(x)
 
     def observe(self, routing: Routing) -> Routing:
@@ -104,7 +99,8 @@ def replay(model: nn.Module, recording: Recording | Mapping[str, Tensor | Sequen
             raise ValueError(f"{name!r} is of type {type(routers[name]).__name__}, which cannot replay")
         if (player := routers[name]._player) is not None and not player.finished:
             raise RuntimeError(f"{name!r} is replaying already")
-    players = [_Player(name, [ids] if isinstance(ids, Tensor) else list(ids)) for name, ids in calls.items()]
+    earlier = {name: routers[name]._player for name in calls}
+    players = [Player(name, ids, earlier[name]) for name, ids in calls.items()]
     for player in players:
         routers[player.name]._player = player
     try:
@@ -112,6 +108,9 @@ def replay(model: nn.Module, recording: Recording | Mapping[str, Tensor | Sequen
     finally:
         for player in players:
             player.finish()
+            if player.within_repeat and (first := earlier[player.name]) is not None:
+                first.repeated_by(player)
+                routers[player.name]._player = first
 
 
 def find_routers(model: nn.Module) -> dict[str, Router]:
@@ -136,45 +135,5 @@ class _Recorder:
     @torch._disable_dynamo  # torch.compiler.disable, without its slow import
     def add(self, routing: Routing) -> None:
         if not recomputing():
-            self.recording.indices[self.name].append(routing.indices)
+            self.recording.indices[self.name].append(routing.indices.clone())  # The model may overwrite its own.
             self.recording.load[self.name] = count_choices(routing) + self.recording.load.get(self.name, 0)
-
-
-class _Player:
-    def __init__(self, name: str, calls: list[Tensor]) -> None:
-        self.name = name
-        self.calls = calls
-        self.played = 0
-        self.finished = False
-        self.open_calls = 0  # Those that a checkpoint may still repeat.
-        self.latest: Tensor | None = None
-
-    @torch._disable_dynamo
-    def next(self, x: Tensor) -> Tensor | None:
-        if recomputing():
-            return self._repeat()
-        if self.played == len(self.calls):
-            raise RuntimeError(f"{self.name!r} has {len(self.calls)} recorded calls, and is being called once more")
-        ids, tokens = self.calls[self.played], x.shape[:-1]
-        self.played += 1
-        if ids.ndim == 0 or ids.shape[:-1].numel() != tokens.numel():
-            raise ValueError(f"{self.name!r} has indices of shape {list(ids.shape)} for {list(tokens)} tokens")
-        # Indices recorded under inference_mode cannot be saved for backward, but a copy can.
-        ids = ids.to(x.device, copy=ids.is_inference()).reshape(*tokens, ids.shape[-1])
-        if may_train():
-            self.latest = ids
-            self.open_calls += 1
-        return ids
-
-    def _repeat(self) -> Tensor | None:
-        if self.open_calls > 1:
-            raise RuntimeError(
-                f"{self.name!r} replayed {self.open_calls} calls, and a checkpoint now repeats one of them: "
-                "call backward after each forward pass, or pass indices= to the gate"
-            )
-        self.open_calls = 0
-        return self.latest
-
-    def finish(self) -> None:
-        self.finished = True
-        self.calls = []
