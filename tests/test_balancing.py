@@ -111,6 +111,31 @@ def test_a_stage_without_a_loss_trains_at_the_scale_it_is_given(scale):
     assert_same(backward(model, x, model(x).square().mean(), factor)[1:], step_by_hand(model, x, scale=factor)[1:])
 
 
+def curvature(loss, weight):
+    (slope,) = torch.autograd.grad(loss.square(), weight, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), weight)
+
+
+@pytest.mark.parametrize("checkpointing", ["plain", "non-reentrant"])
+def test_a_coefficient_refuses_double_backward(checkpointing):
+    model = Model(["mixtral"], checkpointing, z_coeff=0.5)
+    with pytest.raises(RuntimeError, match="no double backward"):
+        curvature(moe_gate.add_auxiliary_losses(model, model(tokens(9)).square().mean()), model.gates[0].weight)
+
+
+def test_one_pass_that_makes_a_graph_has_the_ordinary_gradients():
+    model, x = Model(**COEFFS), tokens(2, 9)
+    loss = moe_gate.add_auxiliary_losses(model, model(x).square().mean())
+    got = torch.autograd.grad(loss * 3, list(model.parameters()), create_graph=True)
+    assert_same(got, step_by_hand(model, x, scale=3.0)[2:])
+
+
+def test_adding_no_losses_leaves_double_backward_right():
+    model, x = Model(["mixtral"]), tokens(9)
+    losses = moe_gate.add_auxiliary_losses(model, model(x).square().mean()), model(x).square().mean()
+    assert_same(*(curvature(loss, model.gates[0].weight) for loss in losses))
+
+
 def test_logged_losses_are_per_gate_and_before_their_coefficients():
     model = nn.ModuleList([TopKGate(HIDDEN, 8, 2, stats=True, balance_coeff=0.1, z_coeff=z) for z in (0.0, 0.2)])
     routings = [gate(tokens(9)) for gate in model]

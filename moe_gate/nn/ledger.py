@@ -99,6 +99,14 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        if not torch.compiler.is_compiling():
+            # A second-order pass comes through the weights too, and would have the losses' gradient added to it.
+            if getattr(ctx, "made_graph", False):
+                raise RuntimeError(
+                    "a gate with a loss coefficient has no double backward: set its coefficients to 0, and add "
+                    "the losses of its routing by hand"
+                )
+            ctx.made_graph = torch.is_grad_enabled()
         return grad, torch.ops.moe_gate.read_scale(ctx.scale, grad.detach()), None
 
 
@@ -110,7 +118,9 @@ class _WatchScale(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return torch.ops.moe_gate.write_scale(ctx.scales, grad.detach()), *(None for _ in ctx.scales)
+        written = torch.ops.moe_gate.write_scale(ctx.scales, grad.detach())
+        keeps_graph = not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        return grad if keeps_graph else written, *(None for _ in ctx.scales)
 
 
 def _add_once(total: Tensor, amount: Tensor, grad_enabled: bool) -> None:
