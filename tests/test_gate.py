@@ -208,6 +208,34 @@ def test_the_tallies_follow_parameters_that_were_swapped_in():
     assert gate.load.sum() == 10
 
 
+def swap_in_weight(gate):
+    gate.weight = nn.Parameter(torch.randn(8, HIDDEN))
+
+
+@pytest.mark.parametrize(
+    ("read", "wanted"),
+    [
+        (lambda gate: moe_gate.add_auxiliary_losses(gate, torch.tensor(2.0)), 2),
+        (lambda gate: moe_gate.auxiliary_losses(gate)["z"], [0]),
+        (lambda gate: gate.load, [0] * 8),
+    ],
+    ids=["added", "logged", "load"],
+)
+def test_swapped_in_parameters_have_tallies_before_their_first_training_pass(read, wanted):
+    gate = TopKGate(HIDDEN, 8, 2, z_coeff=0.1, track_load=True, device="meta")
+    swap_in_weight(gate)
+    assert read(gate).tolist() == wanted
+
+
+@pytest.mark.parametrize("materialise", [swap_in_weight, lambda gate: gate.to_empty(device="cpu").reset_parameters()])
+def test_a_loss_scale_set_on_the_meta_device_holds(materialise):
+    gate, x = TopKGate(HIDDEN, 8, 2, stats=True, z_coeff=1.0, device="meta"), tokens(5)
+    moe_gate.set_auxiliary_loss_scale(gate, 0.25)
+    materialise(gate)
+    losses = 0 * gate(x).weights.sum(), 0.25 * gate(x).z_loss()
+    assert_same(*(torch.autograd.grad(loss, gate.weight) for loss in losses))
+
+
 def through_torch_save(module):
     file = io.BytesIO()
     torch.save(module, file)

@@ -45,7 +45,12 @@ class Gate(Router):
         """`[experts]`, int64: the real tokens that chose each expert in training on this rank, since the last reset."""
         if not self.track_load:
             raise RuntimeError("this gate does not count its load: make it with track_load=True")
-        return self._ledger.load
+        return self._tallies.load
+
+    @property
+    def _tallies(self) -> Ledger:
+        """The ledger, for use outside `forward`. A loader may have replaced meta parameters behind the gate's back."""
+        return self._ledger_on(self.weight.device) if self._ledger.load.is_meta else self._ledger
 
     def _ledger_on(self, device: torch.device) -> Ledger:
         # FSDP and offloading move parameters behind a module's back, so `forward` checks the device too.
@@ -59,7 +64,8 @@ class Gate(Router):
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
-        self._ledger = Ledger(self.num_experts, self.weight.device)
+        scale, self._ledger = self._ledger.loss_scale, Ledger(self.num_experts, self.weight.device)
+        self._ledger.loss_scale.copy_(scale)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)

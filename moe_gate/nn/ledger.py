@@ -20,7 +20,8 @@ class Ledger:
     def __init__(self, experts: int, device: torch.device) -> None:
         self.load = torch.zeros(experts, dtype=torch.int64, device=device)
         self.losses = torch.zeros(len(LOSSES), dtype=torch.float32, device=device)
-        self.loss_scale = torch.ones((), dtype=torch.float32, device=device)
+        # A setting, which must outlast the meta device.
+        self.loss_scale = torch.ones((), dtype=torch.float32, device="cpu" if device.type == "meta" else device)
         for tally in vars(self).values():
             # So that compiled CUDA graphs use them in place. It is `mark_static_address` without Dynamo's import.
             tally._dynamo_static_input_type = "unguarded"
@@ -30,8 +31,8 @@ class Ledger:
         if self.load.device == device:
             return self
         moved = Ledger(len(self.load), device)
-        if not self.load.is_meta:
-            for name, tally in vars(self).items():
+        for name, tally in vars(self).items():
+            if not tally.is_meta:
                 getattr(moved, name).copy_(tally)
         return moved
 
