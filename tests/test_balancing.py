@@ -206,6 +206,12 @@ def rounded_gate():
     return gate
 
 
+def offloaded_gate():
+    gate = TopKGate(4, 4, 2, selection_bias=True)
+    gate.selection_bias = gate.selection_bias.to("meta")
+    return gate
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -214,6 +220,7 @@ def rounded_gate():
         (lambda: moe_gate.update_selection_bias(TopKGate(4, 4, 2, False, True, track_load=False), 0.1), "track_load"),
         (lambda: moe_gate.update_selection_bias(rounded_gate(), -0.1), "rate=-0.1"),
         (lambda: moe_gate.update_selection_bias(rounded_gate(), 0.1), "cast to torch.bfloat16"),
+        (lambda: moe_gate.update_selection_bias(offloaded_gate(), 0.1), "offloaded"),
         (lambda: moe_gate.add_auxiliary_losses(torch.ones(()), TopKGate(4, 4, 2)), "model is a Tensor"),
         (lambda: moe_gate.add_auxiliary_losses(TopKGate(4, 4, 2), torch.ones(3)), r"loss has shape \[3\]"),
         (lambda: moe_gate.set_auxiliary_loss_scale(TopKGate(4, 4, 2), torch.ones(3)), r"scale has shape \[3\]"),

@@ -96,6 +96,13 @@ def test_composed_features_compile_into_one_graph(place, kind):
         assert_same(*(torch.autograd.grad(r.weights.square().sum(), [x, gate.weight]) for r in (got, wanted)))
 
 
+@pytest.mark.parametrize("name", ["add_once", "read_scale"])
+def test_opcheck_of_the_tallies(name):
+    """`write_scale` hides its write on purpose. The tests with a changing scale hold it to its word."""
+    arguments = torch.ones(3), torch.ones(3), *([True] if name == "add_once" else [])
+    assert set(torch.library.opcheck(getattr(torch.ops.moe_gate, name), arguments).values()) == {"SUCCESS"}
+
+
 def test_the_compiler_knows_that_the_tallies_stay_in_place():
     """Otherwise mode="reduce-overhead" would give up its CUDA graphs, because they are mutated inputs."""
     static = []

@@ -122,7 +122,8 @@ def _check_bias(name: str, gate: Router, bias: Tensor) -> None:
             f"the selection bias of gate {name!r} was cast to {bias.dtype}, which loses small steps: "
             "keep it in float32 (a cast of a stock model, or FullyShardedDataParallel's buffer_dtype, rounds it)"
         )
-    if bias.is_meta or type(bias) not in (Tensor, nn.Parameter) or bias.numel() != len(gate.load):
+    offloaded = bias.is_meta and not gate.load.is_meta  # With both on the meta device, the model runs on shapes alone.
+    if offloaded or type(bias) not in (Tensor, nn.Parameter) or bias.numel() != len(gate.load):
         raise ValueError(f"the selection bias of gate {name!r} is offloaded or sharded, so it cannot be updated")
 
 
