@@ -102,8 +102,13 @@ def step_after_step(model):
         free_loss(model).backward()
 
 
+def outer_checkpoint(model):
+    """The model that the others are compared with gets none."""
+    return model.run if model.run is CHECKPOINTS["plain"] else CHECKPOINTS["reentrant"]
+
+
 def in_nested_checkpoints(model):
-    whole, model.forward = model.forward, lambda x: CHECKPOINTS["reentrant"](whole, x)
+    whole, model.forward = model.forward, lambda x: outer_checkpoint(model)(whole, x)
     step_after_step(model)
     then_a_free_pass(model)
 
@@ -114,7 +119,7 @@ def replaying_inside_the_checkpoint(model):
 
 
 def replaying_between_two_checkpoints(model):
-    CHECKPOINTS["reentrant"](replaying, model, tokens(9), recorded(model, tokens(9, seed=1))).backward()
+    outer_checkpoint(model)(replaying, model, tokens(9), recorded(model, tokens(9, seed=1))).backward()
 
 
 def replaying(model, x, recording):
