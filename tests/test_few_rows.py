@@ -1,13 +1,17 @@
 """The experts' linear layers on a few rows, against a loop in float64."""
 
 import itertools
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import GPU, assert_rows_close, everywhere, looped_experts
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
+from moe_gate import route
 from moe_gate.ops import permute_library as kernels
 from moe_gate.ops.grouped import are_few, grouped_linear
 from moe_gate.ops.routed import routed_swiglu
@@ -113,6 +117,25 @@ def test_the_three_steps_in_one_call(place, dtype, tokens, trained):
         # A weight's gradient is one sum that may cancel, so it is measured against the largest of all.
         shape = (1, ours.numel()) if ours.shape == routing.weights.shape else (len(ours), ours.shape[1:].numel())
         assert_rows_close(ours.reshape(shape), theirs.reshape(shape), roundings=8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stats", [False, True])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_dispatch_mode_over_one_pass_of_a_checkpoint(watched, stats):
+    x, mask = GPU.normal(3, 32).requires_grad_(), torch.tensor([True, False, True], device="cuda")
+    gate, gate_up, down = (GPU.normal(8, *shape).requires_grad_() for shape in ((32,), (32, 32), (32, 16)))
+
+    def loss():
+        routing = route(x, gate, 2, mask=mask, stats=stats, backend="cutlass")
+        return routed_swiglu(x, routing, gate_up, down, "cutlass").sum()
+
+    modes = {"forward": nullcontext(), "backward": nullcontext(), watched: FlopCounterMode(display=False)}
+    with modes["forward"]:
+        checkpointed = checkpoint(loss, use_reentrant=False)
+    with modes["backward"]:
+        got = torch.autograd.grad(checkpointed, (x, gate, gate_up, down))
+    assert all(map(torch.equal, got, torch.autograd.grad(loss(), (x, gate, gate_up, down))))
 
 
 @pytest.mark.gpu

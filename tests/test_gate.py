@@ -83,6 +83,8 @@ def test_from_linear_adopts_the_parameters_and_draws_no_random_numbers(bias):
     assert torch.equal(torch.get_rng_state(), before)
     assert gate.weight is linear.weight and gate.bias is linear.bias
     assert not gate.training and not gate.selection_bias.any()
+    with pytest.warns(UserWarning, match="dtype=torch.bfloat16 has no effect"):
+        TopKGate.from_linear(linear, 2, dtype=torch.bfloat16)
     x = tokens(5, dtype=torch.float64)
     torch.testing.assert_close(gate.train()(x).logits, linear(x))
     assert gate.load.sum() == 10

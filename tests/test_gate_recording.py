@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from gate_models import CHECKPOINTS, HIDDEN, Model, assert_same, backward, step, tokens
+from layers import CPU, everywhere
 from torch import nn
 
 import moe_gate
@@ -146,9 +147,12 @@ def with_a_compiled_block(model):
     ],
 )
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad", "ignore:The .grad attribute")
-def test_a_checkpoint_repeats_the_experts_of_its_own_pass(train, checkpointing):
-    models = [Model(["mixtral"], kind) for kind in (checkpointing, "plain")]
+@everywhere  # On a GPU, the backward pass has a thread of its own.
+def test_a_checkpoint_repeats_the_experts_of_its_own_pass(train, checkpointing, place):
+    where = {"device": place.device, "dtype": torch.float32 if place == CPU else torch.bfloat16}
+    models = [Model(["mixtral"], kind, backend=place.backend, **where) for kind in (checkpointing, "plain")]
     for model in models:
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].to(**where))
         train(model)
     assert_same(*([parameter.grad for parameter in model.parameters()] for model in models))
 

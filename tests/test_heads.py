@@ -76,6 +76,13 @@ def test_tables_of_another_shape_are_refused(shape):
         rotate(CPU.normal(3, 5, 2, 16), tables(CPU, *shape, dtype=torch.bfloat16), "auto")
 
 
+@pytest.mark.parametrize("shape", [(6, 4, 8), (5, 3, 8)])
+def test_heads_that_do_not_fit_the_plan_are_refused(shape):
+    _, plan = expert_queries(CPU.normal(5, 16), CPU.routing(5, 2, 4), CPU.normal(4, 16, 16), 8, None, "auto")
+    with pytest.raises(ValueError, match="the heads have shape"):
+        expert_outputs(CPU.normal(*shape), plan, CPU.normal(4, 16, 16), "auto")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("to_rows", [False, True])
 def test_the_operator_matches_its_fake(to_rows):

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import moe_gate
 from moe_gate.hf.padding import read_padding
@@ -17,6 +19,7 @@ PADDINGS = {
     "left": [[1, 1, 1, 1, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1]],
     "right": [[1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0, 0]],
     "both_and_empty": [[0, 1, 1, 1, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0]],
+    "nothing": [[0] * 7] * 2,
     "hole": [[1, 1, 0, 0, 1, 1, 1], [1, 1, 1, 1, 1, 1, 0]],
 }
 IDS = torch.randint(3, 64, (2, 7), generator=torch.Generator().manual_seed(0))
@@ -55,7 +58,7 @@ def test_every_position_and_gradient_is_as_before(padding, packed_calls):
         output = model(IDS, attention_mask=torch.tensor(PADDINGS[padding]), labels=IDS)
         results.append((output.logits, torch.autograd.grad(output.loss, list(model.parameters()))))
     torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=1e-4)
-    assert len(packed_calls) == {"left": 2, "right": 4, "both_and_empty": 4, "hole": 0}[padding]
+    assert len(packed_calls) == {"left": 2, "right": 4, "both_and_empty": 4, "nothing": 0, "hole": 0}[padding]
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -76,7 +79,7 @@ def test_a_mask_that_is_read_gives_its_own_result(seed, queries, spare, damaged)
         mask.view(-1)[seed % mask.numel()] ^= True
     q, k, v = (torch.randn(3, length, 2, 8, generator=generator) for length in (queries, 6 + spare, 6 + spare))
     padding = read_padding(mask, q.flatten(2), LAYER)
-    assert damaged or padding is not None
+    assert damaged or not mask.any() or padding is not None
     if padding is not None:
         expected = F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (q, k, v)), mask, scale=0.5)
         torch.testing.assert_close(padding.attend(q, k, v, 0.5, "torch"), expected.transpose(1, 2))
@@ -90,6 +93,31 @@ def test_layers_share_a_reading_until_the_mask_may_have_changed(inference):
         assert read_padding(mask, x, LAYER) is read_padding(mask, x, other_layer) is not None
         mask[0, 0, 3, 0] = False  # A window.
         assert read_padding(mask, x, LAYER) is None
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [{"attention_mask": torch.ones(2, 1, 7, 1, dtype=torch.bool)}, {"position_ids": torch.tensor([[3], [5]])}],
+    ids=["mask", "positions"],
+)
+def test_inputs_that_broadcast(inputs):
+    inputs = {"attention_mask": causal_mask(torch.ones(2, 7, dtype=torch.bool), 7)} | inputs
+    expected, got = (model(IDS, **inputs).logits for model in pair())
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_mask_for_other_keys_is_refused():
+    with pytest.raises(ValueError, match="covers 9 keys, but there are 7"):
+        pair()[1](IDS, attention_mask=causal_mask(torch.ones(2, 7, dtype=torch.bool), 7, spare=2))
+
+
+def test_a_dispatch_mode_over_one_pass_of_a_checkpoint(packed_calls):
+    _, model = pair()
+    inputs = {"attention_mask": torch.tensor(PADDINGS["left"]), "labels": IDS, "use_cache": False}
+    with FlopCounterMode(display=False):
+        loss = checkpoint(lambda: model(IDS, **inputs).loss, use_reentrant=False)
+    loss.backward()
+    assert len(packed_calls) == 4
 
 
 def test_an_additive_mask_is_left_to_the_model():

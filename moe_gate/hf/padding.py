@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moe_gate.ops import attend
-from moe_gate.ops.eager import is_plain
+from moe_gate.ops.eager import is_eager
 
 
 class _Packed(NamedTuple):
@@ -25,6 +26,8 @@ class _Packed(NamedTuple):
 class Padding(NamedTuple):
     """A causal mask over the keys that are not padding."""
 
+    length: int
+    """Of the keys, padding included."""
     keys: _Packed
     queries: _Packed
     trailing: _Packed
@@ -32,6 +35,8 @@ class Padding(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
         """Of `[batch, length, heads, head_dim]`. A query that sees no key gets zeros."""
+        if k.shape[1] != self.length:
+            raise ValueError(f"the attention mask covers {self.length} keys, but there are {k.shape[1]}")
         k, v, result = k[self.keys.places], v[self.keys.places], torch.zeros_like(q)
         for queries, causal in (self.queries, True), (self.trailing, False):
             if len(queries.places[0]):
@@ -51,14 +56,17 @@ def read_padding(mask: Tensor, x: Tensor, layer: nn.Module) -> Padding | None:
     A model's layers share one reading. A layer that asks twice is in a new pass, and the mask may have changed.
     """
     batch, length, _ = x.shape
-    if not is_plain(mask) or mask.dtype != torch.bool or mask.shape[:-1] != (batch, 1, length) or not mask.numel():
+    if not is_eager(mask) or torch.jit.is_tracing() or mask.is_meta:
         return None
-    if mask.is_meta or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
+    if mask.dtype != torch.bool or mask.shape[:-1] != (batch, 1, length) or not mask.numel() or mask.shape[-1] == 1:
+        return None  # A single key may stand for all.
     version = 0 if mask.is_inference() else mask._version
     reading = _readings.get(mask)
     if reading is None or reading[0] != version or id(layer) in reading[2]:
-        reading = _readings[mask] = version, _read(mask[:, 0]), set()
+        with _disable_current_modes():  # Which layer reads it differs between the two passes of a checkpoint.
+            reading = _readings[mask] = version, _read(mask[:, 0]), set()
     reading[2].add(id(layer))
     return reading[1]
 
@@ -70,6 +78,8 @@ def _read(seen: Tensor) -> Padding | None:
     causal_reach = total - advances.sum(1, keepdim=True) + advances.cumsum(1)
     trailing = ~advances & (reach > 0)
     expected = torch.where(advances, causal_reach, total * trailing)
+    if not real.any():  # Nothing would attend, and the projections would get no gradient.
+        return None
     if not torch.equal(seen, real[:, None] & (real.cumsum(1)[:, None] <= expected[..., None])):
         return None
-    return Padding(_Packed.where(real), _Packed.where(advances), _Packed.where(trailing))
+    return Padding(seen.shape[-1], _Packed.where(real), _Packed.where(advances), _Packed.where(trailing))

@@ -120,6 +120,10 @@ class TopKGate(Gate):
         """A gate on the very parameters of `linear`, so an optimizer that holds them goes on working."""
         if not isinstance(linear, nn.Linear):
             raise ValueError(f"linear is a {type(linear).__name__}, but must be a torch.nn.Linear")
+        if (dtype := options.get("dtype")) not in (None, linear.weight.dtype):
+            warnings.warn(
+                f"dtype={dtype} has no effect: the gate shares {linear.weight.dtype} parameters", stacklevel=2
+            )
         gate = cls(linear.in_features, linear.out_features, top_k, linear.bias is not None, device="meta", **options)
         gate.to_empty(device=linear.weight.device)
         gate.weight, gate.bias = linear.weight, linear.bias

@@ -12,6 +12,11 @@ def is_plain(*arguments: object) -> bool:
     return not is_compiling() and _PLAIN.issuperset(map(type, arguments)) and not _len_torch_dispatch_stack()
 
 
+def is_eager(*arguments: object) -> bool:
+    """`is_plain`, but true under a dispatch mode, which may cover only one of a checkpoint's two passes."""
+    return not is_compiling() and _PLAIN.issuperset(map(type, arguments))
+
+
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError("moe_gate's kernels have no double backward: use backend='torch' with create_graph=True")

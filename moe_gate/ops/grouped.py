@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from moe_gate.cuda.call import HALVES
 from moe_gate.cuda.few_rows import ROWS_PER_EXPERT
+from moe_gate.cuda.permute import MAX_EXPERTS
 from moe_gate.ops import permute_library as kernels
 
 _MOST_GROUPS = 1023  # of grouped_mm's CUDA kernel
@@ -35,7 +36,8 @@ def are_few(rows: int, weight: Tensor, backend: str) -> bool:
     """Whether this many rows go to the kernel for a few. A compiled graph is not specialised to find out."""
     if backend == "torch" or not weight.is_cuda or type(weight) not in (Tensor, torch.nn.Parameter):
         return False
-    few = (rows > 0) & (rows <= ROWS_PER_EXPERT * weight.shape[0])
+    experts = weight.shape[0]
+    few = (rows > 0) & (rows <= ROWS_PER_EXPERT * experts) & (experts <= MAX_EXPERTS)
     if is_compiling():
         few = torch.fx.experimental.symbolic_shapes.statically_known_true(few)
     else:

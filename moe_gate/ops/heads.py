@@ -29,6 +29,9 @@ def expert_queries(
 
 def expert_outputs(heads: Tensor, plan: DispatchPlan, weight: Tensor, backend: str) -> Tensor:
     """Each token's weighted sum of its experts' projections of `heads`, which lie as the queries did."""
+    *tokens, top_k = plan.positions.shape
+    if list(heads.shape[:-2]) != tokens or heads.shape[-2] % top_k:
+        raise ValueError(f"the heads have shape {list(heads.shape)}, but must be {tokens} by {top_k} for each key head")
     heads = autocast(heads)
     if _on_kernel(heads, None, backend):
         rows = kernels.arrange_heads(heads.flatten(0, -3), None, None, plan.positions, plan.offsets, True)
@@ -65,11 +68,12 @@ def _tables(rotary: Rotary, tokens: tuple[int, ...], heads: Tensor) -> Rotary:
     check_operand("rotary's cos", cos, FLOATS, heads.device)
     check_operand("rotary's sin", sin, FLOATS, heads.device)
     shape = (*tokens, heads.shape[-1])
-    if cos.shape != sin.shape or cos.shape[1:] != shape[1:] or cos.shape[0] not in (1, shape[0]):
+    fits = cos.shape == sin.shape and cos.ndim == len(shape) and cos.shape[-1] == shape[-1]
+    if not fits or any(size not in (wanted, 1) for size, wanted in zip(cos.shape, shape, strict=True)):
         raise ValueError(
-            f"rotary has shapes {list(cos.shape)} and {list(sin.shape)}, but each must be {list(shape)} or a batch of 1"
+            f"rotary has shapes {list(cos.shape)} and {list(sin.shape)}, but each must be {list(shape)} or broadcast"
         )
-    return cos.to(heads.dtype), sin.to(heads.dtype)
+    return cos.to(heads.dtype).expand(-1, *shape[1:]), sin.to(heads.dtype).expand(-1, *shape[1:])
 
 
 def _flat(tables: Rotary) -> Rotary:

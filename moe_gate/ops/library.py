@@ -99,17 +99,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.differentiable = has_picked or ctx.dense
     ctx.experts = x.shape[-1] if weight is None else weight.shape[0]
     ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
-    ctx.save_for_backward(
-        x if weight is not None and weight.requires_grad else None,
-        weight, mask, chosen, logits if ctx.dense else picked, counts if ctx.stats else None,
-    )  # fmt: skip
+    # What gradient.py's two nodes save, in their order: a checkpoint may be run by one way and recomputed by the other.
+    linear = (None, None, None) if weight is None else (x if weight.requires_grad else None, weight, mask)
+    ctx.save_for_backward(*linear, logits if ctx.dense else picked, chosen, mask, counts if ctx.stats else None)
 
 
 def _gradient(ctx: Any, d_weights: Any, _: Any, d_logits: Any, __: Any, *d_stats: Any) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
     if not ctx.differentiable:
         raise RuntimeError("this graph was traced without gradients: trace it again with inputs that require them")
-    x, weight, mask, chosen, saved, counts = ctx.saved_tensors
+    x, weight, _, saved, chosen, mask, counts = ctx.saved_tensors
     dtype = ctx.x_dtype if weight is None else cuda.operand_dtype(ctx.x_dtype, weight.dtype)
     dz = torch.ops.moe_gate.route_backward(
         saved, chosen, mask, counts, d_weights, d_logits if ctx.dense else None,

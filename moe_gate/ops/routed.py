@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gate.cuda import few_rows, permute
 from moe_gate.ops import permute_library as kernels
-from moe_gate.ops.eager import is_plain, refuse_double_backward
+from moe_gate.ops.eager import is_eager, refuse_double_backward
 from moe_gate.ops.experts import autocast, check_projections, swiglu_experts
 from moe_gate.ops.grouped import are_few
 from moe_gate.ops.permute import check_routing, combine, dispatch
@@ -31,22 +30,21 @@ def routed_swiglu(x: Tensor, routing: Routing, gate_up_proj: Tensor, down_proj: 
 
 
 def _one_node_serves(x: Tensor, routing: Routing, gate_up_proj: Tensor, down_proj: Tensor, backend: str) -> bool:
-    if not is_plain(x, routing.weights, routing.indices, routing.kept) or routing.weights.dtype == torch.float64:
+    if not is_eager(x, routing.weights, routing.indices, routing.kept) or routing.weights.dtype == torch.float64:
         return False
     slots = routing.indices.numel()
-    few = are_few(slots, gate_up_proj, backend) and are_few(slots, down_proj, backend)
-    return few and routing.num_experts <= permute.MAX_EXPERTS
+    return are_few(slots, gate_up_proj, backend) and are_few(slots, down_proj, backend)
 
 
 def _forward(
     x: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, kept: Tensor | None
 ) -> tuple[Tensor, ...]:
     """The result, and then what its gradient needs."""
-    rows, positions, offsets = permute.dispatch(x, indices, kept, gate_up_proj.shape[0])
-    gate_up = few_rows.linear(rows, gate_up_proj, offsets)
-    hidden = permute.swiglu(gate_up, offsets)
-    results, weights = few_rows.linear(hidden, down_proj, offsets), weights.float()
-    y = permute.combine(results, weights, positions, offsets)
+    rows, positions, offsets = kernels.dispatch(x, indices, kept, gate_up_proj.shape[0])
+    gate_up = kernels.few_rows_linear(rows, gate_up_proj, offsets)
+    hidden = kernels.swiglu(gate_up, offsets)
+    results, weights = kernels.few_rows_linear(hidden, down_proj, offsets), weights.float()
+    y = kernels.combine(results, weights, positions, offsets)
     return y, rows, gate_up, hidden, results, weights, positions, offsets
 
 
