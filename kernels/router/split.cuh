@@ -105,16 +105,20 @@ struct SplitKernel {
     if (loads) {
       wait_for_previous_kernel();
       if (elect_one()) mainloop.produce();
-      __syncwarp();
-      return;
+    } else {
+      if (threadIdx.x < params.cluster) shared.blocks[threadIdx.x] = block_offset(threadIdx.x, rank());
+      if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
+      wait_for_previous_kernel();
+      shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
     }
-    if (threadIdx.x < params.cluster) shared.blocks[threadIdx.x] = block_offset(threadIdx.x, rank());
-    if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
-    wait_for_previous_kernel();
-    shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
     __syncwarp();
     if (warpgroup < math_warpgroups) accumulate<16>(mainloop, warpgroup);
+    else leave_stages();
   }
+
+  // The stages become `partial`. Idle warps join in: after a barrier of only some of its warps, racecheck reports races
+  // across a clustered CTA's next __syncthreads.
+  static MOE_DEVICE void leave_stages() { sync_threads<1>(blockDim.x); }
 
   template <int Tokens>
   MOE_DEVICE void accumulate(SplitMainloop<kOperands> const& mainloop, int warpgroup) const {
@@ -123,7 +127,7 @@ struct SplitKernel {
     }
     float sums[Tokens / 2];
     mainloop.template consume<Tokens>(warpgroup, sums);
-    sync_threads<1>(2 * params.schedule.tile_experts);  // the stages become `partial`
+    leave_stages();
     int lane = threadIdx.x % 32;
     float* first = partial() + lane % 4 * 2 * pitch() + threadIdx.x / 32 * 16 + lane / 4;
     MOE_UNROLL
