@@ -53,4 +53,10 @@ MOE_DEVICE void sync_threads(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(Number), "r"(threads) : "memory");
 }
 
+// Counts towards that barrier without waiting.
+template <int Number>
+MOE_DEVICE void arrive_threads(int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"n"(Number), "r"(threads) : "memory");
+}
+
 }  // namespace moe_gate

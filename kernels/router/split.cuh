@@ -95,30 +95,23 @@ struct SplitKernel {
         first_token(),   first_step,         end_step - first_step};
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,
         math_warpgroups = schedule.tile_experts / 64;
-    bool loads = warp == schedule.warps - 1;
-    if (loads) {
+    if (warp == schedule.warps - 1) {
       if (elect_one()) prefetch_map(params.x), prefetch_map(params.weight);
       if (int lane = threadIdx.x % 32; lane < kBatches) shared.arrived[lane].initialize(1);
       mainloop.initialize(math_warpgroups);
-    }
-    __syncthreads();
-    if (loads) {
+      arrive_threads<1>(blockDim.x);
       wait_for_previous_kernel();
       if (elect_one()) mainloop.produce();
-    } else {
-      if (threadIdx.x < params.cluster) shared.blocks[threadIdx.x] = block_offset(threadIdx.x, rank());
-      if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
-      wait_for_previous_kernel();
-      shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
+      __syncwarp();
+      return;
     }
-    __syncwarp();
+    if (threadIdx.x < params.cluster) shared.blocks[threadIdx.x] = block_offset(threadIdx.x, rank());
+    if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
+    wait_for_previous_kernel();
+    shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
+    sync_threads<1>(blockDim.x);
     if (warpgroup < math_warpgroups) accumulate<16>(mainloop, warpgroup);
-    else leave_stages();
   }
-
-  // The stages become `partial`. Idle warps join in: after a barrier of only some of its warps, racecheck reports races
-  // across a clustered CTA's next __syncthreads.
-  static MOE_DEVICE void leave_stages() { sync_threads<1>(blockDim.x); }
 
   template <int Tokens>
   MOE_DEVICE void accumulate(SplitMainloop<kOperands> const& mainloop, int warpgroup) const {
@@ -127,7 +120,7 @@ struct SplitKernel {
     }
     float sums[Tokens / 2];
     mainloop.template consume<Tokens>(warpgroup, sums);
-    leave_stages();
+    sync_threads<2>(2 * params.schedule.tile_experts);  // the stages become `partial`
     int lane = threadIdx.x % 32;
     float* first = partial() + lane % 4 * 2 * pitch() + threadIdx.x / 32 * 16 + lane / 4;
     MOE_UNROLL
@@ -171,7 +164,8 @@ struct SplitKernel {
       sum_slices<Row>(least(row, owned - 1), z);
       selector.route(z, row < owned ? first_token() + rank() * params.block_tokens + row : params.args.tokens);
     }
-    selector.write_record(blockIdx.x, [] { __syncthreads(); });
+    // Once would do. But in a cluster, racecheck misses the first barrier after one that only some warps took part in.
+    selector.write_record(blockIdx.x, [] { __syncthreads(), __syncthreads(); });
   }
 
   template <class Row>
