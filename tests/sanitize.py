@@ -12,6 +12,7 @@ from moe_gate.cuda import force_schedule, permute
 from moe_gate.cuda.attention_schedule import SCHEDULERS, force_attention_schedule
 from moe_gate.ops.grouped import grouped_linear
 from moe_gate.ops.permute_library import arrange_heads
+from moe_gate.ops.routed import routed_swiglu
 
 CUDA = torch.device("cuda")
 BF16 = {"device": CUDA, "dtype": torch.bfloat16}
@@ -40,6 +41,9 @@ offsets = torch.tensor([0, 1, 1, 12, 15], device=CUDA).int()
 for weight in torch.randn(5, 200, 584, **BF16), torch.randn(5, 584, 200, **BF16).mT:
     rows = torch.randn(17, 584, **BF16, requires_grad=True)
     grouped_linear(rows, weight.requires_grad_(), offsets, "cutlass").sum().backward()
+routing = moe_gate.select(torch.randn(5, 16, device=CUDA), 3, backend="torch")
+x, gate_up, down = (torch.randn(s, **BF16, requires_grad=True) for s in ((5, 40), (16, 48, 40), (16, 40, 24)))
+routed_swiglu(x, routing, gate_up, down, "cutlass").sum().backward()
 for head_dim in 6, 64:
     rows, table = torch.randn(18, 2, head_dim, **BF16, requires_grad=True), torch.randn(3, head_dim, **BF16)
     arrange_heads(rows, table, table, torch.randperm(18, device=CUDA).int().view(6, 3), offsets, False).sum().backward()

@@ -11,7 +11,7 @@ from layers import GPU, assert_rows_close, everywhere, looped_experts
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from moe_gate import route
+from moe_gate import combine, dispatch, route, swiglu_experts
 from moe_gate.ops import permute_library as kernels
 from moe_gate.ops.grouped import are_few, grouped_linear
 from moe_gate.ops.routed import routed_swiglu
@@ -109,7 +109,7 @@ def test_the_three_steps_in_one_call(place, dtype, tokens, trained):
     y, expected = routed_swiglu(*arguments, place.backend), looped_experts(*arguments)
     with torch.no_grad():
         assert torch.equal(routed_swiglu(*arguments, place.backend), y)
-    assert (type(y.grad_fn).__name__ == "_FewTokensBackward") == (place == GPU and tokens in (1, 5))
+    assert (type(y.grad_fn).__name__ == "FewTokensBackward") == (place == GPU and tokens in (1, 5))
     assert_rows_close(y, expected, roundings=8)
     d_y = place.normal(tokens, 40, dtype=dtype, seed=3)
     gradients = torch.autograd.grad(y, leaves, d_y), torch.autograd.grad(expected, leaves, d_y.double())
@@ -117,6 +117,27 @@ def test_the_three_steps_in_one_call(place, dtype, tokens, trained):
         # A weight's gradient is one sum that may cancel, so it is measured against the largest of all.
         shape = (1, ours.numel()) if ours.shape == routing.weights.shape else (len(ours), ours.shape[1:].numel())
         assert_rows_close(ours.reshape(shape), theirs.reshape(shape), roundings=8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True)], ids=str)
+@pytest.mark.parametrize(("tokens", "experts"), [(3, 8), (199, 512), (1031, 4096)])  # One for each way to sort.
+def test_one_call_has_the_bits_of_the_three(tokens, experts, transposed):
+    routing = GPU.routing(tokens, 8, experts, keep=0.9, index_dtype=torch.int32)
+    x = GPU.normal(72, tokens).T.masked_fill(~routing.kept.any(-1, keepdim=True), torch.nan)
+    projections = GPU.normal(experts, 48, 72, seed=1), GPU.normal(experts, 72, 24, seed=2)
+    projections = [
+        each.mT.contiguous().mT if flip else each for each, flip in zip(projections, transposed, strict=True)
+    ]
+    leaves = [leaf.requires_grad_() for leaf in (x, routing.weights, *projections)]
+    rows, plan = dispatch(x, routing, backend="cutlass")
+    three = combine(swiglu_experts(rows, plan.offsets, *projections, backend="cutlass"), plan, backend="cutlass")
+    one = routed_swiglu(x, routing, *projections, "cutlass")
+    assert type(one.grad_fn).__name__ == "FewTokensBackward"
+    d_y = GPU.normal(1, 72, seed=3).expand(tokens, -1)
+    for mine, theirs in zip(*((y, *torch.autograd.grad(y, leaves, d_y)) for y in (one, three)), strict=True):
+        assert torch.equal(mine, theirs)
+        assert mine.stride() == theirs.stride()
 
 
 @pytest.mark.gpu
@@ -149,7 +170,10 @@ def test_few_rows_are_captured_and_compiled(way):
 
     if way == "compile":
         torch.compiler.reset()
-        y = torch.compile(layer, fullgraph=True, backend="aot_eager")()
+        y = torch.compile(
+            layer,
+            fullgraph=True,
+        )()
         assert torch.equal(torch.autograd.grad(y.sum(), gate_up)[0], torch.autograd.grad(layer().sum(), gate_up)[0])
     else:
         layer()
@@ -162,11 +186,13 @@ def test_few_rows_are_captured_and_compiled(way):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_operator_matches_its_fake(transposed):
-    weight = GPU.normal(2, 16, 16).requires_grad_()
-    offsets = torch.tensor([1, 5], device="cuda", dtype=torch.int32)
-    arguments = GPU.normal(5, 16, seed=1).requires_grad_(), weight.mT if transposed else weight, offsets
+def test_the_operators_match_their_fakes(transposed):
+    x, routing = GPU.normal(3, 16).requires_grad_(), GPU.routing(3, 2, 2)
+    gate_up, down = GPU.normal(2, 32, 16, seed=1), GPU.normal(2, 16, 16, seed=2).requires_grad_()
+    down, offsets = down.mT if transposed else down, torch.tensor([1, 3], device="cuda", dtype=torch.int32)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    assert set(torch.library.opcheck(torch.ops.moe_gate.few_rows_linear, arguments, test_utils=checks).values()) == {
-        "SUCCESS"
-    }
+    for operator, arguments in (
+        (torch.ops.moe_gate.few_rows_linear, (x, down, offsets)),
+        (torch.ops.moe_gate.few_tokens, (x, routing.weights, gate_up, down, routing.indices, None)),
+    ):
+        assert set(torch.library.opcheck(operator, arguments, test_utils=checks).values()) == {"SUCCESS"}

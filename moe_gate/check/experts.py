@@ -9,19 +9,20 @@ from torch import Tensor
 from moe_gate.check.case import Case, Comparison, Gap, Target, close, leaves
 from moe_gate.cuda import permute
 from moe_gate.cuda.call import HALVES
-from moe_gate.ops import grouped, heads
+from moe_gate.ops import grouped, heads, routed
 from moe_gate.routing import Routing
 
 _OFFSETS = [0, 1, 1, 12, 15, 15]  # Idle experts, and one that needs a second pass.
 
 
 def cases(dtype: torch.dtype, arch: str) -> list[Case]:
-    def few_rows(transposed: bool) -> Comparison | str:
-        return partial(compare_few_rows, transposed=transposed) if dtype in HALVES else f"it does not take {dtype}"
+    def on_halves(compare: Comparison) -> Comparison | str:
+        return compare if dtype in HALVES else f"it does not take {dtype}"
 
     rows = [
-        ("few rows", "products and gradients", few_rows(False)),
-        ("few rows", "transposed weights", few_rows(True)),
+        ("few rows", "products and gradients", on_halves(partial(compare_few_rows, transposed=False))),
+        ("few rows", "transposed weights", on_halves(partial(compare_few_rows, transposed=True))),
+        ("few rows", "a whole layer in one call", on_halves(compare_layer)),
         ("heads", "rotary, forward and backward", compare_heads),
     ]
     return [Case(*row, tuple(permute.builds(arch))) for row in rows]
@@ -32,6 +33,17 @@ def compare_few_rows(target: Target, transposed: bool) -> Iterator[Gap]:
     weight = target.normal(len(offsets), 584, 200).mT if transposed else target.normal(len(offsets), 200, 584)
     operands = {"the rows": target.normal(_OFFSETS[-1], 584), "the weights": weight}
     yield from _gaps(target, partial(grouped.grouped_linear, offsets=offsets), operands, roundings=1)
+
+
+def compare_layer(target: Target) -> Iterator[Gap]:
+    ids = torch.rand(7, 16).topk(4).indices.to(target.device)
+    gate_up_proj, down_proj = target.normal(16, 128, 256) / 16, target.normal(16, 256, 64) / 8
+
+    def layer(x: Tensor, weights: Tensor, backend: str) -> Tensor:
+        return routed.routed_swiglu(x, Routing(weights, ids, 16), gate_up_proj.to(x), down_proj.to(x), backend)
+
+    operands = {"x": target.normal(7, 256), "the weights": target.normal(7, 4)}
+    yield from _gaps(target, layer, operands, roundings=4)
 
 
 def compare_heads(target: Target) -> Iterator[Gap]:

@@ -11,10 +11,10 @@ ROWS_PER_EXPERT = 4
 
 
 def linear(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    """`rows @ weight[e].T` for the rows of each expert `e`. `weight` or its transpose is contiguous."""
+    """`rows @ weight[e].T` for the rows of each expert `e`."""
     (count, inputs), (experts, outputs, _) = rows.shape, weight.shape
-    result, transposed = rows.new_empty(count, outputs), not weight.is_contiguous()
-    rows, weight, offsets = _aligned(rows), _aligned(weight.mT if transposed else weight), offsets.contiguous()
+    result, (weight, transposed) = rows.new_empty(count, outputs), readable(weight)
+    rows, offsets = _aligned(rows), offsets.contiguous()
     launch(
         "few_rows", rows, rows.data_ptr(), weight.data_ptr(), offsets.data_ptr(), result.data_ptr(),
         count, experts, inputs, outputs, transposed, DTYPE_CODES[rows.dtype],
@@ -32,6 +32,13 @@ def outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
         count, experts, inputs, outputs, False, DTYPE_CODES[left.dtype],
     )  # fmt: skip
     return result
+
+
+def readable(weight: Tensor) -> tuple[Tensor, bool]:
+    """The weight, or a copy if the kernels cannot read it in place, and whether each expert's lies transposed."""
+    if weight.is_contiguous() or not weight.mT.is_contiguous():
+        return _aligned(weight), False
+    return weight.clone() if weight.data_ptr() % 16 else weight, True
 
 
 def _aligned(tensor: Tensor) -> Tensor:

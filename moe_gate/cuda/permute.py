@@ -25,9 +25,11 @@ _ENTRIES = {
     "few_rows": ("few_rows", "FewRowsArguments", "4P6i"),
     "few_rows_outer": ("few_rows", "FewRowsArguments", "4P6i"),
     "heads": ("heads", "HeadsArguments", "6Pq7i"),
+    "few_tokens": ("few_tokens", "FewTokensArguments", "5P5i12P7i"),
+    "few_tokens_backward": ("few_tokens", "FewTokensArguments", "5P5i12P7i"),
 }
 
-_SLOTS_PER_CTA = 2048  # one batch of loads for each thread
+SLOTS_PER_CTA = 2048  # one batch of loads for each thread
 _MOST_CTAS = 128
 _MOST_COUNTS = 2**17  # every CTA reads the counts of all
 _MOST_WARPS = 16
@@ -61,7 +63,7 @@ def obstacle(dtype: torch.dtype, device: torch.device, experts: int) -> str | No
 def sort_schedule(slots: int, experts: int) -> tuple[int, int]:
     """The number of CTAs, and of the warps in each that own slots."""
     buckets = experts + 1
-    ctas = min(-(-slots // _SLOTS_PER_CTA), _MOST_CTAS, _MOST_COUNTS // buckets)
+    ctas = min(-(-slots // SLOTS_PER_CTA), _MOST_CTAS, _MOST_COUNTS // buckets)
     return ctas, min(_MOST_WARPS, _SHARED_INTS // buckets - 2)
 
 

@@ -32,21 +32,26 @@ def linear_gradients(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Of x, the weight and the bias, which are the first inputs of `ctx`. It has `x_dtype` and `bias_dtype`."""
     need_x, need_weight, *need_rest = ctx.needs_input_grad
-    rows = dz.reshape(-1, weight.shape[0])
+    rows = _matrix(dz)
     d_x = d_weight = d_bias = None
     if need_weight:
         x = x if mask is None else torch.where(mask.unsqueeze(-1), x, 0)  # 0 * NaN is NaN
-        d_weight = _product(rows.T, x.reshape(-1, x.shape[-1]), weight.dtype)
+        d_weight = _product(rows.T, _matrix(x), weight.dtype)
         del x
     if ctx.bias_dtype is not None and need_rest[0]:
         d_bias = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
     if need_x:
-        d_x = _product(rows, weight, ctx.x_dtype).view(*dz.shape[:-1], weight.shape[1])
+        d_x = _product(rows, weight, ctx.x_dtype)
+        d_x = d_x if dz.ndim == 2 else d_x.view(*dz.shape[:-1], weight.shape[1])
     return d_x, d_weight, d_bias
 
 
+def _matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
 def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    product = reference.linear(a, b.T, None) if a.dtype == torch.float32 else a @ b
+    product = reference.linear(a, b.T, None) if a.dtype == torch.float32 else torch.mm(a, b)
     return product if product.dtype == dtype else product.to(dtype)
 
 

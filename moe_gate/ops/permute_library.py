@@ -1,6 +1,5 @@
 """The kernels of `kernels/permute/` as `torch.library` operators, with their shapes and their gradients."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,55 +7,13 @@ from torch import Tensor
 
 from moe_gate.cuda import few_rows, heads, permute
 from moe_gate.ops import backend as backends
-from moe_gate.ops.eager import is_plain, refuse_double_backward
-
-_library = torch.library.Library("moe_gate", "FRAGMENT")
+from moe_gate.ops.eager import refuse_double_backward
+from moe_gate.ops.operator import define
 
 
 def on_kernels(backend: str, dtype: torch.dtype, device: torch.device, experts: int = 1) -> bool:
     """Whether a call gets the kernels. Only the sort has a limit on `experts`."""
     return backends.on_kernels(backend, permute.obstacle, dtype, device, experts)
-
-
-def _define(
-    schema: str,
-    launch: Callable[..., Any],
-    fake: Callable[..., Any],
-    save: Callable[..., None] | None = None,
-    gradient: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
-    """Registers an operator, and returns a function that calls it by the cheapest way that will do.
-
-    Tracers, dispatch modes and tensor subclasses must see the operator. Other calls skip the dispatcher, whose
-    autograd costs the host twice what a classic `Function` does.
-    """
-    name = _library.define(schema)
-    _library.impl(name, launch, "CUDA")
-    torch.library.register_fake(f"moe_gate::{name}", fake, lib=_library)
-    operator = getattr(torch.ops.moe_gate, name).default
-    differentiable = None
-    if save and gradient:
-        torch.library.register_autograd(operator, gradient, setup_context=save, lib=_library)
-
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = launch(*inputs)
-            save(ctx, inputs, output)
-            return output
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
-        function: Any = type(name.title(), (torch.autograd.Function,), methods)
-        differentiable = function.apply
-
-    def call(first: Tensor, second: Tensor | None, *rest: Any) -> Any:
-        """Only the first two arguments can have gradients."""
-        if not is_plain(first, second, *rest):
-            return operator(first, second, *rest)
-        needs_gradient = first.requires_grad or (second is not None and second.requires_grad)
-        if differentiable and needs_gradient and torch.is_grad_enabled():
-            return differentiable(first, second, *rest)
-        return launch(first, second, *rest)
-
-    return call
 
 
 def _dispatch_fake(x: Tensor, indices: Tensor, kept: Tensor | None, experts: int) -> tuple[Tensor, ...]:
@@ -75,7 +32,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _dispatch_gradient(ctx: Any, d_rows: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
-    return None if d_rows is None else dispatch_backward(d_rows, None, *ctx.saved_tensors), None, None, None
+    return None if d_rows is None else _dispatch_backward(d_rows, None, *ctx.saved_tensors), None, None, None
 
 
 def _combine_fake(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Tensor) -> Tensor:
@@ -84,30 +41,24 @@ def _combine_fake(rows: Tensor, weights: Tensor | None, positions: Tensor, offse
 
 def _combine_gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
-    return *combine_backward(d_y, *ctx.saved_tensors), None, None
+    return *_combine_backward(d_y, *ctx.saved_tensors), None, None
 
 
 def _swiglu_gradient(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
-    return swiglu_backward(*ctx.saved_tensors, d_hidden), None
+    return _swiglu_backward(*ctx.saved_tensors, d_hidden), None
 
 
 def _few_rows_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_double_backward()
-    (rows, weight, offsets), (need_rows, need_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
-    return *few_rows_gradients(rows, weight, offsets, d_result, need_rows, need_weight), None
-
-
-def few_rows_gradients(
-    rows: Tensor, weight: Tensor, offsets: Tensor, d_result: Tensor, need_rows: bool, need_weight: bool
-) -> tuple[Tensor | None, Tensor | None]:
     """The weight's is laid out as the weight is, or accumulating it would take a copy."""
-    d_rows = few_rows_linear(d_result, weight.mT, offsets) if need_rows else None
-    if not need_weight:
-        return d_rows, None
+    refuse_double_backward()
+    rows, weight, offsets = ctx.saved_tensors
+    d_rows = few_rows_linear(d_result, weight.mT, offsets) if ctx.needs_input_grad[0] else None
+    if not ctx.needs_input_grad[1]:
+        return d_rows, None, None
     if weight.is_contiguous():
-        return d_rows, _few_rows_outer(d_result, rows, offsets)
-    return d_rows, _few_rows_outer(rows, d_result, offsets).mT
+        return d_rows, _few_rows_outer(d_result, rows, offsets), None
+    return d_rows, _few_rows_outer(rows, d_result, offsets).mT, None
 
 
 def _save_arrangement(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -120,57 +71,57 @@ def _arrange_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
     return arrange_heads(d_result, *ctx.saved_tensors, not ctx.to_rows), *[None] * 5
 
 
-dispatch = _define(
+dispatch = define(
     "dispatch(Tensor x, Tensor indices, Tensor? kept, int experts) -> (Tensor, Tensor, Tensor)",
     permute.dispatch,
     _dispatch_fake,
     _save_plan,
     _dispatch_gradient,
 )
-combine = _define(
+combine = define(
     "combine(Tensor rows, Tensor weights, Tensor positions, Tensor offsets) -> Tensor",
     permute.combine,
     _combine_fake,
     _save_inputs,
     _combine_gradient,
 )
-swiglu = _define(
+swiglu = define(
     "swiglu(Tensor gate_up, Tensor offsets) -> Tensor",
     permute.swiglu,
     lambda gate_up, offsets: gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2),
     _save_inputs,
     _swiglu_gradient,
 )
-few_rows_linear = _define(
+few_rows_linear = define(
     "few_rows_linear(Tensor rows, Tensor weight, Tensor offsets) -> Tensor",
     few_rows.linear,
     lambda rows, weight, _: rows.new_empty(rows.shape[0], weight.shape[1]),
     _save_inputs,
     _few_rows_gradient,
 )
-arrange_heads = _define(
+arrange_heads = define(
     "arrange_heads(Tensor x, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? offsets, bool to_rows) -> Tensor",
     heads.arrange,
     lambda x, cos, sin, positions, offsets, to_rows: heads.allocate(x, positions, to_rows),
     _save_arrangement,
     _arrange_gradient,
 )
-_few_rows_outer = _define(
+_few_rows_outer = define(
     "few_rows_outer(Tensor left, Tensor right, Tensor offsets) -> Tensor",
     few_rows.outer,
     lambda left, right, offsets: left.new_empty(offsets.shape[0], left.shape[1], right.shape[1]),
 )
-dispatch_backward = _define(
+_dispatch_backward = define(
     "dispatch_backward(Tensor d_rows, Tensor? weights, Tensor positions, Tensor offsets) -> Tensor",
     permute.combine,
     _combine_fake,
 )
-combine_backward = _define(
+_combine_backward = define(
     "combine_backward(Tensor d_y, Tensor rows, Tensor weights, Tensor positions, Tensor offsets) -> (Tensor, Tensor)",
     permute.combine_backward,
     lambda d_y, rows, weights, *_: (rows.new_empty(rows.shape), weights.new_empty(weights.shape)),
 )
-swiglu_backward = _define(
+_swiglu_backward = define(
     "swiglu_backward(Tensor gate_up, Tensor offsets, Tensor d_hidden) -> Tensor",
     permute.swiglu,
     lambda gate_up, *_: gate_up.new_empty(gate_up.shape),

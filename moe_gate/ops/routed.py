@@ -1,7 +1,7 @@
 """`dispatch`, `swiglu_experts` and `combine` in one call.
 
-With a few tokens the host's time rivals the GPU's, so their five kernels share one set of checks and one autograd node.
-A node holds all that it saved until it returns, which for many tokens would raise the peak of memory.
+For a few tokens they are one operator, which saves the host most of its time. Its autograd node holds all that it saved
+until it returns, which for many tokens would raise the peak of memory.
 """
 
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gate.ops import permute_library as kernels
-from moe_gate.ops.eager import is_eager, refuse_double_backward
+from moe_gate.cuda import few_tokens
+from moe_gate.ops.eager import refuse_double_backward
 from moe_gate.ops.experts import autocast, check_projections, swiglu_experts
 from moe_gate.ops.grouped import are_few
+from moe_gate.ops.operator import define
 from moe_gate.ops.permute import check_routing, combine, dispatch
 from moe_gate.routing import Routing
 
@@ -20,49 +21,40 @@ from moe_gate.routing import Routing
 def routed_swiglu(x: Tensor, routing: Routing, gate_up_proj: Tensor, down_proj: Tensor, backend: str) -> Tensor:
     """Each token's weighted sum of its experts' results."""
     x, gate_up_proj, down_proj = autocast(x), autocast(gate_up_proj), autocast(down_proj)
-    if _one_node_serves(x, routing, gate_up_proj, down_proj, backend):
+    slots, weights = routing.indices.numel(), routing.weights
+    if weights.dtype != torch.float64 and are_few(slots, gate_up_proj, backend) and are_few(slots, down_proj, backend):
         check_routing(x, routing)
         check_projections(routing.num_experts, x, gate_up_proj, down_proj)
-        operands = x, routing.weights, gate_up_proj, down_proj, routing.indices, routing.kept
-        return _FewTokens.apply(*operands) if torch.is_grad_enabled() else _forward(*operands)[0]
+        return _few_tokens(x, weights, gate_up_proj, down_proj, routing.indices, routing.kept)[0]
     rows, plan = dispatch(x, routing, backend=backend)
     return combine(swiglu_experts(rows, plan.offsets, gate_up_proj, down_proj, backend=backend), plan, backend=backend)
 
 
-def _one_node_serves(x: Tensor, routing: Routing, gate_up_proj: Tensor, down_proj: Tensor, backend: str) -> bool:
-    if not is_eager(x, routing.weights, routing.indices, routing.kept) or routing.weights.dtype == torch.float64:
-        return False
-    slots = routing.indices.numel()
-    return are_few(slots, gate_up_proj, backend) and are_few(slots, down_proj, backend)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[1:4], output[1])
 
 
-def _forward(
-    x: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, kept: Tensor | None
-) -> tuple[Tensor, ...]:
-    """The result, and then what its gradient needs."""
-    rows, positions, offsets = kernels.dispatch(x, indices, kept, gate_up_proj.shape[0])
-    gate_up = kernels.few_rows_linear(rows, gate_up_proj, offsets)
-    hidden = kernels.swiglu(gate_up, offsets)
-    results, weights = kernels.few_rows_linear(hidden, down_proj, offsets), weights.float()
-    y = kernels.combine(results, weights, positions, offsets)
-    return y, rows, gate_up, hidden, results, weights, positions, offsets
+def _gradient(ctx: Any, d_y: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    refuse_double_backward()
+    if d_y is None:
+        return (None,) * 6
+    needs = ctx.needs_input_grad[:4]
+    gradients = _few_tokens_backward(d_y, *ctx.saved_tensors, needs[0], *needs[2:])
+    return *[gradient if need else None for gradient, need in zip(gradients, needs, strict=True)], None, None
 
 
-class _FewTokens(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Tensor:
-        y, *saved = _forward(*operands)
-        ctx.save_for_backward(*operands[2:4], *saved)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        gate_up_proj, down_proj, rows, gate_up, hidden, results, weights, positions, offsets = ctx.saved_tensors
-        need_x, _, need_gate_up, need_down, *_ = ctx.needs_input_grad
-        d_results, d_weights = kernels.combine_backward(d_y, results, weights, positions, offsets)
-        d_hidden, d_down = kernels.few_rows_gradients(hidden, down_proj, offsets, d_results, True, need_down)
-        d_both = kernels.swiglu_backward(gate_up, offsets, d_hidden)
-        d_rows, d_gate_up = kernels.few_rows_gradients(rows, gate_up_proj, offsets, d_both, need_x, need_gate_up)
-        d_x = kernels.dispatch_backward(d_rows, None, positions, offsets) if need_x else None
-        return d_x, d_weights, d_gate_up, d_down, None, None
+_OPERANDS = "Tensor weights, Tensor gate_up_proj, Tensor down_proj"
+_few_tokens = define(
+    f"few_tokens(Tensor x, {_OPERANDS}, Tensor indices, Tensor? kept) -> (Tensor, Tensor)",
+    few_tokens.forward,
+    few_tokens.allocate,
+    _save,
+    _gradient,
+)
+_few_tokens_backward = define(
+    f"few_tokens_backward(Tensor d_y, {_OPERANDS}, Tensor steps, bool need_x, bool need_gate_up, bool need_down) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    few_tokens.backward,
+    few_tokens.allocate_gradients,
+)
