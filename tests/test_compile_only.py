@@ -27,7 +27,10 @@ EXPECTED = {
     **{("deepseek-v3", "select", arch): ["ex2.approx"] for arch in PORTABLE},
     **{("qwen3", "backward", arch): ["ex2.approx"] for arch in PORTABLE},
 }
-SPILLED_BYTES = {("deepseek-v3", "select", "sm_120"): 16}
+SPILLED_BYTES = {
+    ("deepseek-v3", "persistent", "sm_90a"): 8,  # a thread holds 128 logits and 64 biased scores
+    ("deepseek-v3", "select", "sm_120"): 16,
+}
 
 
 @pytest.fixture(scope="module")

@@ -115,11 +115,8 @@ class TopKSoftmaxNode {
   template <class Rows>
   MOE_DEVICE void route(float (&rows)[Rows::kRows][Rows::Row::kValues], int64_t first_token, int tile, int part,
                         Team team) {
-    using Select = Selector<Rule, typename Rows::Row, Tables, Peers>;
-    using Used = typename Select::Scratch;
-    static_assert(sizeof(Used) == sizeof(Scratch) && alignof(Used) == alignof(Scratch));
     if constexpr (kParts > 1) peers_.bind(shared_.mailboxes[consumer_warp()], part);
-    Select selector(args_, shared_.tables, reinterpret_cast<Used*>(shared_.scratch), team, peers_);
+    Selector<Rule, typename Rows::Row, Tables, Peers> selector(args_, shared_.tables, shared_.scratch, team, peers_);
     Token owned{};  // part 0 finishes the threads' first rows, and part 1 their second
 
     MOE_UNROLL

@@ -39,13 +39,16 @@ struct alignas(16) ExpertTables {
   }
 };
 
-// Per-warp shared memory.
-template <class Rule, class Row, int Parts = 1>
-union WarpScratch {
-  static constexpr int kMergeRoom = round_up(Parts * Rule::kTopK, most(4, Row::kLanes));
-  Shortlist<most(TopK<Row, Rule::kTopK>::kRoom, kMergeRoom)> lists[Row::kRowsPerWarp];
-  typename Tally<Row>::Spill spill;
+// Per-warp shared memory. It is one type for all layouts of `Columns` over `Lanes`.
+template <class Rule, int Lanes, int Columns, int Parts>
+union ScratchFor {
+  static constexpr int kMergeRoom = round_up(Parts * Rule::kTopK, most(4, Lanes));
+  Shortlist<most(shortlist_room(Rule::kTopK, Lanes), kMergeRoom)> lists[32 / Lanes];
+  Spill<Columns> spill;
 };
+
+template <class Rule, class Row, int Parts = 1>
+using WarpScratch = ScratchFor<Rule, Row::kLanes, Row::kColumns, Parts>;
 
 // A CTA that holds whole rows. See peers.cuh for one that holds a part.
 struct Alone {

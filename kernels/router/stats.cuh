@@ -26,7 +26,15 @@ struct Records {
   MOE_DEVICE Record<Experts>& operator[](int64_t index) { return reinterpret_cast<Record<Experts>*>(this + 1)[index]; }
 };
 
-// A warp's sums over its tokens, in registers.
+// A warp's sums over its tokens, in shared memory.
+template <int Columns>
+struct Spill {
+  float shares[Columns];
+  float z_squares;
+  int tokens;
+};
+
+// The same in registers.
 template <class Row>
 class Tally {
   // Adding two rows also deals their columns out between the lanes that held them, while the count is even.
@@ -36,12 +44,6 @@ class Tally {
   static constexpr int kKept = kept(Row::kValues, Row::kLanes);
 
  public:
-  struct Spill {
-    float shares[Row::kColumns];
-    float z_squares;
-    int tokens;
-  };
-
   MOE_DEVICE void add_shares(float (&shares)[Row::kValues]) { fold<Row::kLanes>(shares); }
 
   MOE_DEVICE void add_token(float log_sum_exp) {
@@ -49,7 +51,7 @@ class Tally {
     ++tokens_;
   }
 
-  MOE_DEVICE void spill(Spill& spill) const {
+  MOE_DEVICE void spill(Spill<Row::kColumns>& spill) const {
     int first = 0, values = Row::kValues;
     bool copy = false;  // another lane holds the same sums
     MOE_UNROLL
