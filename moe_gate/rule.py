@@ -36,6 +36,9 @@ class Rule:
         if self.softcap is not None and not (_is_finite(self.softcap) and self.softcap > 0):
             raise ValueError(f"softcap={self.softcap!r} must be a positive finite number or None")
 
+    def __hash__(self) -> int:
+        return hash((self.experts, self.top_k))  # Every call looks a rule up, and all ten fields take thrice as long.
+
     @property
     def group_size(self) -> int:
         return self.experts // self.num_groups

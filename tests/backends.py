@@ -8,8 +8,7 @@ from problems import make_problem, operands_for
 from variants import VARIANTS, Variant
 
 import moe_gate
-from moe_gate.cuda import support
-from moe_gate.cuda.source import HOPPER
+from moe_gate.cuda import card
 from moe_gate.rule import Rule
 
 SCHEDULES = ("select", "split", "decode", "persistent")
@@ -29,12 +28,12 @@ def unmet_markers():
     if not torch.cuda.is_available():
         return {"gpu": "needs a CUDA device"}
     device = torch.device("cuda", 0)
-    if reason := support.card_obstacle(device):
+    if reason := card.card_obstacle(device):
         return {"gpu": reason}
-    arch, unmet = support.device_arch(device), {}
-    if arch != HOPPER:
-        unmet["hopper"] = f"needs a kernel of {HOPPER}, and the architecture in use is {arch}"
-    if arch not in (HOPPER, *support.OPT_INS.values()):
+    arch, unmet = card.device_arch(device), {}
+    if arch != card.HOPPER:
+        unmet["hopper"] = f"needs a kernel of {card.HOPPER}, and the architecture in use is {arch}"
+    if arch not in (card.HOPPER, *card.BLACKWELL):
         unmet["fused"] = f"needs the persistent kernel, and {arch} has none"
     if torch.cuda.get_device_capability(device)[0] not in (9, 10):
         unmet["grouped_mm"] = "grouped_mm waits for the device on this card"

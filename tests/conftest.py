@@ -1,6 +1,9 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+os.environ.setdefault("MOE_GATE_BACKGROUND_BUILDS", "0")  # A test builds only what it runs.
 pytest.register_assert_rewrite("oracle")
 
 from backends import NAMES, SCHEDULES, Backend, params, unmet_markers  # noqa: E402

@@ -8,11 +8,12 @@ import torch
 from problems import make_problem
 
 import moe_gate
-from moe_gate.cuda import force_schedule, permute
-from moe_gate.cuda.attention_schedule import SCHEDULERS, force_attention_schedule
-from moe_gate.ops.grouped import grouped_linear
-from moe_gate.ops.permute_library import arrange_heads
-from moe_gate.ops.routed import routed_swiglu
+from moe_gate.cuda import force_schedule
+from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
+from moe_gate.cuda.experts.swiglu import swiglu
+from moe_gate.ops.attention.heads import arrange_heads
+from moe_gate.ops.experts.few_tokens import routed_swiglu
+from moe_gate.ops.experts.grouped import grouped_linear
 
 CUDA = torch.device("cuda")
 BF16 = {"device": CUDA, "dtype": torch.bfloat16}
@@ -32,7 +33,7 @@ for tokens in 37, 199, 1031:  # One for each way to sort.
     logits, mask = torch.randn(tokens, 128, device=CUDA, requires_grad=True), torch.arange(tokens, device=CUDA) % 5 > 0
     routing = moe_gate.select(logits, 8, mask=mask, backend="torch")
     rows, plan = moe_gate.dispatch(torch.randn(tokens, 64, **BF16, requires_grad=True), routing, backend="cutlass")
-    permute.swiglu(rows.detach(), plan.offsets, permute.swiglu(rows.detach(), plan.offsets))
+    swiglu(rows.detach(), plan.offsets, swiglu(rows.detach(), plan.offsets))
     moe_gate.combine(rows, plan, backend="cutlass").sum().backward()
 torch.cuda.synchronize()
 print("dispatch, SwiGLU and combine", flush=True)

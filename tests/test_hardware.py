@@ -1,7 +1,7 @@
 """Cards other than Hopper: the choice of architecture, PTX builds, and what must fit the smallest of them."""
 
-import itertools
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -12,11 +12,15 @@ import torch
 from backends import unmet_markers
 
 from moe_gate import PRESETS, Rule, cli, cuda, jit
-from moe_gate.cuda import attention, permute, source, support
+from moe_gate.cuda import attention, permute, router
+from moe_gate.cuda.router import Call, source, support
+from moe_gate.cuda.router.options import Card
+from moe_gate.cuda.router.schedule import bucket, choose
 from moe_gate.jit import recipe, toolchain
 
 CARD = torch.device("cuda", 0)
-QWEN3 = PRESETS["qwen3"].rule
+QWEN3 = Call.of_preset(PRESETS["qwen3"], torch.bfloat16, CARD)
+H100 = Card((132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
 SMALLEST_SHARED_BYTES = 99 * 1024  # of sm_86, sm_89 and sm_120
 
 
@@ -31,11 +35,12 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(number, 10))
         monkeypatch.setattr(toolchain, "nvcc_lacks", lambda _: number >= 130)
+        monkeypatch.setattr(support, "measure_card", lambda _: H100)
         monkeypatch.setattr(jit, "obstacle", lambda _: None)
-        support.device_arch.cache_clear()
+        cuda.device_arch.cache_clear()
 
     yield card
-    support.device_arch.cache_clear()
+    cuda.device_arch.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -52,10 +57,10 @@ def card(monkeypatch):
 def test_the_portable_path(card, number, setting, arch):
     card(number, setting)
     assert cuda.device_arch(CARD) == arch
-    assert cuda.obstacle(QWEN3, torch.bfloat16, CARD, selection_bias=False) is None
+    assert router.obstacle(QWEN3) is None
     assert permute.obstacle(torch.bfloat16, CARD, 128) is None
     assert "needs sm_90a" in attention.obstacle(torch.bfloat16, CARD, 64)
-    assert cuda.describe(QWEN3, torch.bfloat16, CARD) == "a cuBLAS GEMM, then the select kernel"
+    assert router.describe(QWEN3) == "a cuBLAS GEMM, then the select kernel"
 
 
 @pytest.mark.parametrize(
@@ -64,9 +69,7 @@ def test_the_portable_path(card, number, setting, arch):
 def test_the_fused_architectures(card, number, setting, arch):
     card(number, setting)
     assert cuda.device_arch(CARD) == arch
-    assert cuda.describe(QWEN3, torch.bfloat16, CARD).startswith("one fused") == source.is_fused(
-        QWEN3, torch.bfloat16, arch
-    )
+    assert router.describe(QWEN3).startswith("one fused")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_the_fused_architectures(card, number, setting, arch):
 def test_a_bad_setting_is_named(card, capsys, number, setting, cause):
     card(number, setting)
     with pytest.raises(ValueError, match=f"MOE_GATE_ARCH='{setting}' .*{cause}"):
-        cuda.obstacle(QWEN3, torch.bfloat16, CARD, selection_bias=False)
+        router.obstacle(QWEN3)
     for command in "info", "check", "build", "bench":
         assert cli.main([command]) == 1
         assert cause in capsys.readouterr().err
@@ -93,7 +96,7 @@ def test_a_bad_setting_is_named(card, capsys, number, setting, cause):
 
 def test_an_old_card_gets_the_definition(card):
     card(75)
-    assert "the card is sm_75" in cuda.obstacle(QWEN3, torch.bfloat16, CARD, selection_bias=False)
+    assert "the card is sm_75" in router.obstacle(QWEN3)
 
 
 @pytest.mark.parametrize(
@@ -104,8 +107,25 @@ def test_info_mentions_the_opt_in_on_blackwell(card, capsys, monkeypatch, number
     card(number, setting)
     monkeypatch.setenv("COLUMNS", "400")
     assert cli.main(["info"]) == 0
-    facts = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    facts = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line[0] != " ")
     assert advice in facts["opt-in"] if advice else "opt-in" not in facts
+
+
+def test_info_says_which_kernel_serves_which_token_counts(card, capsys, monkeypatch):
+    card(90)
+    monkeypatch.setenv("COLUMNS", "2000")
+    assert cli.main(["info", "--preset", "mixtral"]) == 0
+    lines = re.findall(r"(decode|split|persistent): (.*)", capsys.readouterr().out)
+    numbers = [
+        (kind, [int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*", span)])
+        for kind, text in lines
+        for span in text.split(", ")
+    ]
+    spans = sorted((span[0], span[-1], kind) for kind, span in numbers)
+    assert [first for first, _, _ in spans] == [1] + [last + 1 for _, last, _ in spans[:-1]]
+    call = Call.of_preset(PRESETS["mixtral"], torch.bfloat16, CARD)
+    for first, last, kind in spans:
+        assert {choose(call.problem(bucket(tokens)), H100).kind for tokens in (first, last)} == {kind}
 
 
 def test_build_follows_the_setting_without_a_gpu(monkeypatch):
@@ -114,7 +134,7 @@ def test_build_follows_the_setting_without_a_gpu(monkeypatch):
     monkeypatch.setattr(jit, "build", lambda builds, on_done: asked.extend(builds) or list(map(id, builds)))
     monkeypatch.setenv("MOE_GATE_ARCH", "compute_80")
     assert cli.main(["build", "--layer"]) == 0
-    assert [build.arch for build in asked] == ["compute_80"] * 3
+    assert [build.arch for build in asked] == ["compute_80"] * 6
 
 
 @pytest.mark.parametrize(
@@ -150,7 +170,7 @@ def device_code(library):
 @pytest.mark.compile
 @pytest.mark.parametrize(("arch", "code"), [("compute_80", ("ptx", 80)), ("sm_89", ("machine code", 89))])
 def test_a_virtual_architecture_builds_ptx_alone(arch, code):
-    (library,) = jit.build(permute.builds(arch))
+    (library,) = jit.build([permute.combine.KERNEL.build(arch)])
     assert device_code(library) == {code}
 
 
@@ -164,8 +184,20 @@ def test_machine_code_keeps_its_flags():
     assert recipe.nvcc_flags(jit.Build("", "", "sm_90a"))[-1] == "-gencode=arch=compute_90a,code=sm_90a"
 
 
+_SORT_FITS = f"""
+constexpr bool sort_fits() {{
+  moe_gate::SortArguments sort{{}};
+  for (sort.experts = 1; sort.experts <= {permute.MAX_EXPERTS}; ++sort.experts) {{
+    if (sort.warps() < 1 || 4 * sort.tables() * sort.buckets() > {SMALLEST_SHARED_BYTES}) return false;
+  }}
+  return true;
+}}
+static_assert(sort_fits());
+"""
+
+
 @pytest.mark.compile
-def test_select_and_backward_fit_the_smallest_shared_memory():
+def test_select_backward_and_the_sort_fit_the_smallest_shared_memory():
     # The largest size of each layout, and sizes that pad a row most.
     sizes = 32, 64, 128, 256, 512, 1024, 2047, 2048, 2049, 4095, support.MAX_EXPERTS
     rules = [Rule(experts, support.MAX_TOP_K) for experts in sizes]
@@ -173,21 +205,15 @@ def test_select_and_backward_fit_the_smallest_shared_memory():
         Rule(experts, 32, num_groups=groups, top_groups=groups - 1, group_top=32)
         for experts, groups in ((2048, 32), (2046, 3), (4096, 32), (4095, 3), (4064, 2))
     ]
-    text = '#include "router/select.cuh"\n#include "router/backward.cuh"\n'
+    text = '#include "router/select.cuh"\n#include "router/backward.cuh"\n#include "permute/sort.cuh"\n'
+    text += _SORT_FITS
     for number, rule in enumerate(rules):
-        definition = source.select(rule, True, "sm_89").source.partition("\n")[2].partition("MOE_EXPORT")[0]
+        definition = source.rule_struct(rule, selection_bias=True)
         text += f"namespace rule{number} {{\n{definition}"
         for kernel in "SelectKernel", "BackwardKernel":
             text += f"static_assert(sizeof(moe_gate::{kernel}<Rule>::Shared) <= {SMALLEST_SHARED_BYTES});\n"
         text += "}\n"
     jit.build([jit.Build("the sizes of shared memory", text, "sm_89")])
-
-
-def test_the_sort_fits_the_smallest_shared_memory():
-    for slots, experts in itertools.product((513, 2**30), range(1, permute.MAX_EXPERTS + 1)):
-        _, warps = permute.sort_schedule(slots, experts)
-        assert warps >= 1
-        assert 4 * (2 + warps) * (experts + 1) <= SMALLEST_SHARED_BYTES  # as in `launch_sort`
 
 
 # The command's kernels run in its child, so the cases run once more here, where the loaded libraries can be seen.
@@ -213,4 +239,6 @@ def test_the_portable_path_passes_from_ptx_alone(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "0 differ, 0 fail, 7 not used" in result.stdout  # three fused kernels for each gate, and attention
     loaded = (tmp_path / "loaded").read_text().splitlines()
-    assert [device_code(library) for library in loaded] == [{("ptx", 80)}] * 3  # select, backward and dispatch
+    assert [device_code(library) for library in loaded] == [
+        {("ptx", 80)}
+    ] * 7  # two of the router's, and five around it

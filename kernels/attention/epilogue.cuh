@@ -25,47 +25,6 @@ struct Destination {
   }
 };
 
-// Rows pass through `staging` 64 columns at a time, so that eight lanes write one whole line of memory.
-// Chunk c of row r, 16 bytes, lies at c ^ r % 8, which keeps both sides free of bank conflicts.
-template <Dtype kDtype, int Values>
-MOE_DEVICE void store_rows(Params const& params, Work const& work, float const (&sums)[Values], char* staging) {
-  Arguments const& args = params.args;
-  int lane = threadIdx.x % 32;
-  auto chunk = [&](int row, int index) { return staging + row * kTileRowBytes + (index ^ row % 8) * 16; };
-  uint16_t* targets[4];
-  bool exists[4];
-  MOE_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    Destination to(params, work, first_row_of_warp() + 4 * i + lane / 8);
-    targets[i] = static_cast<uint16_t*>(args.out) + to.in_out(args, work.batch) + lane % 8 * 8;
-    exists[i] = to.exists;
-  }
-  MOE_UNROLL
-  for (int slab = 0; slab < Values / 32; ++slab) {
-    MOE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      auto pair = [&](int j) {
-        return encode_pair<kDtype>(sums[32 * slab + 8 * i + 2 * j], sums[32 * slab + 8 * i + 2 * j + 1]);
-      };
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   :
-                   : "r"(shared_address(chunk(lane % 16, 2 * i + lane / 16))), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)),
-                     "r"(pair(3))
-                   : "memory");
-    }
-    __syncwarp();
-    uint4 lines[4];
-    MOE_UNROLL
-    for (int i = 0; i < 4; ++i) lines[i] = *reinterpret_cast<uint4*>(chunk(4 * i + lane / 8, lane % 8));
-    __syncwarp();
-    bool within_head = slab * kTileDepth + lane % 8 * 8 < args.head_dim();
-    MOE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (exists[i] && within_head) *reinterpret_cast<uint4*>(targets[i] + slab * kTileDepth) = lines[i];
-    }
-  }
-}
-
 // One split's rows, in float32. Four lanes fill a sector as they are.
 template <int Values>
 MOE_DEVICE void store_partial_rows(Params const& params, Work const& work, float const (&sums)[Values]) {
@@ -103,7 +62,10 @@ MOE_DEVICE void store_result(Params const& params, Work const& work, Attended<Co
   if (args.splits > 1) {
     store_partial_rows(params, work, rows);
   } else {
-    store_rows<Config::kDtype>(params, work, rows, storage.out[first_row_of_warp() / 16]);
+    store_tile<Config::kDtype>(rows, args.head_dim(), storage.out[first_row_of_warp() / 16], [&](int row) {
+      Destination to(params, work, first_row_of_warp() + row);
+      return RowTarget{static_cast<uint16_t*>(args.out) + to.in_out(args, work.batch), to.exists};
+    });
   }
 }
 

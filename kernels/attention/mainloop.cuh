@@ -1,8 +1,8 @@
 // One warpgroup's 64 queries against each tile's blocks of keys, from the last block to the first.
 //
 // The exponentials take half as long as the two GEMMs, and hide behind them in two ways. A warpgroup starts a block's
-// scores together with the previous block's P V, and takes the softmax while the second runs. And warpgroups take
-// turns at starting GEMMs, so that the tensor cores work for one while the others are at their softmax.
+// scores together with the previous block's P V, and takes the softmax while the second runs. And warpgroups start their
+// GEMMs in ping-pong order, so that the tensor cores work for one while the others are at their softmax.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -35,12 +35,12 @@ class Mainloop {
   using Row = AccumulatorRow<Config::kBlockKeys>;
   using Scores = float[2 * Row::kValues];
   using Probabilities = uint32_t[Row::kValues];
-  static constexpr int kTurnBarriers = 1, kClearBarriers = kTurnBarriers + Config::kWarpgroups;
+  static constexpr int kPingPongBarriers = 1, kClearBarriers = kPingPongBarriers + Config::kWarpgroups;
 
  public:
   MOE_DEVICE Mainloop(Params const& params, Sizes& storage, int warpgroup)
       : params_(params), storage_(storage), warpgroup_(warpgroup) {
-    if (warpgroup == Config::kWarpgroups - 1) pass_turn();
+    if (warpgroup == Config::kWarpgroups - 1) ping_pong_arrive();
   }
 
   // Calls store(work, result) for each of the CTA's tiles.
@@ -124,10 +124,10 @@ class Mainloop {
                           float (&rescale)[2]) {
     Scores scores;
     storage_.k_ring.wait(at_);
-    await_turn();
+    ping_pong_wait();
     start_scores(scores);
     start_values(probabilities, result);
-    pass_turn();
+    ping_pong_arrive();
     finish_scores<1>(scores);
     if constexpr (Masked) mask_scores(params_, work(), block, scores);
     exponentiate(scores, softmax, rescale);
@@ -219,12 +219,12 @@ class Mainloop {
     }
   }
 
-  // One turn goes round the warpgroups, which all take the same number of steps.
-  MOE_DEVICE void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(kTurnBarriers + warpgroup_) : "memory"); }
+  // Each warpgroup lets the next start its GEMMs. All take the same number of steps.
+  MOE_DEVICE void ping_pong_wait() const { asm volatile("bar.sync %0, 256;" ::"r"(kPingPongBarriers + warpgroup_) : "memory"); }
 
-  MOE_DEVICE void pass_turn() const {
+  MOE_DEVICE void ping_pong_arrive() const {
     int next = warpgroup_ + 1 == Config::kWarpgroups ? 0 : warpgroup_ + 1;
-    asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarriers + next) : "memory");
+    asm volatile("bar.arrive %0, 256;" ::"r"(kPingPongBarriers + next) : "memory");
   }
 
   Params const& params_;

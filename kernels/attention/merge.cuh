@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/problem.cuh"
+#include "common/dtype.cuh"
 #include "common/online_softmax.cuh"
-#include "common/wgmma_chain.cuh"
 
 namespace moe_gate::attention {
 

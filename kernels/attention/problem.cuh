@@ -11,10 +11,20 @@ namespace moe_gate::attention {
 
 enum class Schedule : int { kSingleTile, kStatic, kLongestFirst, kRagged };
 
+// [batch, length, heads, head_dim], with strides in elements.
+struct HeadTensor {
+  void const* data;
+  int batch, length, heads, head_dim;
+  int64_t batch_stride, position_stride, head_stride;
+
+  operator Tensor4d() const {
+    return {data, {head_dim, heads, length, batch}, {head_stride, position_stride, batch_stride}};
+  }
+};
+
 // Packed sequences are a batch of one. Positions times heads are below 2^29, and a window of 2^30 hides nothing.
 struct Arguments {
-  Queue queue;
-  Tensor4d q, k, v;    // [batch, length, heads, head_dim]
+  HeadTensor q, k, v;
   void* out;           // as q, contiguous
   float* lse;          // [batch, heads, length]; may be null
   float* partial_out;  // [splits, ...] of each, where the keys are split
@@ -27,10 +37,10 @@ struct Arguments {
   Schedule schedule;
   int pack, splits, section_rows, resident_ctas;
 
-  MOE_HOST_DEVICE int head_dim() const { return q.shape[0]; }
-  MOE_HOST_DEVICE int heads() const { return q.shape[1]; }
-  MOE_HOST_DEVICE int length() const { return q.shape[2]; }
-  MOE_HOST_DEVICE int64_t output_rows() const { return int64_t(q.shape[3]) * length() * heads(); }
+  MOE_HOST_DEVICE int head_dim() const { return q.head_dim; }
+  MOE_HOST_DEVICE int heads() const { return q.heads; }
+  MOE_HOST_DEVICE int length() const { return q.length; }
+  MOE_HOST_DEVICE int64_t output_rows() const { return int64_t(q.batch) * length() * heads(); }
 };
 
 struct Params {
@@ -61,7 +71,7 @@ MOE_DEVICE Work describe(Params const& params, Tile tile) {
   work.key_head = work.head / params.group;
   work.split = tile.split;
   work.first_query = position;
-  work.keys = args.k.shape[2];
+  work.keys = args.k.length;
   if (args.cu_seqlens_q) {
     // The first and last segments are the rows outside every sequence. They get no keys, and so zeros.
     Segments keys{args.cu_seqlens_k, grid.segments.cuts, work.keys};

@@ -43,6 +43,18 @@ struct Codec<Dtype::kFloat16> {
   }
 };
 
+// Two values in one register, the first in its lower half.
+template <Dtype kDtype>
+MOE_DEVICE uint32_t encode_pair(float first, float second) {
+  uint32_t bits;
+  if constexpr (kDtype == Dtype::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  }
+  return bits;
+}
+
 // Calls body(codec). Put loops inside the body, so that the branch is taken once.
 template <class Body>
 MOE_DEVICE void with_codec(Dtype dtype, Body body) {

@@ -12,7 +12,7 @@ struct Tickets {
   struct Counters {
     unsigned drawn, retired;
   };
-  Counters* counters;  // zero before and after a launch; if null, CTAs take turns instead
+  Counters* counters;  // zero before and after a launch; if null, tiles go round robin instead
 
   MOE_HOST_DEVICE int after(int ticket, int ctas) const {
     if (!counters) return ticket + ctas;

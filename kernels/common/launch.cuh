@@ -26,6 +26,9 @@ MOE_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// The launch function has launched nothing, and must be called again with a zeroed workspace.
+constexpr cudaError_t kPoolExhausted = cudaErrorNotReady;
+
 struct Queue {
   cudaStream_t stream;
   int device;
@@ -81,15 +84,6 @@ cudaError_t launch(Geometry const& geometry, Queue queue, Params const& params) 
   LaunchConfig config(geometry, queue.stream);
   void* arguments[] = {const_cast<Params*>(&params)};
   return cudaLaunchKernelExC(&config, reinterpret_cast<void const*>(Kernel), arguments);
-}
-
-// The body of an exported function: null on success, else what went wrong.
-// Setting the device gives a new thread its context, which encoding a tensor map needs.
-template <class Body>
-char const* on_device(int device, Body body) {
-  cudaError_t status = cudaSetDevice(device);
-  if (status == cudaSuccess) status = body();
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
 }  // namespace moe_gate

@@ -5,7 +5,7 @@
 
 namespace moe_gate {
 
-// `Lanes` lanes share a row, and take turns holding `Run` consecutive columns. With 4 lanes and runs of 2:
+// `Lanes` lanes share a row, in interleaved runs of `Run` consecutive columns. With 4 lanes and runs of 2:
 //
 //   column   0 1 2 3 4 5 6 7 8 9 ...
 //   lane     0 0 1 1 2 2 3 3 0 0

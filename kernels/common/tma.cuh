@@ -1,9 +1,8 @@
 // Tiles of a row-major 16-bit matrix, copied by the TMA engine into the layout that wgmma reads.
 #pragma once
 
-#include <cuda.h>
-
 #include "common/barrier.cuh"
+#include "common/driver.cuh"
 #include "common/launch.cuh"
 
 namespace moe_gate {
@@ -22,11 +21,7 @@ template <int Rank>
 cudaError_t encode_map(CUtensorMap& map, void const* data, cuuint64_t const (&shape)[Rank],
                        cuuint64_t const (&strides)[Rank - 1], cuuint32_t const (&tile)[Rank],
                        CUtensorMapL2promotion fetch) {
-  static auto const encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static auto const encode = MOE_DRIVER(cuTensorMapEncodeTiled);
   if (!encode) return cudaErrorInsufficientDriver;
   cuuint32_t steps[] = {1, 1, 1, 1, 1};
   CUresult result =

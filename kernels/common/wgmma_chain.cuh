@@ -29,18 +29,6 @@ MOE_DEVICE void issue(float (&sums)[sizeof...(I)], std::index_sequence<I...>, bo
 
 }  // namespace detail
 
-// Two values in one register, the first in its lower half.
-template <Dtype kDtype>
-MOE_DEVICE uint32_t encode_pair(float first, float second) {
-  uint32_t bits;
-  if constexpr (kDtype == Dtype::kBFloat16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
-  }
-  return bits;
-}
-
 template <int Values>
 MOE_DEVICE void pin(uint32_t (&pairs)[Values]) {
   MOE_UNROLL

@@ -26,59 +26,59 @@ struct alignas(256) WorkspacePool {
     bool capturing = capture != cudaStreamCaptureStatusNone;
     // A destroyed stream's handle can be reused while its work still runs; its id cannot.
     if (!capturing) MOE_TRY(cudaStreamGetId(queue.stream, &owner));
-    Loan loan{queue.device, ceil_pow2(most(size, 16384)), capturing, owner, queue.stream};
+    Lease lease{queue.device, ceil_pow2(most(size, 16384)), capturing, owner, queue.stream};
 
-    std::unique_lock lock(books().mutex);
-    auto found = books().lent.find(loan);
-    slab = found == books().lent.end() ? nullptr : found->second;
+    std::unique_lock lock(registry().mutex);
+    auto found = registry().leased.find(lease);
+    slab = found == registry().leased.end() ? nullptr : found->second;
     if (slab) return cudaSuccess;
     lock.unlock();  // CUDA's own thread takes it to return a slab, so we hold it across no call into CUDA
 
     void* base;
     MOE_TRY(cudaGetSymbolAddress(&base, pool));
-    slab = lend(loan, static_cast<char*>(base));
+    slab = lend(lease, static_cast<char*>(base));
     if (!slab || !capturing) return cudaSuccess;
-    cudaUserObject_t receipt;
-    MOE_TRY(cudaUserObjectCreate(&receipt, new Loan(loan), take_back, 1, cudaUserObjectNoDestructorSync));
-    return cudaGraphRetainUserObject(graph, receipt, 1, cudaGraphUserObjectMove);
+    cudaUserObject_t user_object;
+    MOE_TRY(cudaUserObjectCreate(&user_object, new Lease(lease), release, 1, cudaUserObjectNoDestructorSync));
+    return cudaGraphRetainUserObject(graph, user_object, 1, cudaGraphUserObjectMove);
   }
 
  private:
-  using Loan = std::tuple<int, int, bool, unsigned long long, cudaStream_t>;  // device, size, capturing, owner, stream
+  using Lease = std::tuple<int, int, bool, unsigned long long, cudaStream_t>;  // device, size, capturing, owner, stream
 
-  struct Books {
+  struct Registry {
     std::mutex mutex;
-    std::map<Loan, void*> lent;
+    std::map<Lease, void*> leased;
     std::map<std::pair<int, int>, std::vector<void*>> returned;  // by device and size
     std::map<int, int> used;                                     // by device
   };
 
-  static Books& books() {
-    static Books& books = *new Books;  // never destroyed: a graph may outlive the process's statics
-    return books;
+  static Registry& registry() {
+    static Registry& registry = *new Registry;  // never destroyed: a graph may outlive the process's statics
+    return registry;
   }
 
-  static void* lend(Loan const& loan, char* base) {
-    std::lock_guard lock(books().mutex);
-    int device = std::get<0>(loan), size = std::get<1>(loan), &used = books().used[device];
-    auto& spare = books().returned[{device, size}];
+  static void* lend(Lease const& lease, char* base) {
+    std::lock_guard lock(registry().mutex);
+    int device = std::get<0>(lease), size = std::get<1>(lease), &used = registry().used[device];
+    auto& spare = registry().returned[{device, size}];
     if (spare.empty()) {
       if (size > Bytes - used) return nullptr;
       spare.push_back(base + used);
       used += size;
     }
-    auto [entry, fresh] = books().lent.try_emplace(loan, spare.back());
+    auto [entry, fresh] = registry().leased.try_emplace(lease, spare.back());
     if (fresh) spare.pop_back();
     return entry->second;
   }
 
-  static void CUDART_CB take_back(void* receipt) {
-    auto* loan = static_cast<Loan*>(receipt);
-    std::lock_guard lock(books().mutex);
-    if (auto entry = books().lent.extract(*loan)) {
-      books().returned[{std::get<0>(*loan), std::get<1>(*loan)}].push_back(entry.mapped());
+  static void CUDART_CB release(void* user_object) {
+    auto* lease = static_cast<Lease*>(user_object);
+    std::lock_guard lock(registry().mutex);
+    if (auto entry = registry().leased.extract(*lease)) {
+      registry().returned[{std::get<0>(*lease), std::get<1>(*lease)}].push_back(entry.mapped());
     }
-    delete loan;
+    delete lease;
   }
 };
 

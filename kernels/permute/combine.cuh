@@ -2,33 +2,30 @@
 #pragma once
 
 #include "common/row.cuh"
-#include "permute/pack.cuh"
+#include "common/pack.cuh"
 
 namespace moe_gate {
 
-// moe_gate/cuda/permute.py packs the same fields in the same order, here and below.
 struct CombineArguments {
-  Queue queue;
   void const* rows;      // [tokens * K, width]
-  float const* weights;  // [tokens, K], or null for a plain sum: the gradient of the gather
+  void const* weights;   // [tokens, K], or null for a plain sum: the gradient of the gather
   int const* positions;  // [tokens, K]
   int const* end;        // the last offset
   void* y;               // [tokens, width]
   int tokens, top_k, width;
-  Dtype dtype;
+  Dtype dtype, weights_dtype;
 };
 
 struct CombineBackwardArguments {
-  Queue queue;
   void const* d_y;
   void const* rows;
-  float const* weights;
+  void const* weights;
   int const* positions;
   int const* end;
   void* d_rows;
-  float* d_weights;
+  void* d_weights;
   int tokens, top_k, width;
-  Dtype dtype;
+  Dtype dtype, weights_dtype;
 };
 
 constexpr int kLoadsInFlight = 4;
@@ -51,12 +48,13 @@ __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
       int rows[kLoadsInFlight];
       float weights[kLoadsInFlight];
       Values values[kLoadsInFlight];
+      auto slot = [&](int j) { return first_slot + least(k + j, args.top_k - 1); };
       MOE_UNROLL
-      for (int j = 0; j < kLoadsInFlight; ++j) {
-        int slot = first_slot + least(k + j, args.top_k - 1);
-        rows[j] = args.positions[slot];
-        weights[j] = args.weights ? args.weights[slot] : 1.f;
-      }
+      for (int j = 0; j < kLoadsInFlight; ++j) rows[j] = args.positions[slot(j)];
+      with_codec(args.weights_dtype, [&](auto narrow) {
+        MOE_UNROLL
+        for (int j = 0; j < kLoadsInFlight; ++j) weights[j] = args.weights ? load(narrow, args.weights, slot(j)) : 1.f;
+      });
       MOE_UNROLL
       for (int j = 0; j < kLoadsInFlight; ++j) {
         bool kept = k + j < args.top_k && rows[j] < end;
@@ -84,7 +82,8 @@ __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
   if (slot >= args.tokens * args.top_k) return;
   int row = args.positions[slot];
   bool kept = row < *args.end;
-  float weight = args.weights[slot], dot = 0.f;
+  float weight, dot = 0.f;
+  with_codec(args.weights_dtype, [&](auto codec) { weight = load(codec, args.weights, slot); });
   if (!kept) weight = 0.f;
   int64_t token_start = int64_t(slot / args.top_k) * args.packs, row_start = int64_t(row) * args.packs;
 
@@ -110,19 +109,19 @@ __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
     }
   });
   dot = Warp::sum(dot);
-  if (Warp::lane() == 0) args.d_weights[slot] = dot;
+  if (Warp::lane() == 0) with_codec(args.weights_dtype, [&](auto codec) { store(codec, args.d_weights, slot, dot); });
 }
 
-inline cudaError_t launch_combine(CombineArguments const& args) {
+inline cudaError_t launch_combine(Queue queue, CombineArguments const& args) {
   Packing packing(args.width, args.dtype, args.rows, args.y);
   Geometry geometry = Cell::geometry(args.tokens, packing.packs);
-  return launch_packed<combine_kernel<true>, combine_kernel<false>>(geometry, args.queue, packing, args);
+  return launch_packed<combine_kernel<true>, combine_kernel<false>>(geometry, queue, packing, args);
 }
 
-inline cudaError_t launch_combine_backward(CombineBackwardArguments const& args) {
+inline cudaError_t launch_combine_backward(Queue queue, CombineBackwardArguments const& args) {
   Packing packing(args.width, args.dtype, args.d_y, args.rows, args.d_rows);
   Geometry geometry = Cell::geometry(args.tokens * args.top_k, 32);
-  return launch_packed<combine_backward_kernel<true>, combine_backward_kernel<false>>(geometry, args.queue, packing,
+  return launch_packed<combine_backward_kernel<true>, combine_backward_kernel<false>>(geometry, queue, packing,
                                                                                       args);
 }
 

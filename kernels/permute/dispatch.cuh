@@ -1,12 +1,11 @@
 // Sorting the slots, and copying each token to its K rows. The rows of slots that are not kept become zero.
 #pragma once
 
-#include "permute/pack.cuh"
+#include "common/pack.cuh"
 #include "permute/sort.cuh"
 
 namespace moe_gate {
 
-// moe_gate/cuda/permute.py packs the same fields in the same order.
 struct DispatchArguments {
   SortArguments sort;
   void const* x;  // [tokens, width]
@@ -90,14 +89,13 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
-inline cudaError_t launch_dispatch(DispatchArguments const& args) {
+inline cudaError_t launch_dispatch(Queue queue, DispatchArguments const& args) {
   Packing packing(args.width, Dtype::kFloat16, args.x, args.rows);
-  Queue queue = args.sort.queue;
   if (args.sort.slots <= kFewSlots) {
     Geometry geometry{dim3(args.tokens), kRowThreads};
     return launch_packed<few_slots_kernel<true>, few_slots_kernel<false>>(geometry, queue, packing, args);
   }
-  MOE_TRY(launch_sort(args.sort));
+  MOE_TRY(launch_sort(queue, args.sort));
   Geometry geometry = Cell::geometry(args.tokens, packing.packs);
   return launch_packed<gather_kernel<true>, gather_kernel<false>>(geometry, queue, packing, args);
 }

@@ -13,24 +13,27 @@ extern "C" __device__ void __assertfail(char const* message, char const* file, u
 
 namespace moe_gate {
 
-// moe_gate/cuda/permute.py packs the same fields in the same order.
+constexpr int kSortThreads = 512;
+constexpr int kNoBucket = -1;
+
 struct SortArguments {
-  Queue queue;
   void const* ids;   // [slots]
   bool const* kept;  // [slots], or null if all are
   int* positions;    // [slots]: each slot's row
   int* offsets;      // [experts]: where each expert's rows end
   int* counts;       // [ctas, buckets], a workspace that a lone CTA does without
   int slots, experts, int64_ids;
-  int ctas, warps;  // `warps` of each CTA own slots: as many as have room for their cursors
+  int ctas;
 
   // The last bucket takes the slots that are not kept.
-  MOE_HOST_DEVICE int buckets() const { return experts + 1; }
-  MOE_DEVICE int slots_per_warp() const { return round_up(ceil_div(slots, ctas * warps), 32); }
-};
+  MOE_HOST_DEVICE constexpr int buckets() const { return experts + 1; }
 
-constexpr int kSortThreads = 512;
-constexpr int kNoBucket = -1;
+  // Shared memory is tables of `buckets()` ints: two for the CTA, and the cursors of each warp that owns slots.
+  // There are as many such warps as the 99 KB of the smallest cards allow.
+  MOE_HOST_DEVICE constexpr int tables() const { return least(2 + kSortThreads / 32, 99 * 256 / buckets()); }
+  MOE_HOST_DEVICE constexpr int warps() const { return tables() - 2; }
+  MOE_DEVICE int slots_per_warp() const { return round_up(ceil_div(slots, ctas * warps()), 32); }
+};
 
 // The buckets of the slots `first + i * step` below `end`. All loads are issued before any is used.
 template <int N>
@@ -53,7 +56,7 @@ MOE_DEVICE void load_buckets(SortArguments const& args, int first, int step, int
   if (stray) __assertfail("routing.indices must be in [0, num_experts)", "moe_gate", __LINE__, "dispatch", 1);
 }
 
-// Calls body(slot, bucket) for the slots from `begin` to `end`, which `threads` threads take in turns.
+// Calls body(slot, bucket) for the slots from `begin` to `end`, which `threads` threads take round robin.
 // They all make the same number of calls, with kNoBucket past the end.
 template <class Body>
 MOE_DEVICE void for_each_slot(SortArguments const& args, int begin, int end, int thread, int threads, Body body) {
@@ -75,7 +78,7 @@ MOE_DEVICE void count_slots(SortArguments const& args, int begin, int end, int t
 // Fills this CTA's row of `counts`.
 __global__ void __launch_bounds__(kSortThreads) count_kernel(__grid_constant__ SortArguments const args) {
   extern __shared__ int tables[];
-  int buckets = args.buckets(), share = args.warps * args.slots_per_warp(), begin = blockIdx.x * share;
+  int buckets = args.buckets(), share = args.warps() * args.slots_per_warp(), begin = blockIdx.x * share;
   for (int b = threadIdx.x; b < buckets; b += kSortThreads) tables[b] = 0;
   __syncthreads();
   wait_for_previous_kernel();
@@ -124,14 +127,14 @@ MOE_DEVICE unsigned lanes_alike(int bucket, int last) {
   return lanes;
 }
 
-// Fills `positions` and `offsets`. Shared memory is [2 + warps, buckets].
+// Fills `positions` and `offsets`.
 __global__ void __launch_bounds__(kSortThreads) place_kernel(__grid_constant__ SortArguments const args) {
   extern __shared__ int tables[];
   int buckets = args.buckets(), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   int *starts = tables, *earlier = tables + buckets, *cursors = tables + 2 * buckets, *own = cursors + warp * buckets;
-  int share = args.slots_per_warp(), begin = (blockIdx.x * args.warps + warp) * share;
-  int end = warp < args.warps ? least(begin + share, args.slots) : begin;
-  for (int i = threadIdx.x; i < (2 + args.warps) * buckets; i += kSortThreads) tables[i] = 0;
+  int share = args.slots_per_warp(), begin = (blockIdx.x * args.warps() + warp) * share;
+  int end = warp < args.warps() ? least(begin + share, args.slots) : begin;
+  for (int i = threadIdx.x; i < args.tables() * buckets; i += kSortThreads) tables[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -145,7 +148,7 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(__grid_constant__ S
   for (int b = threadIdx.x; b < buckets; b += kSortThreads) {
     if (blockIdx.x == 0 && b > 0) args.offsets[b - 1] = starts[b];
     int next = starts[b] + earlier[b];
-    for (int w = 0; w < args.warps; ++w) {
+    for (int w = 0; w < args.warps(); ++w) {
       int count = cursors[w * buckets + b];
       cursors[w * buckets + b] = next;
       next += count;
@@ -163,10 +166,10 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(__grid_constant__ S
   });
 }
 
-inline cudaError_t launch_sort(SortArguments const& args) {
+inline cudaError_t launch_sort(Queue queue, SortArguments const& args) {
   int table_bytes = args.buckets() * sizeof(int);
-  if (args.ctas > 1) MOE_TRY(launch<count_kernel>({dim3(args.ctas), kSortThreads, table_bytes}, args.queue, args));
-  return launch<place_kernel>({dim3(args.ctas), kSortThreads, (2 + args.warps) * table_bytes}, args.queue, args);
+  if (args.ctas > 1) MOE_TRY(launch<count_kernel>({dim3(args.ctas), kSortThreads, table_bytes}, queue, args));
+  return launch<place_kernel>({dim3(args.ctas), kSortThreads, args.tables() * table_bytes}, queue, args);
 }
 
 }  // namespace moe_gate

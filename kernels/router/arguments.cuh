@@ -1,4 +1,4 @@
-// What the host passes to every forward kernel. moe_gate/cuda/forward.py packs the same fields in the same order.
+// What the host passes to every forward kernel.
 //
 // What is fixed at compile time comes as a `Rule`, a struct in the generated source with
 //   Score                                   one of scores.cuh
@@ -47,7 +47,6 @@ struct Arguments {
   Statistics stats;
   float* workspace;  // see decode.cuh
 
-  Queue queue;
   int tokens, hidden;
   Dtype x_dtype, bias_dtype, selection_bias_dtype;
   Dtype rounding;  // of the logits; float32 leaves them alone

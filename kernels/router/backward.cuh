@@ -22,7 +22,6 @@ struct BackwardArguments {
   float const* d_z;
   void* gradient;  // [tokens, experts]
 
-  Queue queue;
   int tokens, dense;
   Dtype dtype;  // of `gradient`
   Weighting weighting;
@@ -180,10 +179,10 @@ __global__ void __launch_bounds__(BackwardKernel<Rule>::kThreads)
 }
 
 template <class Rule>
-cudaError_t launch_backward(BackwardArguments const& args, Residency const& schedule) {
+cudaError_t launch_backward(Queue queue, BackwardArguments const& args, Residency const& schedule) {
   using Kernel = BackwardKernel<Rule>;
   int ctas = Kernel::Scheduler::ctas(Kernel::grid(args), schedule.ctas);
-  return launch<backward_kernel<Rule>>({ctas, Kernel::kThreads, sizeof(typename Kernel::Shared)}, args.queue, args);
+  return launch<backward_kernel<Rule>>({ctas, Kernel::kThreads, sizeof(typename Kernel::Shared)}, queue, args);
 }
 
 }  // namespace moe_gate

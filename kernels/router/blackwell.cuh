@@ -13,11 +13,12 @@
 #include <cutlass/gemm/kernel/sm100_gemm_tma_warpspecialized.hpp>
 
 #include "common/scheduler.cuh"
+#include "router/epilogue_rows.cuh"
 #include "router/gemm.cuh"
 
 namespace moe_gate {
 
-// Unlike Hopper's, this epilogue always stores a matrix D. It gets one of a single row of 16 bytes, at `sink`, and TMA
+// CUTLASS's epilogue for Blackwell always stores a matrix D. It gets one of a single row of 16 bytes, at `sink`, and TMA
 // drops whatever falls outside that.
 template <class Epilogue>
 typename Epilogue::Params epilogue_params(Arguments const& args, void* sink) {
@@ -34,8 +35,7 @@ static __device__ uint4 discarded;
 // The grid has a CTA for each tile, and those that run take over the tiles of those that have not yet started.
 // So there is no use for a residency.
 template <class Rule, class Tiling, class Gemm>
-cudaError_t launch_blackwell(Arguments const& args, Residency const&) {
-  static_assert(Tiling::kParts == 1, "parts keep in step through Hopper's mainloop");
+cudaError_t launch_blackwell(Queue queue, Arguments const& args, Residency const&) {
   void* sink;
   MOE_TRY(cudaGetSymbolAddress(&sink, discarded));
   auto gemm = gemm_arguments<Rule, Gemm>(args);
@@ -45,7 +45,7 @@ cudaError_t launch_blackwell(Arguments const& args, Residency const&) {
   gemm.epilogue.dD = {int64_t(Tiling::kExperts), cute::_1{}, int64_t(0)};
   auto params = Gemm::to_underlying_arguments(gemm, nullptr);
   params.epilogue = epilogue_params<typename Gemm::CollectiveEpilogue>(args, sink);
-  return launch_gemm<Rule, Tiling, Gemm>(args, params);
+  return launch_gemm<Rule, Tiling, Gemm>(queue, args, params);
 }
 
 }  // namespace moe_gate

@@ -13,7 +13,7 @@
 
 namespace moe_gate {
 
-// Chosen by moe_gate/cuda/schedule.py.
+// Chosen by moe_gate/cuda/router/schedule.py.
 struct DecodeSchedule {
   int tile_tokens, tile_experts;  // one of the shapes in `decode_kernel`
   int splits;                     // slices of the hidden dimension
@@ -45,9 +45,9 @@ struct DecodeSelector {
 
   static MOE_DEVICE void run(DecodeParams const& params, Shared& shared, int index) {
     Arguments const& args = params.args;
-    Team team{int(threadIdx.x), 32 * kDecodeWarps};
+    ThreadGroup group{int(threadIdx.x), 32 * kDecodeWarps};
     Alone alone;
-    Select selector(args, shared.tables, shared.scratch, team, alone);
+    Select selector(args, shared.tables, shared.scratch, group, alone);
     int first = index + params.schedule.selectors * __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     int step = params.schedule.selectors * kDecodeWarps;
 
@@ -61,7 +61,7 @@ struct DecodeSelector {
       if (token < 0) {
         __syncthreads();  // the rehearsal reads the tables
         wait_for_previous_kernel();
-        shared.tables.fill(args, 0, team);
+        shared.tables.fill(args, 0, group);
         __syncthreads();
       }
     }
@@ -152,20 +152,20 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_con
   }
 }
 
-// Launches nothing and returns cudaErrorNotReady if the pool has run out: call again with a zeroed `args.workspace`.
+// Without `args.workspace`, it borrows one from the pool.
 template <class Rule, Dtype kOperands>
-cudaError_t launch_decode(Arguments const& args, DecodeSchedule const& schedule) {
+cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule const& schedule) {
   void* partial = args.workspace;
   int bytes = args.tokens * schedule.splits * DecodeSelector<Rule>::kPitch * sizeof(float);
-  if (!partial) MOE_TRY(DecodePool::borrow(decode_pool, args.queue, bytes, partial));
-  if (!partial) return cudaErrorNotReady;
+  if (!partial) MOE_TRY(DecodePool::borrow(decode_pool, queue, bytes, partial));
+  if (!partial) return kPoolExhausted;
 
   TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
                 schedule.splits};
   DecodeParams params{args, schedule, grid, SingleTileScheduler::ctas(grid, 0), static_cast<float*>(partial)};
   Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, kDecodeSharedBytes};
-  MOE_TRY((launch<decode_kernel<Rule, kOperands>>(geometry, args.queue, params)));
-  return launch_totals<Rule>(args, schedule.selectors);
+  MOE_TRY((launch<decode_kernel<Rule, kOperands>>(geometry, queue, params)));
+  return launch_totals<Rule>(queue, args, schedule.selectors);
 }
 
 }  // namespace moe_gate

@@ -1,6 +1,6 @@
 // The GEMM of the decode kernel: one small tile of logits over one slice of the hidden dimension.
 //
-// The warps take turns along the slice, 64 elements each, and each stages its own operands. Nothing but the final sum
+// The warps share the slice round robin, 64 elements at a time, and each stages its own operands. Nothing but the final sum
 // makes one warp wait for another, and the first bytes arrive sooner than through the TMA engine.
 #pragma once
 

@@ -43,7 +43,7 @@ struct Places {
     return step == INT_MAX ? 1 : step;
   }
 
-  // The columns that a lane holds before the next one's turn.
+  // The consecutive columns that one lane holds.
   constexpr int run() const { return lanes() > 1 ? origins[1].column : values_in_a_row(); }
 
   // Each group of `Row::kLanes` threads starts in one row, a run apart, and each row of the tile has one such group.

@@ -1,20 +1,43 @@
 // The epilogue visitor tree node that routes a CUTLASS GEMM's accumulator, on Hopper and on Blackwell.
 #pragma once
 
+#include <cutlass/array.h>
+
+#include <cute/tensor.hpp>
 #include <cutlass/epilogue/fusion/sm90_visitor_tma_warpspecialized.hpp>
 
-#include "router/epilogue_rows.cuh"
 #include "router/peers.cuh"
 #include "router/selector.cuh"
 
 namespace moe_gate {
+
+// What Hopper's epilogue tells the node: the tile's place in the grid, and the thread's in the epilogue.
+struct WgmmaTile {
+  int row, column, thread;
+};
+
+// The two rows that a thread holds of a whole wgmma accumulator.
+template <int Columns>
+struct WgmmaRows {
+  using Row = AccumulatorRow<Columns>;
+  static constexpr int kRows = 2, kRowStep = 8;
+
+  static MOE_DEVICE void place(float (&rows)[kRows][Row::kValues], cutlass::Array<float, Columns / 2> const& fragment,
+                               int, int, int) {
+    MOE_UNROLL
+    for (int i = 0; i < Columns / 2; ++i) rows[i / 2 % 2][i / 4 * 2 + i % 2] = fragment[i];
+  }
+};
+
+// The rows of CUTLASS's own epilogue, which Blackwell has: see epilogue_rows.cuh.
+template <bool ReferenceSrc, class StoreArgs>
+class EpilogueRows;
 
 // Tiling has
 //   kTokens, kExperts   a CTA tile's shape
 //   kParts              the tiles across all experts
 //   kThreads, kLanes    the threads of an epilogue, and those that share a row. Shared memory is laid out before the
 //                       epilogue exists, so these size it, and are checked when the epilogue shows its own layout.
-//   Staged              the element of the matrix that the epilogue stages in shared memory, and we never use
 //
 // Several parts run as one cluster that multicasts x. A CTA's mainloop then cannot end until every peer has consumed
 // a stage of the same tile, provided that it is longer than the pipeline. That orders each tile's messages after the
@@ -30,11 +53,12 @@ class TopKSoftmaxNode {
   using Scratch = WarpScratch<Rule, Planned, kParts>;
 
  public:
-  using ElementAux = typename Tiling::Staged;
+  // Blackwell's epilogue stages a matrix of these, which we never use. With one byte, a row's lanes would be 16 apart.
+  using ElementAux = uint16_t;
   using Arguments = moe_gate::Arguments;
   using Params = Arguments;
 
-  // Ping-pong warpgroups take turns in the epilogue, so they share the tables and the scratch.
+  // Only one ping-pong warpgroup is in the epilogue at a time, so they share the tables and the scratch.
   struct SharedStorage {
     Tables tables;
     Scratch scratch[kWarps];
@@ -71,19 +95,20 @@ class TopKSoftmaxNode {
   template <class Rows>
   struct Callbacks : cutlass::epilogue::fusion::EmptyConsumerStoreCallbacks {
     TopKSoftmaxNode& node;
-    Team team;
+    ThreadGroup group;
     int64_t first_token;
     int tile, part;
     float rows[Rows::kRows][Rows::Row::kValues];
 
-    // The epilogue's own barriers, between its subtiles, publish the tables before `end`.
     MOE_DEVICE void begin() {
 #if __CUDA_ARCH__ >= 1000
       // Here the epilogue has warps of its own, which begin before there is an accumulator to wait for.
       if (!node.filled_) asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-      if (!node.filled_ || node.args_.stats.records)
-        node.shared_.tables.fill(node.args_, part * Tiling::kExperts, team);
+      if (!node.filled_ || node.args_.stats.records) {
+        node.shared_.tables.fill(node.args_, part * Tiling::kExperts, group);
+        sync();
+      }
       node.filled_ = true;
     }
 
@@ -93,8 +118,14 @@ class TopKSoftmaxNode {
       return cutlass::Array<ElementAux, Size>{};
     }
 
-    MOE_DEVICE void end() { node.template route<Rows>(rows, first_token, tile, part, team); }
+    MOE_DEVICE void end() { node.template route<Rows>(rows, first_token, tile, part, group); }
   };
+
+  MOE_DEVICE auto get_consumer_store_callbacks(WgmmaTile tile) {
+    int thread = unsigned(tile.thread) % kThreads, part = kParts == 1 ? 0 : tile.column;
+    int64_t first_token = int64_t(tile.row) * Tiling::kTokens + thread / 32 * 16 + thread % 32 / 4;
+    return Callbacks<WgmmaRows<Tiling::kExperts>>{{}, *this, {thread, kThreads}, first_token, tile.row, part};
+  }
 
   template <bool ReferenceSrc, class StoreArgs>
   MOE_DEVICE auto get_consumer_store_callbacks(StoreArgs const& store) {
@@ -102,21 +133,24 @@ class TopKSoftmaxNode {
     static_assert(Rows::kTileRows == Tiling::kTokens && Rows::kTileColumns == Tiling::kExperts);
     static_assert(Rows::kThreads == kThreads && Rows::Row::kLanes == Tiling::kLanes,
                   "shared memory is sized for these");
-    static_assert(kParts == 1 || Rows::kRows == 2, "the first two parts finish one row each");
-    Team team{int(unsigned(store.thread_idx) % kThreads), kThreads};
+    static_assert(kParts == 1, "parts keep in step through Hopper's mainloop");
+    ThreadGroup group{int(unsigned(store.thread_idx) % kThreads), kThreads};
     int64_t first_token = args_.tokens - int64_t(cute::get<0>(store.residue_tCcD));
-    int tile = cute::get<0>(store.tile_coord_mnkl), part = kParts == 1 ? 0 : int(cute::get<1>(store.tile_coord_mnkl));
-    return Callbacks<Rows>{{}, *this, team, first_token, tile, part};
+    return Callbacks<Rows>{{}, *this, group, first_token, int(cute::get<0>(store.tile_coord_mnkl)), 0};
   }
 
  private:
+  static MOE_DEVICE void sync() {
+    cutlass::arch::NamedBarrier::sync(kThreads, cutlass::arch::ReservedNamedBarriers::EpilogueBarrier);
+  }
+
   static MOE_DEVICE int consumer_warp() { return cutlass::canonical_warp_idx_sync() - cutlass::NumWarpsPerWarpGroup; }
 
   template <class Rows>
   MOE_DEVICE void route(float (&rows)[Rows::kRows][Rows::Row::kValues], int64_t first_token, int tile, int part,
-                        Team team) {
+                        ThreadGroup group) {
     if constexpr (kParts > 1) peers_.bind(shared_.mailboxes[consumer_warp()], part);
-    Selector<Rule, typename Rows::Row, Tables, Peers> selector(args_, shared_.tables, shared_.scratch, team, peers_);
+    Selector<Rule, typename Rows::Row, Tables, Peers> selector(args_, shared_.tables, shared_.scratch, group, peers_);
     Token owned{};  // part 0 finishes the threads' first rows, and part 1 their second
 
     MOE_UNROLL
@@ -127,7 +161,7 @@ class TopKSoftmaxNode {
         Token token = selector.prepare(rows[r], first_token + Rows::kRowStep * r);
         selector.choose(rows[r], token);
         peers_.send_best(selector.chosen(), r);
-        selector.tally(rows[r], token);
+        selector.add_statistics(rows[r], token);
         if (r == part) owned = token;
       }
     }
@@ -137,9 +171,7 @@ class TopKSoftmaxNode {
         selector.finish(owned);
       }
     }
-    selector.write_record(tile * kParts + part, [] {
-      cutlass::arch::NamedBarrier::sync(kThreads, cutlass::arch::ReservedNamedBarriers::EpilogueBarrier);
-    });
+    selector.write_record(tile * kParts + part, [] { sync(); });
   }
 
   Arguments const& args_;

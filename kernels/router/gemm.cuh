@@ -28,13 +28,13 @@ typename Gemm::Arguments gemm_arguments(Arguments const& args) {
 
 // Tiles come in whole clusters, and each leaves a record, even one that lies past the last token.
 template <class Rule, class Tiling, class Gemm>
-cudaError_t launch_gemm(Arguments const& args, typename Gemm::Params const& params) {
+cudaError_t launch_gemm(Queue queue, Arguments const& args, typename Gemm::Params const& params) {
   constexpr int kAcross = cute::size<0>(typename Gemm::ClusterShape{}), kParts = Tiling::kParts;
   static_assert(cute::size<1>(typename Gemm::ClusterShape{}) == kParts);
   static_assert(Gemm::SharedStorageSize <= 227 * 1024);
   Geometry geometry{Gemm::get_grid_shape(params), Gemm::MaxThreadsPerBlock, Gemm::SharedStorageSize, {kAcross, kParts}};
-  MOE_TRY(launch<persistent_kernel<Gemm>>(geometry, args.queue, params));
-  return launch_totals<Rule>(args, round_up(ceil_div(args.tokens, Tiling::kTokens), kAcross) * kParts);
+  MOE_TRY(launch<persistent_kernel<Gemm>>(geometry, queue, params));
+  return launch_totals<Rule>(queue, args, round_up(ceil_div(args.tokens, Tiling::kTokens), kAcross) * kParts);
 }
 
 }  // namespace moe_gate

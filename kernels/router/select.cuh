@@ -25,11 +25,11 @@ struct SelectKernel {
   static MOE_HOST_DEVICE TileGrid grid(Arguments const& args) { return {ceil_div(args.tokens, kTokens)}; }
 
   static MOE_DEVICE void run(Arguments const& args, Shared& shared) {
-    Team team{int(threadIdx.x), 32 * kWarps};
+    ThreadGroup group{int(threadIdx.x), 32 * kWarps};
     Alone alone;
-    Select selector(args, shared.tables, shared.scratch, team, alone);
+    Select selector(args, shared.tables, shared.scratch, group, alone);
     wait_for_previous_kernel();
-    shared.tables.fill(args, 0, team);
+    shared.tables.fill(args, 0, group);
     __syncthreads();
 
     for (Scheduler work(grid(args), blockIdx.x, gridDim.x); work.valid(); work.advance()) {
@@ -56,11 +56,11 @@ __global__ void __launch_bounds__(32 * SelectKernel<Rule>::kWarps)
 }
 
 template <class Rule>
-cudaError_t launch_select(Arguments const& args, Residency const& schedule) {
+cudaError_t launch_select(Queue queue, Arguments const& args, Residency const& schedule) {
   using Kernel = SelectKernel<Rule>;
   int ctas = Kernel::Scheduler::ctas(Kernel::grid(args), schedule.ctas);
-  MOE_TRY(launch<select_kernel<Rule>>({ctas, 32 * Kernel::kWarps, sizeof(typename Kernel::Shared)}, args.queue, args));
-  return launch_totals<Rule>(args, ctas);
+  MOE_TRY(launch<select_kernel<Rule>>({ctas, 32 * Kernel::kWarps, sizeof(typename Kernel::Shared)}, queue, args));
+  return launch_totals<Rule>(queue, args, ctas);
 }
 
 }  // namespace moe_gate

@@ -9,7 +9,7 @@
 namespace moe_gate {
 
 // The threads of a CTA that select together.
-struct Team {
+struct ThreadGroup {
   int thread, size;
 };
 
@@ -20,12 +20,12 @@ struct alignas(16) ExpertTables {
   float selection_bias[Rule::kSelectionBias ? Columns * Parts : 4];
   int counts[Rule::kExperts];
 
-  // The team must synchronise before selecting.
-  MOE_DEVICE void fill(Arguments const& args, int first_expert, Team team) {
+  // The group must synchronise before selecting.
+  MOE_DEVICE void fill(Arguments const& args, int first_expert, ThreadGroup group) {
     auto copy = [&](float* table, int size, void const* vector, Dtype dtype, int first) {
       with_codec(dtype, [&](auto codec) {
         MOE_NO_UNROLL
-        for (int i = team.thread; i < size; i += team.size) {
+        for (int i = group.thread; i < size; i += group.size) {
           table[i] = first + i < Rule::kExperts ? load(codec, vector, first + i) : 0.f;
         }
       });
@@ -34,7 +34,7 @@ struct alignas(16) ExpertTables {
     if (Rule::kSelectionBias) copy(selection_bias, Columns * Parts, args.selection_bias, args.selection_bias_dtype, 0);
     if (args.stats.records) {
       MOE_NO_UNROLL
-      for (int e = team.thread; e < Rule::kExperts; e += team.size) counts[e] = 0;
+      for (int e = group.thread; e < Rule::kExperts; e += group.size) counts[e] = 0;
     }
   }
 };
@@ -44,7 +44,7 @@ template <class Rule, int Lanes, int Columns, int Parts>
 union ScratchFor {
   static constexpr int kMergeRoom = round_up(Parts * Rule::kTopK, most(4, Lanes));
   Shortlist<most(shortlist_room(Rule::kTopK, Lanes), kMergeRoom)> lists[32 / Lanes];
-  Spill<Columns> spill;
+  WarpSums<Columns> sums;
 };
 
 template <class Rule, class Row, int Parts = 1>
@@ -82,14 +82,14 @@ class Selector {
   // The best K after `choose`, `merge` or a replay.
   MOE_DEVICE Entry const* chosen() const { return list_; }
 
-  // `scratch` has one element for each warp of the team.
-  MOE_DEVICE Selector(Arguments const& args, Tables& tables, Scratch* scratch, Team team, Peers& peers)
+  // `scratch` has one element for each warp of the group.
+  MOE_DEVICE Selector(Arguments const& args, Tables& tables, Scratch* scratch, ThreadGroup group, Peers& peers)
       : args_(args),
         tables_(tables),
         scratch_(scratch),
-        team_(team),
+        group_(group),
         peers_(peers),
-        list_(scratch[team.thread / 32].lists[Row::row_in_warp()].entries) {}
+        list_(scratch[group.thread / 32].lists[Row::row_in_warp()].entries) {}
 
   // Routes one token for each row of the warp, overwriting `z`. Tokens past the end of the batch are ignored.
   template <bool kMayReplay = true>
@@ -98,7 +98,7 @@ class Selector {
     if (kMayReplay && args_.replay) replay(z, token);
     else choose(z, token);
     finish(token);
-    tally(z, token);
+    add_statistics(z, token);
   }
 
   // Turns raw accumulators into the rule's logits, and stores them if asked.
@@ -175,38 +175,38 @@ class Selector {
   }
 
   // Adds the token to the statistics, overwriting `z`.
-  MOE_DEVICE void tally(float (&z)[N], Token const& token) {
+  MOE_DEVICE void add_statistics(float (&z)[N], Token const& token) {
     if (!args_.stats.records) return;
     float sum = 0.f;
     each([&](int i) { sum += z[i] = Score::scaled(z[i], token.softmax.max); });
     float factor = reciprocal(Score::kNeedsRow ? token.softmax.sum : peers_.sum(Row::sum(sum)));
     each([&](int i) { z[i] = token.real ? z[i] * factor : 0.f; });
-    tally_.add_shares(z);
-    if (token.real && peers_.part() == 0) tally_.add_token(token.softmax.log_sum_exp());
+    sums_.add_shares(z);
+    if (token.real && peers_.part() == 0) sums_.add_token(token.softmax.log_sum_exp());
   }
 
-  // Writes the statistics of the team's tokens as one record. `sync` is a barrier for the team.
+  // Writes the statistics of the group's tokens as one record. `sync` is a barrier for the group.
   template <class Sync>
   MOE_DEVICE void write_record(int index, Sync sync) {
     if (!args_.stats.records) return;
-    tally_.spill(scratch_[team_.thread / 32].spill);
+    sums_.store(scratch_[group_.thread / 32].sums);
     sync();
     auto& records = *reinterpret_cast<Records<kExperts>*>(args_.stats.records);
     auto over_warps = [&](auto field) {
-      auto sum = field(scratch_[0].spill);
-      for (int warp = 1; warp < team_.size / 32; ++warp) sum += field(scratch_[warp].spill);
+      auto sum = field(scratch_[0].sums);
+      for (int warp = 1; warp < group_.size / 32; ++warp) sum += field(scratch_[warp].sums);
       return sum;
     };
     MOE_NO_UNROLL
-    for (int e = team_.thread; e < kExperts; e += team_.size) {
+    for (int e = group_.thread; e < kExperts; e += group_.size) {
       int column = e - first_expert();
       bool ours = column >= 0 && column < Row::kColumns;
-      records[index].shares[e] = ours ? over_warps([&](auto const& spill) { return spill.shares[column]; }) : 0.f;
+      records[index].shares[e] = ours ? over_warps([&](auto const& sums) { return sums.shares[column]; }) : 0.f;
       records[index].counts[e] = tables_.counts[e];
     }
-    if (team_.thread == team_.size - 1) {
-      records[index].z_squares = over_warps([](auto const& spill) { return spill.z_squares; });
-      records[index].tokens = over_warps([](auto const& spill) { return spill.tokens; });
+    if (group_.thread == group_.size - 1) {
+      records[index].z_squares = over_warps([](auto const& sums) { return sums.z_squares; });
+      records[index].tokens = over_warps([](auto const& sums) { return sums.tokens; });
       if (index == 0) records.arrivals = 0;
     }
     sync();
@@ -268,10 +268,10 @@ class Selector {
   Arguments const& args_;
   Tables& tables_;
   Scratch* scratch_;
-  Team team_;
+  ThreadGroup group_;
   Peers& peers_;
   Entry* list_;
-  Tally<Row> tally_;
+  RunningSums<Row> sums_;
 };
 
 }  // namespace moe_gate

@@ -13,7 +13,7 @@
 
 namespace moe_gate {
 
-// Chosen by moe_gate/cuda/schedule.py, which also bounds the shared memory that it needs.
+// Chosen by moe_gate/cuda/router/schedule.py. The shared memory is laid out by split.py beside it.
 struct SplitSchedule {
   int tile_tokens;   // a multiple of 16, up to 160
   int tile_experts;  // 64, 128 or 192
@@ -21,6 +21,9 @@ struct SplitSchedule {
   int stages;
   int warps;   // four for each 64 experts, one that loads, and up to 16 in all: every warp selects
   int packed;  // several tokens to a warp, for throughput; else one, for latency
+  int weight_rows;                   // of a stage
+  int inbox_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
+  int shared_bytes;
 };
 
 // Copies between SMs take about as long as selecting, so a block goes in batches and the two overlap.
@@ -31,12 +34,13 @@ struct SplitParams {
   SplitSchedule schedule;
   TileGrid grid;
   Divisor tile_experts, batch_tokens;
-  int cluster, weight_rows, block_tokens;
-  int inbox_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
+  int cluster, block_tokens;
   Arguments args;
 };
 
-template <class Rule, Dtype kOperands>
+// `Config` has kOperands, and the room that the layout leaves for `Shared` and a warp's scratch: kHeaderBytes and
+// kScratchBytes.
+template <class Rule, class Config>
 struct SplitKernel {
   static constexpr int kExperts = Rule::kExperts;
   using WholeWarp = LoadedRow<Rule, 32>;
@@ -46,11 +50,14 @@ struct SplitKernel {
 
   // The buffers follow, on the boundary that the swizzle needs.
   struct alignas(1024) Shared {
-    Pipeline pipeline;
+    SplitRing ring;
     Barrier arrived[kBatches];
     int blocks[16];  // `block_offset` of each sender, for our own tokens
     Tables tables;
   };
+
+  static_assert(sizeof(Shared) <= Config::kHeaderBytes);
+  static_assert(most(sizeof(WarpScratch<Rule, Packed>), sizeof(WarpScratch<Rule, WholeWarp>)) <= Config::kScratchBytes);
 
   SplitParams const& params;
   Shared& shared;
@@ -81,7 +88,7 @@ struct SplitKernel {
   // Where, in the owner's buffers, the sender's rows of the owner's tokens lie.
   MOE_DEVICE int block_offset(int sender, int owner) const {
     int size = params.block_tokens * row_bytes();
-    return sender == owner ? owner * size : params.inbox_offset + (sender - (sender > owner)) * size;
+    return sender == owner ? owner * size : params.schedule.inbox_offset + (sender - (sender > owner)) * size;
   }
 
   // Step 1. The last warp loads, and the others fill the tables while the first stage is on its way.
@@ -89,9 +96,9 @@ struct SplitKernel {
     auto const& schedule = params.schedule;
     int steps = ceil_div(params.args.hidden, kTileDepth);
     int first_step = steps * tile.split / params.grid.splits, end_step = steps * (tile.split + 1) / params.grid.splits;
-    SplitMainloop<kOperands> mainloop{
-        params.weight,   params.x,           shared.pipeline,      buffers,
-        schedule.stages, params.weight_rows, schedule.tile_tokens, tile.column * schedule.tile_experts,
+    SplitMainloop<Config::kOperands> mainloop{
+        params.weight,   params.x,           shared.ring,      buffers,
+        schedule.stages, schedule.weight_rows, schedule.tile_tokens, tile.column * schedule.tile_experts,
         first_token(),   first_step,         end_step - first_step};
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,
         math_warpgroups = schedule.tile_experts / 64;
@@ -114,7 +121,7 @@ struct SplitKernel {
   }
 
   template <int Tokens>
-  MOE_DEVICE void accumulate(SplitMainloop<kOperands> const& mainloop, int warpgroup) const {
+  MOE_DEVICE void accumulate(SplitMainloop<Config::kOperands> const& mainloop, int warpgroup) const {
     if constexpr (Tokens < 160) {
       if (params.schedule.tile_tokens > Tokens) return accumulate<Tokens + 16>(mainloop, warpgroup);
     }
@@ -153,7 +160,7 @@ struct SplitKernel {
   MOE_DEVICE void select() const {
     using Select = Selector<Rule, Row, Tables>;
     Alone alone;
-    auto* scratch = reinterpret_cast<typename Select::Scratch*>(buffers + params.scratch_offset);
+    auto* scratch = reinterpret_cast<typename Select::Scratch*>(buffers + params.schedule.scratch_offset);
     Select selector(params.args, shared.tables, scratch, {int(threadIdx.x), int(blockDim.x)}, alone);
     int owned = tokens_of(rank()), warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     MOE_NO_UNROLL
@@ -191,50 +198,32 @@ struct SplitKernel {
   }
 };
 
-template <class Rule, Dtype kOperands>
+template <class Rule, class Config>
 __global__ void __launch_bounds__(512, 1) split_kernel(__grid_constant__ SplitParams const params) {
-  using Kernel = SplitKernel<Rule, kOperands>;
+  using Kernel = SplitKernel<Rule, Config>;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
   typename Kernel::Scheduler work(params.grid, blockIdx.x, gridDim.x);
   Kernel{params, shared, memory + sizeof(shared), work.tile()}.run();
 }
 
-template <class Rule, Dtype kOperands>
-cudaError_t launch_split(Arguments const& args, SplitSchedule const& schedule) {
-  using Kernel = SplitKernel<Rule, kOperands>;
+template <class Rule, class Config>
+cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const& schedule) {
+  using Kernel = SplitKernel<Rule, Config>;
   TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
                 schedule.splits};
   SplitParams params{{}, {}, schedule, grid, schedule.tile_experts};
   params.args = args;
   params.cluster = grid.columns.value * schedule.splits;
-  params.weight_rows = least(schedule.tile_experts, round_up(Rule::kExperts, 8));
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
   MOE_TRY(
-      encode_tiles(params.weight, {args.weight, Rule::kExperts, args.hidden, args.weight_stride}, params.weight_rows));
+      encode_tiles(params.weight, {args.weight, Rule::kExperts, args.hidden, args.weight_stride}, schedule.weight_rows));
   MOE_TRY(encode_tiles(params.x, {args.x, args.tokens, args.hidden, args.x_stride}, schedule.tile_tokens));
 
-  int threads = 32 * schedule.warps, row_bytes = (schedule.tile_experts + 4) * sizeof(float);
-  int scratch = schedule.packed ? sizeof(WarpScratch<Rule, typename Kernel::Packed>)
-                                : sizeof(WarpScratch<Rule, typename Kernel::WholeWarp>);
-  params.inbox_offset = schedule.tile_tokens * row_bytes;
-  params.scratch_offset = params.inbox_offset + (params.cluster - 1) * params.block_tokens * row_bytes;
-  int overrun = schedule.tile_experts - params.weight_rows;
-  int mainloop_bytes = (schedule.stages * (params.weight_rows + schedule.tile_tokens) + overrun) * kTileRowBytes;
-  int bytes = sizeof(typename Kernel::Shared) + most(mainloop_bytes, params.scratch_offset + threads / 32 * scratch);
-
-  Geometry geometry{Kernel::Scheduler::ctas(grid, 0), threads, bytes, params.cluster};
-  MOE_TRY((launch<split_kernel<Rule, kOperands>>(geometry, args.queue, params)));
-  return launch_totals<Rule>(args, grid.size());
-}
-
-// How many clusters of `size` CTAs, one to an SM, the card holds at once. That depends on which SMs it lacks.
-template <class Rule, Dtype kOperands>
-cudaError_t resident_clusters(int device, int size, int& clusters) {
-  MOE_TRY((prepare<split_kernel<Rule, kOperands>>(device)));
-  LaunchConfig config({size, 128, 200 * 1024, size}, nullptr);
-  return cudaOccupancyMaxActiveClusters(&clusters, split_kernel<Rule, kOperands>, &config);
+  Geometry geometry{Kernel::Scheduler::ctas(grid, 0), 32 * schedule.warps, schedule.shared_bytes, params.cluster};
+  MOE_TRY((launch<split_kernel<Rule, Config>>(geometry, queue, params)));
+  return launch_totals<Rule>(queue, args, grid.size());
 }
 
 }  // namespace moe_gate

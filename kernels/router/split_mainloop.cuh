@@ -4,16 +4,13 @@
 // which come in fine steps.
 #pragma once
 
+#include "common/pipeline.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 
 namespace moe_gate {
 
-constexpr int kMaxStages = 32;
-
-struct Pipeline {
-  Barrier full[kMaxStages], empty[kMaxStages];
-};
+using SplitRing = Ring<32>;
 
 // A stage is a tile of the weight, [weight_rows, 64], followed by one of x, [tokens, 64]. With fewer than 64 weight
 // rows left, wgmma reads on into whatever follows; that reaches only logits of experts that do not exist.
@@ -21,7 +18,7 @@ template <Dtype kOperands>
 struct SplitMainloop {
   CUtensorMap const& weight;
   CUtensorMap const& x;
-  Pipeline& pipeline;
+  SplitRing& ring;
   char* buffers;
   int stages, weight_rows, tokens;
   int first_expert, first_token;
@@ -29,10 +26,7 @@ struct SplitMainloop {
 
   // By one warp.
   MOE_DEVICE void initialize(int math_warpgroups) const {
-    if (int stage = threadIdx.x % 32; stage < stages) {
-      pipeline.full[stage].initialize(1);
-      pipeline.empty[stage].initialize(math_warpgroups);
-    }
+    if (int stage = threadIdx.x % 32; stage < stages) ring.initialize_stage(stage, math_warpgroups);
     Barrier::publish();
     __syncwarp();
   }
@@ -48,12 +42,11 @@ struct SplitMainloop {
 
   // By one thread.
   MOE_DEVICE void produce() const {
-    Cursor at;
+    RuntimeCursor at;
     MOE_NO_UNROLL
     for (int step = 0; step < steps; ++step, at.advance(stages)) {
-      if (step >= stages) pipeline.empty[at.stage].wait(at.phase ^ 1);
-      Barrier& full = pipeline.full[at.stage];
-      char* buffer = buffers + at.stage * stage_bytes();
+      Barrier& full = step < stages ? ring.full[step] : ring.acquire(at);
+      char* buffer = buffers + at.stage() * stage_bytes();
       int column = (first_step + step) * kTileDepth;
       full.arrive_expecting(stage_bytes());
       load_tile(buffer + weight_rows * kTileRowBytes, x, first_token, column, full);
@@ -69,32 +62,25 @@ struct SplitMainloop {
     for (int i = 0; i < Tokens / 2; ++i) sums[i] = 0.f;
     pin(sums);
 
-    Cursor at;
+    RuntimeCursor at, previous;
     MOE_NO_UNROLL
-    for (int step = 0, previous = 0; step < steps; ++step, previous = at.stage, at.advance(stages)) {
-      char* buffer = buffers + at.stage * stage_bytes();
+    for (int step = 0; step < steps; ++step, previous = at, at.advance(stages)) {
+      char* buffer = buffers + at.stage() * stage_bytes();
       uint64_t a = tile_descriptor(buffer + warpgroup * 64 * kTileRowBytes);
       uint64_t b = tile_descriptor(buffer + weight_rows * kTileRowBytes);
-      pipeline.full[at.stage].wait(at.phase);
+      ring.wait(at);
       cute::warpgroup_arrive();
       MOE_UNROLL
       for (int k = 0; k < kTileDepth / 16; ++k) wgmma<kOperands>(a + 2 * k, b + 2 * k, sums);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (step > 0 && threadIdx.x % 128 == 0) pipeline.empty[previous].arrive();
+      if (step > 0) ring.release<128>(previous);
     }
     cute::warpgroup_wait<0>();
     pin(sums);
   }
 
  private:
-  struct Cursor {
-    int stage = 0, phase = 0;
-    MOE_DEVICE void advance(int stages) {
-      if (++stage == stages) stage = 0, phase ^= 1;
-    }
-  };
-
   MOE_DEVICE int stage_bytes() const { return (weight_rows + tokens) * kTileRowBytes; }
 };
 

@@ -1,6 +1,6 @@
 // Expert counts and the two losses, summed in a fixed order.
 //
-// Each team of selecting threads leaves a record of partial sums for its tokens, and a small kernel adds them up.
+// Each group of selecting threads leaves a record of partial sums for its tokens, and a small kernel adds them up.
 #pragma once
 
 #include "common/row.cuh"
@@ -8,7 +8,7 @@
 
 namespace moe_gate {
 
-// moe_gate/cuda/forward.py sizes the workspace from these two layouts.
+// moe_gate/cuda/router/forward.py sizes the workspace from these two layouts.
 template <int Experts>
 struct Record {
   float shares[Experts];
@@ -28,15 +28,15 @@ struct Records {
 
 // A warp's sums over its tokens, in shared memory.
 template <int Columns>
-struct Spill {
+struct WarpSums {
   float shares[Columns];
   float z_squares;
   int tokens;
 };
 
-// The same in registers.
+// A warp's sums over its tokens, in registers.
 template <class Row>
-class Tally {
+class RunningSums {
   // Adding two rows also deals their columns out between the lanes that held them, while the count is even.
   static constexpr int kept(int values, int lanes) {
     return lanes == 32 ? values : kept(values % 2 ? values : values / 2, 2 * lanes);
@@ -51,7 +51,7 @@ class Tally {
     ++tokens_;
   }
 
-  MOE_DEVICE void spill(Spill<Row::kColumns>& spill) const {
+  MOE_DEVICE void store(WarpSums<Row::kColumns>& sums) const {
     int first = 0, values = Row::kValues;
     bool copy = false;  // another lane holds the same sums
     MOE_UNROLL
@@ -61,11 +61,11 @@ class Tally {
     }
     MOE_UNROLL
     for (int i = 0; i < kKept; ++i) {
-      if (!copy) spill.shares[Row::column(first + i)] = shares_[i];
+      if (!copy) sums.shares[Row::column(first + i)] = shares_[i];
     }
     float z_squares = StridedRow<32, 32>::sum(Row::lane() == 0 ? z_squares_ : 0.f);
     int tokens = __reduce_add_sync(kWholeWarp, Row::lane() == 0 ? tokens_ : 0);
-    if (threadIdx.x % 32 == 0) spill.z_squares = z_squares, spill.tokens = tokens;
+    if (threadIdx.x % 32 == 0) sums.z_squares = z_squares, sums.tokens = tokens;
   }
 
  private:
@@ -154,10 +154,10 @@ __global__ void __launch_bounds__(1024) total_kernel(__grid_constant__ TotalPara
 
 // Follows a forward kernel that wrote `records` records, if statistics were asked for.
 template <class Rule>
-cudaError_t launch_totals(Arguments const& args, int records) {
+cudaError_t launch_totals(Queue queue, Arguments const& args, int records) {
   if (!args.stats.records) return cudaSuccess;
   Geometry geometry{Records<Rule::kExperts>::kSlices, 1024};
-  return launch<total_kernel<Rule::kExperts>>(geometry, args.queue, TotalParams{args.stats, records, Rule::kTopK});
+  return launch<total_kernel<Rule::kExperts>>(geometry, queue, TotalParams{args.stats, records, Rule::kTopK});
 }
 
 }  // namespace moe_gate

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moe_gate.bench.timing import Call, copy_time, graph_time
-from moe_gate.cuda.attention_schedule import SCHEDULERS, force_attention_schedule
+from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
 from moe_gate.ops import attend
 
 # batch, length, heads, key heads, head size

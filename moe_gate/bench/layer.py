@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from moe_gate.bench.sweep import Method
 from moe_gate.bench.timing import Call, copy_time, graph_time, wall_time
-from moe_gate.cuda import permute
+from moe_gate.cuda import experts, permute
 from moe_gate.nn import MoE, TopKGate
 from moe_gate.ops import combine, dispatch
-from moe_gate.ops.grouped import grouped_linear, grouped_mm_serves
+from moe_gate.ops.experts.grouped import grouped_linear, grouped_mm_serves
 from moe_gate.presets import Preset
 
 _CALLS = 4  # in one graph, so that the cost of starting it is shared
@@ -100,11 +100,11 @@ def _time_parts(layer: MoE, x: Tensor, method: Method) -> tuple[dict[str, float]
     }
     times = {"copy of the rows": copy_time(rows)}
     if x.is_cuda:
-        times["sort"] = clock(partial(permute.sort, routing.indices, None, routing.num_experts), _SORTS)
-        backward = partial(permute.combine_backward, x, rows, plan.weights, plan.positions, plan.offsets)
+        times["sort"] = clock(partial(permute.dispatch.sort, routing.indices, None, routing.num_experts), _SORTS)
+        backward = partial(permute.combine.backward, x, rows, plan.weights, plan.positions, plan.offsets)
         moves["combine, backward"] = backward, x.nbytes + 2 * rows.nbytes
-        moves["activation"] = partial(permute.swiglu, gate_up, plan.offsets), 3 * hidden.nbytes
-        moves["activation, backward"] = partial(permute.swiglu, gate_up, plan.offsets, hidden), 5 * hidden.nbytes
+        moves["activation"] = partial(experts.swiglu.swiglu, gate_up, plan.offsets), 3 * hidden.nbytes
+        moves["activation, backward"] = partial(experts.swiglu.swiglu, gate_up, plan.offsets, hidden), 5 * hidden.nbytes
     times |= {part: clock(call) for part, (call, _) in moves.items()}
     times["two grouped GEMMs"] = clock(
         lambda: (grouped_linear(rows, gate_up_proj, plan.offsets), grouped_linear(hidden, down_proj, plan.offsets))

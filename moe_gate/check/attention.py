@@ -10,8 +10,8 @@ from torch import Tensor
 from moe_gate import ops
 from moe_gate.check.case import FLOAT32, Case, Gap, Target, close
 from moe_gate.cuda import attention
-from moe_gate.cuda.attention_schedule import SCHEDULERS, TILINGS, force_attention_schedule
-from moe_gate.cuda.source import HOPPER
+from moe_gate.cuda.attention.schedule import SCHEDULERS, TILINGS, force_attention_schedule
+from moe_gate.cuda.card import HOPPER
 
 _HEADS, _KEY_HEADS = 16, 4
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from moe_gate.check.case import Case, Comparison, Gap, Target, close, leaves
-from moe_gate.cuda import permute
-from moe_gate.cuda.call import HALVES
-from moe_gate.ops import grouped, heads, routed
+from moe_gate.cuda import attention, experts, permute
+from moe_gate.cuda.card import HALVES
+from moe_gate.ops.attention import heads
+from moe_gate.ops.experts import few_tokens, grouped
 from moe_gate.routing import Routing
 
 _OFFSETS = [0, 1, 1, 12, 15, 15]  # Idle experts, and one that needs a second pass.
@@ -25,7 +26,8 @@ def cases(dtype: torch.dtype, arch: str) -> list[Case]:
         ("few rows", "a whole layer in one call", on_halves(compare_layer)),
         ("heads", "rotary, forward and backward", compare_heads),
     ]
-    return [Case(*row, tuple(permute.builds(arch))) for row in rows]
+    builds = *permute.builds(arch), *experts.builds(dtype, arch), *attention.heads.builds(arch)
+    return [Case(*row, builds) for row in rows]
 
 
 def compare_few_rows(target: Target, transposed: bool) -> Iterator[Gap]:
@@ -40,7 +42,7 @@ def compare_layer(target: Target) -> Iterator[Gap]:
     gate_up_proj, down_proj = target.normal(16, 128, 256) / 16, target.normal(16, 256, 64) / 8
 
     def layer(x: Tensor, weights: Tensor, backend: str) -> Tensor:
-        return routed.routed_swiglu(x, Routing(weights, ids, 16), gate_up_proj.to(x), down_proj.to(x), backend)
+        return few_tokens.routed_swiglu(x, Routing(weights, ids, 16), gate_up_proj.to(x), down_proj.to(x), backend)
 
     operands = {"x": target.normal(7, 256), "the weights": target.normal(7, 4)}
     yield from _gaps(target, layer, operands, roundings=4)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moe_gate.check.case import Target
 from moe_gate.presets import Preset
-from moe_gate.reference.scores import scores
+from moe_gate.reference.router.scores import scores
 from moe_gate.rule import Rule
 
 _CANDIDATES = 2048

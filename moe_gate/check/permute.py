@@ -7,9 +7,10 @@ import torch
 
 from moe_gate import ops
 from moe_gate.check.case import FLOAT32, Case, Comparison, Gap, Target, close, equal, leaves
-from moe_gate.cuda import permute
-from moe_gate.ops import permute_library as kernels
-from moe_gate.reference import permute as reference
+from moe_gate.cuda import experts, permute
+from moe_gate.ops.backend import on_kernels
+from moe_gate.ops.experts import operators
+from moe_gate.reference import experts as reference
 from moe_gate.routing import Routing
 
 _EXPERTS, _TOP_K = 60, 8
@@ -27,7 +28,7 @@ def cases(arch: str) -> list[Case]:
         ("SwiGLU", "forward", compare_swiglu),
         ("SwiGLU", "backward", partial(compare_swiglu, backward=True)),
     ]
-    return [Case(*row, tuple(permute.builds(arch))) for row in rows]
+    return [Case(*row, (*permute.builds(arch), experts.swiglu.KERNEL.build(arch))) for row in rows]
 
 
 def compare_dispatch(target: Target, tokens: int) -> Iterator[Gap]:
@@ -68,7 +69,8 @@ def compare_combine(target: Target, backward: bool = False) -> Iterator[Gap]:
 
 def compare_swiglu(target: Target, backward: bool = False) -> Iterator[Gap]:
     # `swiglu_experts` would add the errors of two GEMMs that are not ours.
-    swiglu = kernels.swiglu if kernels.on_kernels(target.backend, target.dtype, target.device) else reference.swiglu
+    served = on_kernels(target.backend, experts.obstacle, target.dtype, target.device)
+    swiglu = operators.swiglu if served else reference.swiglu
     for width in _WIDTHS:
         gate_up, offsets = target.normal(199, 2 * width), torch.tensor([37, 190], device=target.device).int()
         gate_up[190:] = torch.nan

@@ -10,27 +10,26 @@ from torch import Tensor
 from moe_gate import cuda, ops
 from moe_gate.check.case import FLOAT32, Case, Gap, NotUsedError, Target, close, equal, leaves
 from moe_gate.check.inputs import Inputs, cap_error, draw
-from moe_gate.cuda import source, support
-from moe_gate.ops.plan import launcher
+from moe_gate.cuda import card
+from moe_gate.cuda.router import Call, forward_for, source, support
 from moe_gate.presets import Preset
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 
 
 def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str) -> Iterator[Case]:
-    rule = gate.rule
-    if reason := support.rule_obstacle(rule, dtype):
+    rule, call = gate.rule, Call.of_preset(gate, dtype, torch.device("cuda"))
+    if reason := support.rule_obstacle(call):
         yield Case("router", name, reason)
         return
-    kinds = source.builds_by_kind(rule, dtype, gate.selection_bias, gate.bias, arch)
-    # A call loads all of its gate's libraries. Given logits count as float32.
-    of_select = tuple(source.builds(rule, torch.float32, selection_bias=gate.selection_bias, arch=arch))
+    kinds = source.builds_by_kind(call, arch)
+    of_select = tuple(source.builds(call._replace(weight_dtype=None), arch))
     of_route = (*kinds.values(), *of_select)
     many = min(40_000, 2**23 // rule.experts) + 37  # more tiles than any card has SMs
 
     for kind, tokens in ("decode", 37), ("split", 1031), ("persistent", many), ("select", many):
         kernel = "cuBLAS + select" if kind == "select" else kind
-        if kind != "select" and kind not in kinds:
+        if kind != "select" and kind not in kinds and not (kind == "persistent" and "blackwell" in kinds):
             yield Case(kernel, name, _why_not(kind, rule, dtype, arch))
             continue
         for label, extras in ("ties", False), ("mask, logits, losses", True):
@@ -44,9 +43,9 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str) -> Iterator[Ca
 
 
 def _why_not(kind: str, rule: Rule, dtype: torch.dtype, arch: str) -> str:
-    if kind == "persistent" and arch in support.OPT_INS:
-        return f"it is an opt-in: MOE_GATE_ARCH={support.OPT_INS[arch]}"
-    if arch != source.HOPPER and not (kind == "persistent" and arch in support.OPT_INS.values()):
+    if kind == "persistent" and arch in card.OPT_INS:
+        return f"it is an opt-in: MOE_GATE_ARCH={card.OPT_INS[arch]}"
+    if arch != card.HOPPER and not (kind == "persistent" and arch in card.BLACKWELL):
         return f"{arch} has no such kernel"
     return f"it does not take this rule, of {rule.experts} experts in {dtype}"
 
@@ -121,10 +120,6 @@ def _gradient_floor(rule: Rule) -> float:
 
 def _kind_that_ran(inputs: Inputs, gate: Preset, extras: bool) -> str:
     """A forced schedule is only a preference, so a row asks the launcher before it credits a kernel."""
-    x = inputs.x
-    call = cuda.Call(
-        gate.rule, x.dtype, x.dtype, gate.hidden_size, x.device, gate.bias, gate.selection_bias, torch.int64,
-        batch_invariant=False, logits=extras, stats=extras,
-    )  # fmt: skip
-    (launch,) = launcher(call).launches.values()
+    call = Call.of_preset(gate, inputs.x.dtype, inputs.x.device)._replace(logits=extras, stats=extras)
+    (launch,) = forward_for(call).launches.values()
     return launch.option.kind if launch.option else "select"

@@ -43,7 +43,7 @@ def _bench_gates(args: argparse.Namespace) -> None:
     if args.plot:
         bench.check_plot(args.plot)
     for name, gate in gates.items():
-        reason = cuda.obstacle(gate.rule, dtype, device, bias=gate.bias, selection_bias=gate.selection_bias)
+        reason = cuda.router.obstacle(cuda.router.Call.of_preset(gate, dtype, device))
         if reason and device.type == "cuda":
             raise ValueError(f"the kernels cannot serve {name}: {reason}")
     (_bench_layers if args.layer else _bench_routers)(args, gates, token_counts, method)

@@ -11,14 +11,15 @@ from moe_gate import check, cuda
 from moe_gate.check.case import Gap
 from moe_gate.cli.flags import DTYPES, chosen_gates
 from moe_gate.cli.terminal import describe_device, find_device, progress_bar
-from moe_gate.cuda import support
+from moe_gate.cuda.card import card_obstacle
+from moe_gate.cuda.router import support
 
 
 def run(args: argparse.Namespace) -> None:
     gates, target = chosen_gates(args), check.Target(find_device(), DTYPES[args.dtype])
     if target.device.type != "cuda":
         raise ValueError(f"check runs the kernels, so it needs an NVIDIA GPU. Found: {describe_device(target.device)}")
-    if reason := support.card_obstacle(target.device):
+    if reason := card_obstacle(target.device):
         raise ValueError(f"there is nothing to check, because {reason}")
     arch = cuda.device_arch(target.device)
     print(f"{describe_device(target.device)}, {args.dtype}: each kernel against the definition in float64", flush=True)

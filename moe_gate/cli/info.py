@@ -10,7 +10,7 @@ from rich.table import Table
 from moe_gate import cuda, jit
 from moe_gate.cli.flags import DTYPES, chosen_gates
 from moe_gate.cli.terminal import describe_device, find_device
-from moe_gate.cuda import support
+from moe_gate.cuda.router import Call, support
 from moe_gate.jit import cache, toolchain
 
 
@@ -24,10 +24,11 @@ def run(args: argparse.Namespace) -> None:
         ("cache", _fact_or_reason(_describe_cache)),
     ]
     for name, gate in chosen_gates(args).items():
-        if reason := cuda.obstacle(gate.rule, dtype, device, bias=gate.bias, selection_bias=gate.selection_bias):
+        call = Call.of_preset(gate, dtype, device)
+        if reason := support.obstacle(call):
             backend = f"torch, because {reason}"
         else:
-            backend = f"cutlass: {cuda.describe(gate.rule, dtype, device)}"
+            backend = f"cutlass: {support.describe(call)}"
         facts += [("gate", f"{name}, {args.dtype}"), ("backend", backend)]
     if device.type == "cuda" and (advice := support.advice(cuda.device_arch(device))):
         facts.append(("opt-in", advice))

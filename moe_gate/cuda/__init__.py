@@ -1,21 +1,7 @@
-"""The kernels' host side: problem -> config (`schedule`), config -> C++ text (`source`), allocate and launch."""
+"""The kernels' host side. Every call takes one road: problem -> config -> source -> cached library -> launch."""
 
-from moe_gate.cuda.backward import backward
-from moe_gate.cuda.call import Call, Outputs, allocate_extras, operand_dtype
-from moe_gate.cuda.forward import Forward, force_schedule
-from moe_gate.cuda.source import builds
-from moe_gate.cuda.support import describe, device_arch, obstacle
+from moe_gate.cuda import attention, experts, permute, router
+from moe_gate.cuda.card import device_arch
+from moe_gate.cuda.router import force_schedule
 
-__all__ = [
-    "Call",
-    "Forward",
-    "Outputs",
-    "allocate_extras",
-    "backward",
-    "builds",
-    "describe",
-    "device_arch",
-    "force_schedule",
-    "obstacle",
-    "operand_dtype",
-]
+__all__ = ["attention", "device_arch", "experts", "force_schedule", "permute", "router"]

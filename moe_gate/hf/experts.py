@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from moe_gate.hf.probe import TOKENS, compare, noise, probing, shell
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
 from moe_gate.ops import combine, dispatch
+from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import FLOATS
-from moe_gate.ops.experts import autocast
-from moe_gate.ops.grouped import grouped_linear
-from moe_gate.ops.routed import routed_swiglu
+from moe_gate.ops.experts.few_tokens import routed_swiglu
+from moe_gate.ops.experts.grouped import grouped_linear
 from moe_gate.routing import Routing
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed")

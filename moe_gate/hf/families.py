@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_gate.hf.recipe import Recipe, is_autocasting
+from moe_gate.hf.recipe import Recipe
 from moe_gate.ops import route, select
+from moe_gate.ops.autocast import is_autocasting
 
 _SCORES = {"Sigmoid": "sigmoid", "SqrtSoftplusActivation": "sqrt_softplus"}
 

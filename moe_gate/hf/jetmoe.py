@@ -12,9 +12,9 @@ from moe_gate.hf.probe import compare, noise, probing
 from moe_gate.hf.router import PatchedJetMoeGating
 from moe_gate.hf.swap import Patched, Unsupported, is_hooked, stock_class, swap
 from moe_gate.ops import DispatchPlan, attend
+from moe_gate.ops.attention.heads import Rotary, expert_outputs, expert_queries, keys_and_values
 from moe_gate.ops.checks import FLOATS
-from moe_gate.ops.heads import Rotary, expert_outputs, expert_queries, keys_and_values
-from moe_gate.ops.routed import routed_swiglu
+from moe_gate.ops.experts.few_tokens import routed_swiglu
 from moe_gate.routing import Routing
 
 

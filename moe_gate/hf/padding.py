@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moe_gate.operators import is_eager
 from moe_gate.ops import attend
-from moe_gate.ops.eager import is_eager
 
 
 class _Packed(NamedTuple):

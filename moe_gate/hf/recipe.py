@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 Layout = tuple[str, ...]
@@ -45,7 +44,3 @@ class Recipe:
     """The returned weights, from the router, the weights and the indices."""
     obstacle: Callable[[Any], str | None] = lambda router: None
     """A difference that a probe might miss."""
-
-
-def is_autocasting(x: Tensor) -> bool:
-    return torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from moe_gate.hf.families import RECIPES
-from moe_gate.hf.recipe import Layout, is_autocasting
+from moe_gate.hf.recipe import Layout
 from moe_gate.hf.swap import Patched, is_hooked
 from moe_gate.hf.tally import Tallying
 from moe_gate.ops import route, select
+from moe_gate.ops.autocast import is_autocasting
 from moe_gate.routing import Routing
 
 _OUTPUTS: dict[str, Callable[[Any], Tensor]] = {

@@ -9,8 +9,8 @@ from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_flag, check_integer, check_positive
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import attend
+from moe_gate.ops.attention.heads import Rotary
 from moe_gate.ops.checks import BACKENDS, check_choice, check_operand, check_tensor
-from moe_gate.ops.heads import Rotary
 from moe_gate.reference.precision import working_dtype
 from moe_gate.routing import Routing
 

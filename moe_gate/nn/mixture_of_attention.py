@@ -8,8 +8,8 @@ from moe_gate.nn.attention_base import ExpertAttention
 from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_flag
 from moe_gate.nn.gate import Gate
-from moe_gate.ops.experts import autocast
-from moe_gate.ops.heads import Rotary, expert_outputs, expert_queries, keys_and_values
+from moe_gate.ops.attention.heads import Rotary, expert_outputs, expert_queries, keys_and_values
+from moe_gate.ops.autocast import autocast
 
 
 class MixtureOfAttention(ExpertAttention):

@@ -10,8 +10,8 @@ from moe_gate.nn.checks import check_integer
 from moe_gate.nn.experts import SharedExperts, SwiGLUExperts
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import combine, dispatch
+from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import BACKENDS, check_choice
-from moe_gate.ops.experts import autocast
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup

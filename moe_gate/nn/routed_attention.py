@@ -8,9 +8,9 @@ from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_integer
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import DispatchPlan, combine, dispatch
-from moe_gate.ops.experts import autocast
-from moe_gate.ops.grouped import grouped_linear
-from moe_gate.ops.heads import Rotary, rotate
+from moe_gate.ops.attention.heads import Rotary, rotate
+from moe_gate.ops.autocast import autocast
+from moe_gate.ops.experts.grouped import grouped_linear
 
 
 class RoutedAttention(ExpertAttention):

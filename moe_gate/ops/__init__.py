@@ -3,6 +3,6 @@
 from moe_gate.ops.attention import attend
 from moe_gate.ops.experts import swiglu_experts
 from moe_gate.ops.permute import DispatchPlan, combine, dispatch
-from moe_gate.ops.verbs import route, select
+from moe_gate.ops.router import route, select
 
 __all__ = ["DispatchPlan", "attend", "combine", "dispatch", "route", "select", "swiglu_experts"]

@@ -9,6 +9,7 @@ import torch
 from torch.compiler import is_compiling
 
 from moe_gate.ops.checks import BACKENDS, check_choice
+from moe_gate.torch_internals import assume_constant_result
 
 # From a dtype, a device and other hashable facts about a call: why the kernels cannot serve it, or None.
 FindObstacle = Callable[..., str | None]
@@ -34,16 +35,13 @@ def static(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(guard_scalar(value) if isinstance(value, int | float | torch.SymInt) else value for value in values)
 
 
+@assume_constant_result
 def _obstacle(warn: bool, find_obstacle: FindObstacle, *facts: Any) -> str:
     """It asks the driver and the disk, so `torch.compile` must not trace it."""
     obstacle = _remembered(find_obstacle, *facts)
     if obstacle and warn:
         _warn_once(obstacle)
     return obstacle or ""
-
-
-# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import Dynamo.
-_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=1024)

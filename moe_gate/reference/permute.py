@@ -1,7 +1,6 @@
 """Moving tokens to their experts' rows and back. Slots that are not kept are selected away, since 0 * NaN is NaN."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gate.reference.precision import working_dtype
@@ -30,10 +29,3 @@ def combine(rows: Tensor, weights: Tensor, positions: Tensor, offsets: Tensor) -
     slots = rows.index_select(0, positions.flatten().long()).view(*positions.shape, rows.shape[-1])
     slots = torch.where(kept.unsqueeze(-1), slots, 0).to(dtype)
     return (slots * torch.where(kept, weights, 0).to(dtype).unsqueeze(-1)).sum(-2).to(rows.dtype)
-
-
-def swiglu(gate_up: Tensor, offsets: Tensor) -> Tensor:
-    """`silu(gate) * up` of each row's two halves, rounded once, and zero past the last offset."""
-    kept = torch.arange(gate_up.shape[0], device=gate_up.device) < offsets[-1]
-    gate, up = torch.where(kept.unsqueeze(-1), gate_up, 0).to(working_dtype(gate_up)).chunk(2, -1)
-    return (F.silu(gate) * up).to(gate_up.dtype)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_gate.operators import define
+
 
 def working_dtype(*operands: Tensor | None) -> torch.dtype:
     """float32, or float64 if an operand is."""
@@ -33,12 +35,12 @@ def _may_round_float32(device: str) -> bool:
     return library.matmul.fp32_precision not in ("none", "ieee")
 
 
-# An operator, because Inductor drops a cast down and up again when it can see both.
-@torch.library.custom_op("moe_gate::round_to", mutates_args=())
-def round_to(z: Tensor, dtype: torch.dtype) -> Tensor:
-    """The nearest values that `dtype` has, in `z`'s own dtype. The gradient passes straight through."""
-    return torch.empty_like(z).copy_(z.to(dtype))
-
-
-round_to.register_fake(lambda z, dtype: torch.empty_like(z))
-round_to.register_autograd(lambda ctx, grad: (grad, None))
+# The nearest values that `dtype` has, in `z`'s own dtype. The gradient passes straight through.
+# It is an operator because Inductor drops a cast down and up again when it can see both.
+round_to = define(
+    "round_to(Tensor z, ScalarType dtype) -> Tensor",
+    lambda z, dtype: torch.empty_like(z).copy_(z.to(dtype)),
+    lambda z, dtype: torch.empty_like(z),
+    gradient=lambda ctx, grad: (grad, None),
+    any_device=True,
+)

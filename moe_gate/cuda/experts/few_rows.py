@@ -1,0 +1,69 @@
+"""Allocates and launches the experts' GEMMs on a few rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gate.cuda.kernel import Kernel
+from moe_gate.cuda.structs import DTYPE_CODES, Int, Pointer
+
+# On average. The kernel makes a pass over an expert's weights for every 8 rows, so at 8 `grouped_mm` is the faster.
+ROWS_PER_EXPERT = 4
+
+
+class FewRowsArguments(NamedTuple):
+    rows: Pointer
+    other: Pointer
+    offsets: Pointer
+    result: Pointer
+    row_count: Int
+    experts: Int
+    inputs: Int
+    outputs: Int
+    transposed: Int
+    dtype: Int
+
+
+KERNEL = Kernel("experts/few_rows.cuh", few_rows=(FewRowsArguments,), few_rows_outer=(FewRowsArguments,))
+
+
+def linear(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """`rows @ weight[e].T` for the rows of each expert `e`."""
+    result, (weight, transposed) = rows.new_empty(rows.shape[0], weight.shape[1]), readable(weight)
+    return _launch("few_rows", rows, weight, offsets, result, transposed)
+
+
+def outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """`left.T @ right` over the rows of each expert."""
+    result = left.new_empty(offsets.shape[0], left.shape[1], right.shape[1])
+    return _launch("few_rows_outer", right, _aligned(left), offsets, result, transposed=False)
+
+
+def readable(weight: Tensor) -> tuple[Tensor, bool]:
+    """The weight, or a copy if the kernels cannot read it in place, and whether each expert's lies transposed."""
+    if weight.is_contiguous() or not weight.mT.is_contiguous():
+        return _aligned(weight), False
+    return weight.clone() if weight.data_ptr() % 16 else weight, True
+
+
+def _launch(function: str, rows: Tensor, other: Tensor, offsets: Tensor, result: Tensor, transposed: bool) -> Tensor:
+    rows, offsets = _aligned(rows), offsets.contiguous()
+    arguments = FewRowsArguments(
+        rows=rows.data_ptr(),
+        other=other.data_ptr(),
+        offsets=offsets.data_ptr(),
+        result=result.data_ptr(),
+        row_count=rows.shape[0],
+        experts=offsets.shape[0],
+        inputs=rows.shape[1],
+        outputs=other.shape[1],
+        transposed=transposed,
+        dtype=DTYPE_CODES[rows.dtype],
+    )
+    KERNEL.launch(function, rows.get_device(), arguments)
+    return result
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()

@@ -1,0 +1,95 @@
+"""`Kernel`: from a header of `kernels/` to its source, its library and a launch."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from moe_gate import jit
+from moe_gate.cuda import structs
+from moe_gate.cuda.card import device_arch
+from moe_gate.torch_internals import current_stream
+
+POOL_EXHAUSTED = 600
+"""`kPoolExhausted` in kernels/common/launch.cuh."""
+
+
+class LaunchError(RuntimeError):
+    """`status` is a `cudaError_t`."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Launcher(Protocol):
+    def __call__(self, arguments: tuple[Any, ...], schedule: bytes | None = None, /) -> None:
+        """Launches on the current stream. `schedule` is the packed second struct, of a function that takes one."""
+
+
+class Kernel:
+    """A header and its launch functions.
+
+    The keyword `combine=(CombineArguments,)` stands for `launch_combine(Queue, CombineArguments const&)`. A second
+    struct is the schedule, which the caller packs once for each shape.
+    """
+
+    def __init__(self, header: str, *, namespace: str = "moe_gate", **functions: tuple[type, ...]) -> None:
+        self.header, self.namespace, self.functions = header, namespace, functions
+        self._launchers: dict[tuple[str, int], Launcher] = {}
+
+    def build(self, arch: str) -> jit.Build:
+        """The library of a header that is no template, and so serves every shape and dtype."""
+        return jit.Build(f"the kernels of {self.header}", self.source(), arch)
+
+    def launch(self, function: str, device: int, arguments: tuple[Any, ...]) -> None:
+        """Calls a function of `build`'s library."""
+        launcher = self._launchers.get((function, device))
+        if launcher is None:
+            build = self.build(device_arch(torch.device("cuda", device)))
+            launcher = self._launchers[function, device] = self.bind(function, build, device)
+        launcher(arguments)
+
+    def source(self, config: str = "", template: str = "") -> str:
+        """`config` declares the types that `template`, such as "<Config>", gives to the launch functions."""
+        kinds = dict.fromkeys(kind for each in self.functions.values() for kind in each)
+        checks = dict.fromkeys(line for kind in kinds for line in structs.assertions(kind))
+        exports = [
+            f"MOE_EXPORT int run_{name}(Request<{each[0].__name__}> const* request, "
+            f"{each[1].__name__ if each[1:] else 'void'} const* schedule) {{\n"
+            f"  return run(launch_{name}{template}, *request{', *schedule' if each[1:] else ''});\n}}\n"
+            for name, each in self.functions.items()
+        ]
+        return (
+            f'#include "{self.header}"\n#include "common/export.cuh"\n{config}namespace {self.namespace} {{\n'
+            f"static_assert(kPoolExhausted == {POOL_EXHAUSTED});\n{''.join([*checks, *exports])}}}\n"
+        )
+
+    def bind(self, function: str, build: jit.Build, device: int) -> Launcher:
+        """Builds the library if no cache holds it. A launch is then one packing and one foreign call."""
+        (library,) = jit.load([build])
+        run: Callable[[bytes, bytes | None], int] = library[f"run_{function}"]
+        pack = struct.Struct("Pi0P" + structs.layout(self.functions[function][0]).format).pack  # `Request`
+
+        def launch(arguments: tuple[Any, ...], schedule: bytes | None = None, /) -> None:
+            if status := run(pack(current_stream(device), device, *arguments), schedule):
+                library.describe_status.restype = ctypes.c_char_p
+                reason = library.describe_status(status).decode()
+                raise LaunchError(f"{build.name} of moe_gate failed to launch: {reason}", status)
+
+        return launch
+
+
+def config_struct(name: str, /, **members: int | str) -> str:
+    """A C++ struct of named settings. A string is a type, or a `Dtype`."""
+
+    def declare(member: str, value: int | str) -> str:
+        if not isinstance(value, str):
+            return f"static constexpr {type(value).__name__} {member} = {str(value).lower()}"
+        if value in structs.DTYPE_NAMES.values():
+            return f"static constexpr auto {member} = moe_gate::{value}"
+        return f"using {member} = {value}"
+
+    return f"struct {name} {{\n" + "".join(f"  {declare(*each)};\n" for each in members.items()) + "};\n"

@@ -1,0 +1,57 @@
+"""The static facts of a routing call, and the tensors that it returns."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gate.cuda.router.options import Problem
+from moe_gate.presets import Preset
+from moe_gate.rule import Rule
+
+# logits, counts, shares, balance loss, z-loss, picked
+Extras = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+# weights, indices, and those
+Outputs = tuple[
+    Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
+]
+
+
+class Call(NamedTuple):
+    rule: Rule
+    x_dtype: torch.dtype
+    weight_dtype: torch.dtype | None
+    """None when `x` holds logits."""
+    width: int
+    """The last dimension of `x`."""
+    device: torch.device
+    bias: bool = False
+    selection_bias: bool = False
+    index_dtype: torch.dtype = torch.int64
+    batch_invariant: bool = False
+    logits: bool = False
+    stats: bool = False
+    picked: bool = False
+    """Return the chosen experts' logits, which is all that a renormalised rule's gradient needs."""
+
+    @classmethod
+    def of_preset(cls, gate: Preset, dtype: torch.dtype, device: torch.device) -> "Call":
+        return cls(gate.rule, dtype, dtype, gate.hidden_size, device, gate.bias, gate.selection_bias)
+
+    def problem(self, tokens: int, replay: bool = False) -> Problem:
+        return Problem(self.rule, tokens, self.width, self.batch_invariant, replay)
+
+
+def operand_dtype(x: torch.dtype, weight: torch.dtype | None) -> torch.dtype:
+    """The dtype that holds both operands exactly. Given logits count as float32: neither has a fused GEMM."""
+    return torch.promote_types(x, torch.float32 if weight is None else weight)
+
+
+def allocate_extras(call: Call, weights: Tensor) -> Extras:
+    experts = call.rule.experts
+    logits = weights.new_empty(*weights.shape[:-1], experts) if call.logits else None
+    picked = torch.empty_like(weights) if call.picked else None
+    if not call.stats:
+        return logits, None, None, None, None, picked
+    counts, shares = weights.new_empty(experts, dtype=torch.int64), weights.new_empty(experts)
+    return logits, counts, shares, weights.new_empty(()), weights.new_empty(()), picked

@@ -1,0 +1,227 @@
+"""Allocates and launches the forward kernels."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gate import jit
+from moe_gate.cuda.card import BLACKWELL, device_arch, sm_count
+from moe_gate.cuda.integers import ceil_div, round_up
+from moe_gate.cuda.kernel import POOL_EXHAUSTED, Launcher, LaunchError
+from moe_gate.cuda.router import schedule, source
+from moe_gate.cuda.router.arguments import Arguments, Statistics, weighting
+from moe_gate.cuda.router.call import Call, Outputs, allocate_extras
+from moe_gate.cuda.router.clusters import measure_card
+from moe_gate.cuda.router.options import Decode, Option, Persistent, Residency
+from moe_gate.cuda.router.support import MAX_TOKENS
+from moe_gate.cuda.structs import DTYPE_CODES, address, pack
+from moe_gate.torch_internals import current_device, empty_on_current_device
+
+_NO_EXTRAS = (None,) * 6
+_NO_STATISTICS = pack(Statistics())
+_REMEMBERED_SHAPES = 16384
+
+_forced: str | None = None
+_forwards: "weakref.WeakSet[Forward]" = weakref.WeakSet()
+
+
+class _Launch(NamedTuple):
+    """What is settled once for each shape of `x`."""
+
+    launcher: Launcher
+    schedule: bytes
+    option: Option | None
+    """None for the select kernel."""
+    records: int
+    tokens: int
+    slots: tuple[int, ...]
+    slot_strides: tuple[int, ...]
+
+
+class Forward:
+    """Routes calls of one signature. A warm call is a dictionary hit, the allocations and one foreign call."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.arch = call, device_arch(call.device)
+        self.launches: dict[tuple[torch.Size, bool], _Launch] = {}
+        self._launchers: dict[str, Launcher] = {}
+        self._device, self._width, self._index_dtype = call.device.index, call.width, call.index_dtype
+        self._is_fused, self._replays = source.is_fused(call, self.arch), self.arch not in BLACKWELL
+        self._has_extras = call.logits or call.picked or call.stats
+        self._rounding = DTYPE_CODES[call.x_dtype] if call.rule.round_logits else 0
+        self._weighting = weighting(call.rule, call.index_dtype)
+        _forwards.add(self)
+
+    def fuses(self, replay: bool) -> bool:
+        """Whether a call takes the tokens and the weight. If not, it takes their product and no weight."""
+        return self._is_fused and _forced != "select" and (self._replays or not replay)
+
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        selection_bias: Tensor | None,
+        mask: Tensor | None,
+        replay: Tensor | None,
+    ) -> Outputs:
+        if current_device() != self._device:
+            with torch.cuda.device(self._device):
+                return self(x, weight, bias, selection_bias, mask, replay)
+        key, width = (x.shape, replay is not None), self._width
+        launch, config, option, records, tokens, slots, strides = self.launches.get(key) or self._plan(*key)
+        weights = empty_on_current_device(slots, strides, torch.float32)
+        ids = empty_on_current_device(slots, strides, self._index_dtype)
+        extras = allocate_extras(self.call, weights) if self._has_extras else _NO_EXTRAS
+        if not tokens:
+            for total in extras[1:5] if self.call.stats else ():
+                total.zero_()  # type: ignore[union-attr]
+            return weights, ids, *extras
+
+        # Every tensor stays in a variable until the launch, so that its memory is not handed out again.
+        if weight is None:
+            x = x.contiguous()
+            x_at, weight_at, x_stride, weight_stride = x.data_ptr(), 0, self.call.rule.experts, 0
+        else:
+            x_at, weight_at, x_stride, weight_stride = x.data_ptr(), weight.data_ptr(), width, width
+            if (x_at | weight_at | 2 * width) % 16 or not (x.is_contiguous() and weight.is_contiguous()):
+                x, weight = _aligned_rows(x), _aligned_rows(weight)
+                x_at, x_stride, weight_at, weight_stride = (
+                    x.data_ptr(),
+                    x.stride(0),
+                    weight.data_ptr(),
+                    weight.stride(0),
+                )
+        bias, bias_at, bias_dtype = (None, 0, 0) if bias is None else _vector(bias)
+        selection_bias, selection_at, selection_dtype = (
+            (None, 0, 0) if selection_bias is None else _vector(selection_bias)
+        )
+        logits, picked, stats = extras[0], extras[5], _NO_STATISTICS
+        if self._has_extras and self.call.stats:
+            scratch = weights.new_empty(self._records_size(records))
+            stats = pack(Statistics(*map(address, (*extras[1:5], scratch))))
+
+        arguments = Arguments(
+            x=x_at,
+            x_stride=x_stride,
+            weight=weight_at,
+            weight_stride=weight_stride,
+            bias=bias_at,
+            selection_bias=selection_at,
+            mask=0 if mask is None else (mask := mask.contiguous()).data_ptr(),
+            replay=0 if replay is None else (replay := replay.long().contiguous()).data_ptr(),
+            weights=weights.data_ptr(),
+            ids=ids.data_ptr(),
+            logits=0 if logits is None else logits.data_ptr(),
+            picked=0 if picked is None else picked.data_ptr(),
+            stats=stats,
+            workspace=0,
+            tokens=tokens,
+            hidden=width,
+            x_dtype=DTYPE_CODES[x.dtype],
+            bias_dtype=bias_dtype,
+            selection_bias_dtype=selection_dtype,
+            rounding=self._rounding,
+            weighting=self._weighting,
+        )
+        try:
+            launch(arguments, config)
+        except LaunchError as error:
+            if error.status != POOL_EXHAUSTED or not isinstance(option, Decode):
+                raise
+            workspace = weights.new_zeros(option.workspace(tokens, self.call.rule.experts), dtype=torch.float32)
+            launch(arguments._replace(workspace=workspace.data_ptr()), config)
+        return weights, ids, *extras
+
+    def use(self, option: Option | None, shape: torch.Size, replay: bool = False) -> _Launch:
+        """From now on, routes an `x` of this shape by `option`, or by the select kernel if it is None."""
+        tokens, experts, slots = math.prod(shape[:-1]), self.call.rule.experts, (*shape[:-1], self.call.rule.top_k)
+        if option is None:
+            ctas = schedule.SMALL_CTAS_PER_SM * sm_count(self.call.device)
+            kind, config, records = "select", pack(Residency(ctas)), min(ctas, tokens)
+        else:
+            kind, config = (
+                "blackwell" if self.arch in BLACKWELL else option.kind,
+                pack(schedule.struct_of(option, self.call.rule)),
+            )
+            records = option.selectors if isinstance(option, Decode) else option.tiles(tokens, experts)
+        if len(self.launches) >= _REMEMBERED_SHAPES:
+            self.launches.clear()
+        launcher, strides = self._launchers.get(kind) or self._bind(kind), torch.empty(slots, device="meta").stride()
+        launch = self.launches[shape, replay] = _Launch(launcher, config, option, records, tokens, slots, strides)
+        return launch
+
+    def _plan(self, shape: torch.Size, replay: bool) -> _Launch:
+        """The choice rests on the problem and the card alone, so no result depends on what has been built."""
+        call, tokens = self.call, math.prod(shape[:-1])
+        if tokens > MAX_TOKENS:
+            raise ValueError(f"x holds {tokens} tokens, but the kernels take at most {MAX_TOKENS} in one call")
+        if not self.fuses(replay):
+            return self.use(None, shape, replay)
+        if self.arch in BLACKWELL:  # The hardware deals out the tiles.
+            return self.use(Persistent(schedule.blackwell_tiling(call.rule, call.selection_bias), ctas=0), shape)
+        problem = call.problem(schedule.bucket(max(tokens, 1)), replay)
+        return self.use(schedule.choose(problem, measure_card(call.device), _forced), shape, replay)
+
+    def _bind(self, kind: str) -> Launcher:
+        """Waits for one kernel, and leaves the gate's others building, the quickest first."""
+        builds = source.builds_by_kind(self.call, self.arch)
+        build = source.select(self.call, self.arch) if kind == "select" else builds[kind]
+        launcher = self._launchers[kind] = source.KERNELS[kind].bind(kind, build, self._device)
+        if len(self._launchers) == 1:
+            jit.build_in_background(list(builds.values())[::-1])
+        return launcher
+
+    def _records_size(self, records: int) -> int:
+        """`Records` and its `Record`s, in kernels/router/stats.cuh, in floats."""
+        experts = self.call.rule.experts
+        return 1 + ceil_div(experts, 32) + records * (2 * experts + 2)
+
+
+@functools.lru_cache(maxsize=1024)
+def forward_for(call: Call) -> Forward:
+    return Forward(call)
+
+
+@contextlib.contextmanager
+def force_schedule(kind: str) -> Iterator[None]:
+    """For tests and measurements: prefer one kind of schedule, in all threads, wherever it can serve."""
+    global _forced  # noqa: PLW0603
+    if kind not in schedule.KINDS:
+        raise ValueError(f"kind={kind!r} must be one of {schedule.KINDS}")
+    before, _forced = _forced, kind
+    try:
+        _forget_launches()
+        yield
+    finally:
+        _forced = before
+        _forget_launches()
+
+
+def _forget_launches() -> None:
+    for forward in _forwards:
+        forward.launches.clear()
+
+
+def _aligned_rows(tensor: Tensor) -> Tensor:
+    """A matrix whose rows start on 16 bytes, as the kernels' copies need. Any other layout is copied."""
+    width = tensor.shape[-1]
+    rows = tensor.reshape(-1, width)
+    stride, step = rows.stride()
+    if step == 1 and stride >= width and (rows.data_ptr() | 2 * stride) % 16 == 0:
+        return rows
+    return rows.new_empty(len(rows), round_up(width, 8))[:, :width].copy_(rows)
+
+
+def _vector(vector: Tensor) -> tuple[Tensor, int, int]:
+    """A bias that the kernels can read, its address and its dtype's code."""
+    code = DTYPE_CODES.get(vector.dtype)
+    if code is None or not vector.is_contiguous():
+        vector, code = vector.float().contiguous(), 0
+    return vector, vector.data_ptr(), code

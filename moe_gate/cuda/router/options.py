@@ -1,0 +1,128 @@
+"""The values that scheduling speaks in: a card, a problem, and the three ways to cut a problem's work."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from moe_gate.cuda.integers import ceil_div, round_up
+from moe_gate.cuda.structs import Int
+from moe_gate.rule import Rule
+
+STEP = 64
+"""Hidden elements that a kernel takes at a time: one 128-byte line of each row."""
+MAX_CLUSTER = 16
+SHARED_BYTES = 227 * 1024
+HALF_SHARED_BYTES = 112 * 1024
+"""What a CTA may use if another is to fit its SM."""
+
+
+class Card(NamedTuple):
+    clusters: tuple[int, ...]
+    """How many clusters of 1, 2, ... 16 CTAs are resident at once, a CTA to an SM."""
+
+    def resident(self, cluster: int = 1) -> int:
+        return self.clusters[cluster - 1] * cluster
+
+
+class Problem(NamedTuple):
+    rule: Rule
+    tokens: int
+    hidden: int
+    batch_invariant: bool = False
+    replay: bool = False
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.hidden, STEP)
+
+
+class Tiling(NamedTuple):
+    """The persistent kernel's CTA tile, and its cluster of `across` tiles of tokens by `parts` of the experts."""
+
+    tokens: int
+    experts: int
+    across: int
+    parts: int
+    lanes: int = 4
+    """The threads that share a row. Four hold two rows between them, and one alone holds one."""
+
+    @property
+    def threads(self) -> int:
+        """Of the epilogue."""
+        return self.tokens * (1 if self.lanes == 1 else 2)
+
+    @property
+    def cooperative(self) -> bool:
+        return self.tokens == 128
+
+    @property
+    def subtile(self) -> int:
+        """Experts that Blackwell's epilogue visits at a time."""
+        return 16 if self.experts % 32 else 32
+
+
+class Residency(NamedTuple):
+    ctas: Int
+
+
+class DecodeSchedule(NamedTuple):
+    tile_tokens: Int
+    tile_experts: Int
+    splits: Int
+    selectors: Int
+
+
+@dataclass(frozen=True)
+class Persistent:
+    """Large batches on Hopper, and all on Blackwell: kernels/router/persistent.cuh and blackwell.cuh."""
+
+    kind: ClassVar[str] = "persistent"
+    tiling: Tiling
+    ctas: int
+
+    def tiles(self, tokens: int, experts: int) -> int:
+        return round_up(ceil_div(tokens, self.tiling.tokens), self.tiling.across) * self.tiling.parts
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """A CTA for each tile of tokens, tile of experts and slice of the hidden dimension."""
+
+    tile_tokens: int
+    tile_experts: int
+    splits: int
+
+    def per_tile_of_tokens(self, experts: int) -> int:
+        return self.splits * ceil_div(experts, self.tile_experts)
+
+    def tiles(self, tokens: int, experts: int) -> int:
+        return ceil_div(tokens, self.tile_tokens) * self.per_tile_of_tokens(experts)
+
+
+@dataclass(frozen=True)
+class Split(_Grid):
+    """Middle batches: kernels/router/split.cuh. A tile of tokens is one cluster's."""
+
+    kind: ClassVar[str] = "split"
+    stages: int
+    warps: int
+    packed: bool
+
+
+@dataclass(frozen=True)
+class Decode(_Grid):
+    """A few tokens: kernels/router/decode.cuh."""
+
+    kind: ClassVar[str] = "decode"
+    selectors: int
+
+    def workspace(self, tokens: int, experts: int) -> int:
+        """In floats."""
+        return tokens * self.splits * round_up(experts, 8)
+
+
+Option = Persistent | Split | Decode
+
+
+def packed_rows(experts: int) -> int:
+    """Tokens that a warp of the split kernel selects for at once, when packed: `lanes_for(experts, 32)`."""
+    return 4 if experts <= 256 else 2 if experts <= 512 else 1

@@ -1,0 +1,128 @@
+"""Problem -> config: which kernel routes a batch, and how its work is cut. Pure functions, with no GPU."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from moe_gate.cuda.integers import ceil_div, round_up
+from moe_gate.cuda.router import split
+from moe_gate.cuda.router.cost import microseconds
+from moe_gate.cuda.router.options import (
+    HALF_SHARED_BYTES,
+    MAX_CLUSTER,
+    SHARED_BYTES,
+    Card,
+    Decode,
+    DecodeSchedule,
+    Option,
+    Persistent,
+    Problem,
+    Residency,
+    Split,
+    Tiling,
+    packed_rows,
+)
+from moe_gate.rule import Rule
+
+KINDS = ("select", "decode", "split", "persistent")
+MAX_FUSED_EXPERTS = 1024
+MAX_BLACKWELL_EXPERTS = 256
+SMALL_CTAS_PER_SM = 8
+"""Of the select and backward kernels."""
+
+_MAX_WORKSPACE = 2**18
+_DECODE_TILES = (16, 8), (16, 16), (16, 32), (32, 32), (32, 48)
+
+
+def persistent_tiling(rule: Rule) -> Tiling | None:
+    """It depends on the rule alone, so a gate needs one CUTLASS build."""
+    experts = rule.experts
+    if experts <= 128:  # Ping-pong: one warpgroup selects while the other multiplies.
+        return Tiling(64, round_up(experts, 16), 1, 1)
+    if experts <= 256:  # Tiles of 64 tokens would want the weight faster than an SM can take it in.
+        return Tiling(128, round_up(experts, 16), 2, 1)
+    if rule.grouped:
+        return None
+    parts = 2 if experts <= 512 else 4
+    width = round_up(ceil_div(experts, parts), 16)
+    # The node's two lists of every part's best K, and its tables, must leave room for three stages.
+    node = 2 * 64 * 8 * (parts * rule.top_k + 8) + 8 * parts * width + 16 * 1024
+    return Tiling(128, width, 1, parts) if node + 3 * 128 * (128 + width) <= SHARED_BYTES else None
+
+
+def blackwell_tiling(rule: Rule, selection_bias: bool) -> Tiling:
+    """A thread takes a whole row if it has the registers: for the logits, for any keys, and for the short list."""
+    width = round_up(rule.experts, 16)
+    if width <= 128 and rule.top_k <= 8 and not (selection_bias or rule.grouped):
+        return Tiling(128, width, 1, 1, lanes=1)
+    return Tiling(64, width, 2 if width > 128 else 1, 1)
+
+
+def bucket(tokens: int) -> int:
+    """Rounds a token count up to five significant bits, so that few counts need a schedule of their own."""
+    return round_up(tokens, 1 << max(0, tokens.bit_length() - 5))
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(problem: Problem, card: Card, prefer: str | None = None) -> Option:
+    """The option that should be fastest, among those of the kind `prefer` if there are any."""
+    options = list(candidates(problem, card))
+    options = [option for option in options if option.kind == prefer] or options
+    return min(options, key=lambda option: microseconds(option, problem, card))
+
+
+def candidates(problem: Problem, card: Card) -> Iterator[Option]:
+    # Only the split kernel is batch invariant: unsplit and packed, it sums in one order whatever its tile.
+    yield from _splits(problem, card)
+    if problem.batch_invariant:
+        return
+    if problem.hidden % 8 == 0:
+        yield from _decodes(problem, card)
+    tiling = persistent_tiling(problem.rule)
+    # Parts keep in step through a mainloop that is longer than their pipeline, of six stages at most.
+    if tiling and not problem.replay and (tiling.parts == 1 or problem.steps > 6):
+        ctas = card.resident(tiling.across * tiling.parts)
+        if ctas:
+            yield Persistent(tiling, ctas)
+
+
+def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
+    tokens, experts = problem.tokens, problem.rule.experts
+    for tile, splits in itertools.product(_DECODE_TILES, range(1, min(8, problem.steps) + 1)):
+        bare = Decode(*tile, splits, 0)
+        if bare.workspace(tokens, experts) <= _MAX_WORKSPACE and bare.tile_experts < 2 * max(8, experts):
+            idle = card.resident() - bare.tiles(tokens, experts)
+            yield Decode(*tile, splits, selectors=max(ceil_div(tokens, 8), min(idle, ceil_div(tokens, 2))))
+
+
+def _splits(problem: Problem, card: Card) -> Iterator[Split]:
+    experts, most_splits = problem.rule.experts, 1 if problem.batch_invariant else min(8, problem.steps)
+    for tile_experts, splits in itertools.product((64, 128, 192), range(1, most_splits + 1)):
+        columns = ceil_div(experts, tile_experts)
+        cluster = columns * splits
+        if tile_experts - 64 >= ceil_div(experts, columns) or cluster > MAX_CLUSTER or not card.resident(cluster):
+            continue
+        for tile_tokens in range(16, min(160, round_up(problem.tokens, 16)) + 1, 16):
+            if splits == 1 or ceil_div(problem.tokens, tile_tokens) * cluster <= card.resident(cluster):
+                yield from _fitted(problem, tile_tokens, tile_experts, splits, cluster)
+
+
+def _fitted(problem: Problem, tile_tokens: int, tile_experts: int, splits: int, cluster: int) -> Iterator[Split]:
+    """The ways to give a tile its warps and shared memory."""
+    rule, owned = problem.rule, ceil_div(tile_tokens, cluster)
+    for packed in (True,) if problem.batch_invariant or owned > 16 else (True, False):
+        warps = max(tile_experts // 16 + 1, min(16, ceil_div(owned, packed_rows(rule.experts) if packed else 1)))
+        bare = Split(tile_tokens, tile_experts, splits, 0, warps, packed)
+        for shared_bytes in (SHARED_BYTES, HALF_SHARED_BYTES) if warps <= 8 else (SHARED_BYTES,):
+            room = split.most_stages(bare, rule, shared_bytes)
+            if room >= 4 and split.lay_out(bare, rule).shared_bytes <= shared_bytes:
+                yield Split(
+                    tile_tokens, tile_experts, splits, min(ceil_div(problem.steps, splits), room), warps, packed
+                )
+
+
+def struct_of(option: Option, rule: Rule) -> tuple[int, ...]:
+    """The option as its kernel takes it."""
+    if isinstance(option, Split):
+        return split.lay_out(option, rule)
+    return DecodeSchedule(**vars(option)) if isinstance(option, Decode) else Residency(option.ctas)

@@ -1,0 +1,144 @@
+"""Config -> C++ text. Generated source only instantiates templates from `kernels/`."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from moe_gate.cuda.card import BLACKWELL, HALVES, HOPPER
+from moe_gate.cuda.kernel import Kernel, config_struct
+from moe_gate.cuda.router import clusters, split
+from moe_gate.cuda.router.arguments import Arguments, BackwardArguments
+from moe_gate.cuda.router.call import Call
+from moe_gate.cuda.router.options import DecodeSchedule, Residency, Tiling
+from moe_gate.cuda.router.schedule import MAX_BLACKWELL_EXPERTS, MAX_FUSED_EXPERTS, blackwell_tiling, persistent_tiling
+from moe_gate.cuda.structs import DTYPE_NAMES
+from moe_gate.jit import Build
+from moe_gate.rule import Rule
+
+KERNELS = {
+    "persistent": Kernel("router/persistent.cuh", persistent=(Arguments, Residency)),
+    "blackwell": Kernel("router/blackwell.cuh", blackwell=(Arguments, Residency)),
+    "split": Kernel("router/split.cuh", split=(Arguments, split.SplitSchedule)),
+    "decode": Kernel("router/decode.cuh", decode=(Arguments, DecodeSchedule)),
+    "select": Kernel("router/select.cuh", select=(Arguments, Residency)),
+    "backward": Kernel("router/backward.cuh", backward=(BackwardArguments, Residency)),
+}
+
+_MOST_EXPERTS = {HOPPER: MAX_FUSED_EXPERTS} | dict.fromkeys(BLACKWELL, MAX_BLACKWELL_EXPERTS)
+_CUTLASS_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+
+
+def is_fused(call: Call, arch: str) -> bool:
+    """Whether the GEMM runs in our kernels, or in cuBLAS ahead of `select`."""
+    if arch in BLACKWELL and call.batch_invariant:
+        return False
+    return call.x_dtype == call.weight_dtype in HALVES and call.rule.experts <= _MOST_EXPERTS.get(arch, 0)
+
+
+def builds(call: Call, arch: str = HOPPER) -> list[Build]:
+    """Everything that such calls can need at any token count, forward and backward. The slowest to build is first."""
+    return list(builds_by_kind(call, arch).values())
+
+
+def builds_by_kind(call: Call, arch: str) -> dict[str, Build]:
+    portable = {"select": select(call, arch), "backward": backward(call.rule, arch)}
+    if not is_fused(call, arch):
+        return portable
+    if arch in BLACKWELL:
+        return {"blackwell": blackwell(call, arch)} | portable
+    tiling = None if call.batch_invariant else persistent_tiling(call.rule)
+    return {
+        **({"persistent": persistent(call, tiling)} if tiling else {}),
+        "split": _split(call),
+        **({} if call.batch_invariant or call.width % 8 else {"decode": _decode(call)}),
+        "backward": portable["backward"],
+        "clusters": clusters.KERNEL.build(HOPPER),
+    }
+
+
+def persistent(call: Call, tiling: Tiling) -> Build:
+    source = _gemm_source("persistent", call, tiling)
+    generator = _generator(call.x_dtype, tiling, "cooperative" if tiling.cooperative else "pingpong")
+    return Build(_name("large-batch", call.rule), source, HOPPER, ("-DCUTLASS_ENABLE_GDC_FOR_SM90=1",), generator)
+
+
+def blackwell(call: Call, arch: str) -> Build:
+    tiling = blackwell_tiling(call.rule, call.selection_bias)
+    source, generator = _gemm_source("blackwell", call, tiling), _generator(call.x_dtype, tiling, "blackwell")
+    return Build(_name("Blackwell", call.rule), source, arch, ("-DCUTLASS_ENABLE_GDC_FOR_SM100=1",), generator)
+
+
+def select(call: Call, arch: str) -> Build:
+    source = KERNELS["select"].source(rule_struct(call.rule, call.selection_bias), "<Rule>")
+    return Build(_name("select", call.rule), source, arch)
+
+
+def backward(rule: Rule, arch: str) -> Build:
+    ungrouped = Rule(rule.experts, rule.top_k, rule.score, softcap=rule.softcap)  # how they were chosen plays no part
+    return Build(_name("backward", rule), KERNELS["backward"].source(rule_struct(ungrouped, False), "<Rule>"), arch)
+
+
+def _split(call: Call) -> Build:
+    rule = call.rule
+    config = config_struct(
+        "Config",
+        kOperands=DTYPE_NAMES[call.x_dtype],
+        kHeaderBytes=split.header_bytes(rule),
+        kScratchBytes=split.scratch_bytes(rule),
+    )
+    source = KERNELS["split"].source(rule_struct(rule, call.selection_bias) + config, "<Rule, Config>")
+    return Build(_name("middle-batch", rule), source, HOPPER)
+
+
+def _decode(call: Call) -> Build:
+    template = f"<Rule, {DTYPE_NAMES[call.x_dtype]}>"
+    source = KERNELS["decode"].source(rule_struct(call.rule, call.selection_bias), template)
+    return Build(_name("decode", call.rule), source, HOPPER)
+
+
+def _gemm_source(kind: str, call: Call, tiling: Tiling) -> str:
+    # A branch that may change the logits makes the compiler copy them, and a wide row has no registers for that.
+    plain = tiling.experts > 32 * tiling.lanes and not (call.bias or call.rule.round_logits)
+    shape = config_struct(
+        "Tiling",
+        kTokens=tiling.tokens,
+        kExperts=tiling.experts,
+        kParts=tiling.parts,
+        kThreads=tiling.threads,
+        kLanes=tiling.lanes,
+    )
+    config = rule_struct(call.rule, call.selection_bias, plain) + shape + '#include "generated.cuh"\n'
+    return KERNELS[kind].source(config, "<Rule, Tiling, Gemm>")
+
+
+def _generator(dtype: torch.dtype, tiling: Tiling, schedule: str) -> str:
+    return _emitter() + (
+        f"emit({_CUTLASS_ELEMENTS[dtype]!r}, tile={[tiling.tokens, tiling.experts, 64]}, "
+        f"cluster={[tiling.across, tiling.parts, 1]}, schedule={schedule!r}, "
+        f"node='moe_gate::TopKSoftmaxNode<Rule, Tiling>', subtile={tiling.subtile})\n"
+    )
+
+
+def rule_struct(rule: Rule, selection_bias: bool, plain: bool = False) -> str:
+    return config_struct(
+        "Rule",
+        Score=f"moe_gate::{rule.score.title().replace('_', '')}",
+        kExperts=rule.experts,
+        kTopK=rule.top_k,
+        kGroups=rule.num_groups if rule.grouped else 1,
+        kTopGroups=rule.top_groups if rule.grouped else 1,
+        kGroupTop=rule.group_top if rule.grouped else 1,
+        kSelectionBias=selection_bias,
+        kSoftcap=rule.softcap is not None,
+        kPlainLogits=plain,
+    )
+
+
+def _name(kernel: str, rule: Rule) -> str:
+    return f"the {kernel} kernel for {rule.top_k} of {rule.experts} experts"
+
+
+@functools.cache
+def _emitter() -> str:
+    return Path(__file__).with_name("emit_gemm.py").read_text(encoding="utf-8")

@@ -1,0 +1,62 @@
+"""The split kernel's shared memory, laid out here so that a schedule can be known to fit before anything is built.
+
+header    the barriers and the experts' tables
+buffers   during the mainloop, the stages: [weight_rows, 64] of the weight, then [tile_tokens, 64] of x
+          after it, the tile's partial logits, the inbox for the other CTAs' rows, and each warp's scratch
+"""
+
+from typing import NamedTuple
+
+from moe_gate.cuda.integers import ceil_div, round_up
+from moe_gate.cuda.router.options import STEP, Split
+from moe_gate.cuda.structs import Int
+from moe_gate.rule import Rule
+
+MAX_STAGES = 32
+
+_LINE_BYTES = 2 * STEP
+
+
+class SplitSchedule(NamedTuple):
+    tile_tokens: Int
+    tile_experts: Int
+    splits: Int
+    stages: Int
+    warps: Int
+    packed: Int
+    weight_rows: Int
+    inbox_offset: Int
+    scratch_offset: Int
+    shared_bytes: Int
+
+
+def header_bytes(rule: Rule) -> int:
+    """The compiler checks that this, and `scratch_bytes`, are enough."""
+    return 2048 + 12 * round_up(rule.experts, 128)
+
+
+def scratch_bytes(rule: Rule) -> int:
+    return max(4 * round_up(rule.experts, 128) + 16, 32 * (round_up(2 * rule.top_k + 6, 32) + 2))
+
+
+def lay_out(option: Split, rule: Rule) -> SplitSchedule:
+    cluster, row_bytes = option.per_tile_of_tokens(rule.experts), 4 * (option.tile_experts + 4)
+    inbox = option.tile_tokens * row_bytes
+    scratch = inbox + (cluster - 1) * ceil_div(option.tile_tokens, cluster) * row_bytes
+    weight_rows, stage, overrun = _stage(option, rule)
+    total = header_bytes(rule) + max(option.stages * stage + overrun, scratch + option.warps * scratch_bytes(rule))
+    return SplitSchedule(
+        **vars(option), weight_rows=weight_rows, inbox_offset=inbox, scratch_offset=scratch, shared_bytes=total
+    )
+
+
+def most_stages(option: Split, rule: Rule, shared_bytes: int) -> int:
+    """How many stages fit in `shared_bytes`."""
+    _, stage, overrun = _stage(option, rule)
+    return min((shared_bytes - header_bytes(rule) - overrun) // stage, MAX_STAGES)
+
+
+def _stage(option: Split, rule: Rule) -> tuple[int, int, int]:
+    """A stage's rows of the weight, its bytes, and how far wgmma, which reads 64 rows at a time, may run past it."""
+    rows = min(option.tile_experts, round_up(rule.experts, 8))
+    return rows, (rows + option.tile_tokens) * _LINE_BYTES, (option.tile_experts - rows) * _LINE_BYTES

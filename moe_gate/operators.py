@@ -1,0 +1,81 @@
+"""The one way to define a `torch.library` operator, and when a call may skip PyTorch's dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from moe_gate.torch_internals import any_requires_grad, may_have_dispatch_mode
+
+_library = torch.library.Library("moe_gate", "DEF")
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
+
+
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    gradient: Callable[..., Any] | None = None,
+    *,
+    any_device: bool = False,
+) -> Callable[..., Any]:
+    """Registers an operator, and returns a function that calls it by the cheapest way that will do.
+
+    Tracers, dispatch modes and tensor subclasses must see the operator. Other calls on a GPU skip the dispatcher, whose
+    autograd costs the host twice what a classic `Function` does.
+
+    Args:
+        schema: Its name and arguments.
+        run: Computes the results.
+        fake: Allocates them.
+        save: `save(ctx, inputs, output)` keeps what `gradient(ctx, *incoming)` needs.
+        any_device: Whether `run` also takes tensors that are not on a CUDA device.
+    """
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd" if any_device else "CUDA")
+    torch.library.register_fake(f"moe_gate::{name}", fake, lib=_library)
+    operator = getattr(torch.ops.moe_gate, name).default
+    differentiable = None
+    if gradient:
+        torch.library.register_autograd(operator, gradient, setup_context=save, lib=_library)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = run(*inputs)
+            if save:
+                save(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
+        function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        differentiable = function.apply
+
+    def call(*inputs: Any) -> Any:
+        if not (is_plain(*inputs) and inputs[0].is_cuda):
+            return operator(*inputs)
+        if differentiable and torch.is_grad_enabled() and any_requires_grad(*inputs):
+            return differentiable(*inputs)
+        return run(*inputs)
+
+    return call
+
+
+def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """The `save` of an operator whose inputs are all tensors, and all needed."""
+    ctx.save_for_backward(*inputs)
+
+
+def is_plain(*arguments: object) -> bool:
+    """False under a tracer or a dispatch mode, and for a tensor subclass, whose address may not be its data's."""
+    return not is_compiling() and _PLAIN.issuperset(map(type, arguments)) and not may_have_dispatch_mode()
+
+
+def is_eager(*arguments: object) -> bool:
+    """`is_plain`, but true under a dispatch mode, which may cover only one of a checkpoint's two passes."""
+    return not is_compiling() and _PLAIN.issuperset(map(type, arguments))
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("moe_gate's kernels have no double backward: use backend='torch' with create_graph=True")

@@ -1,0 +1,64 @@
+"""Each expert's linear layer on its own rows: our kernel for a few, `grouped_mm` for many, or else a loop."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from moe_gate.cuda.card import HALVES
+from moe_gate.cuda.experts import obstacle
+from moe_gate.cuda.experts.few_rows import ROWS_PER_EXPERT
+from moe_gate.cuda.permute import MAX_EXPERTS
+from moe_gate.ops.backend import on_kernels
+from moe_gate.ops.experts.operators import few_rows_linear, looped_linear
+
+_MOST_GROUPS = 1023  # of grouped_mm's CUDA kernel
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, offsets: Tensor, backend: str = "torch") -> Tensor:
+    """`rows @ weight[e].T` for the rows of each expert `e`, with `weight` as `[experts, out, in]`.
+
+    Rows past the last offset are not read. **There the result and the gradient of `rows` hold any bits.**
+    """
+    if rows.dtype == weight.dtype and are_few(rows.shape[0], weight, backend):
+        return few_rows_linear(rows, weight, offsets)
+    rows = rows.contiguous()
+    if grouped_mm_serves(rows, weight):
+        result = F.grouped_mm(rows, weight.mT, offs=offsets.contiguous())
+        if result.requires_grad and not is_compiling():  # Its backward refuses a broadcast gradient, such as a sum's.
+            result.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+        return result
+    return looped_linear(rows, weight, offsets)
+
+
+def are_few(rows: int, weight: Tensor, backend: str) -> bool:
+    """Whether this many rows go to the kernel for a few. A compiled graph is not specialised to find out."""
+    if backend == "torch" or not weight.is_cuda or type(weight) not in (Tensor, torch.nn.Parameter):
+        return False
+    experts = weight.shape[0]
+    few = (rows > 0) & (rows <= ROWS_PER_EXPERT * experts) & (experts <= MAX_EXPERTS)
+    if is_compiling():
+        few = torch.fx.experimental.symbolic_shapes.statically_known_true(few)
+    else:
+        few = few and weight.storage_offset() % 8 == 0
+    if not (few and weight.dtype in HALVES and _rows_start_on_16_bytes(weight)):
+        return False
+    return on_kernels(backend, obstacle, weight.dtype, weight.device)
+
+
+def grouped_mm_serves(rows: Tensor, weight: Tensor) -> bool:
+    if rows.shape[0] == 0 or weight.shape[0] > _MOST_GROUPS or not (rows.is_cuda or rows.is_cpu):
+        return False
+    if is_compiling():
+        if rows.dtype != torch.bfloat16:  # Its shape function knows no other.
+            return False
+    elif rows.dtype == torch.float64 or rows.storage_offset() % 8 or weight.storage_offset() % 8:
+        return False
+    return _rows_start_on_16_bytes(weight)
+
+
+def _rows_start_on_16_bytes(weight: Tensor) -> bool:
+    """Whether the rows of the operands, the result and their gradients are aligned, given that the arrays do."""
+    step = 16 // weight.element_size()
+    dense = weight.is_contiguous() or weight.mT.is_contiguous()
+    return dense and weight.shape[1] % step == 0 and weight.shape[2] % step == 0

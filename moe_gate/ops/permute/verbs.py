@@ -1,0 +1,105 @@
+"""`dispatch` and `combine`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gate.cuda.permute import obstacle
+from moe_gate.ops.backend import on_kernels
+from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_rows, check_tensor
+from moe_gate.ops.permute import operators
+from moe_gate.reference import permute as reference
+from moe_gate.routing import Routing
+
+MAX_SLOTS = 2**31 - 2**20  # Offsets are int32, and the sort rounds each warp's share up.
+
+
+class DispatchPlan(NamedTuple):
+    """Where `dispatch` put each slot, a slot being one of a token's K choices."""
+
+    offsets: Tensor
+    """`[experts]`, int32: where each expert's rows end, as `grouped_mm` takes it."""
+    positions: Tensor
+    """`[..., K]`, int32: each slot's row. It is at or past the last offset for slots that are not kept."""
+    weights: Tensor
+    """`[..., K]`: the routing's weights."""
+
+
+def dispatch(x: Tensor, routing: Routing, *, backend: str = "auto") -> tuple[Tensor, DispatchPlan]:
+    """Copies each token once for each of its experts, into rows sorted by expert and then by token.
+
+    Args:
+        x: `[..., hidden]`.
+        routing: Of the same tokens, from any gate.
+        backend: "cutlass" runs the kernels or raises, "torch" is the definition, and "auto" prefers the kernels.
+
+    Returns:
+        `[tokens * K, hidden]` rows, and the plan for `combine`. The rows of masked and dropped slots come last,
+        past `plan.offsets[-1]`, and are zero.
+    """
+    check_routing(x, routing)
+    experts = routing.num_experts
+    run = operators.dispatch if on_kernels(backend, obstacle, x.dtype, x.device, experts) else reference.dispatch
+    rows, positions, offsets = run(x, routing.indices, routing.kept, experts)
+    return rows, DispatchPlan(offsets, positions, routing.weights)
+
+
+def combine(expert_rows: Tensor, plan: DispatchPlan, *, backend: str = "auto") -> Tensor:
+    """Each token's weighted sum of its rows: `[..., width]`, summed in float32 and rounded to the rows' dtype.
+
+    Args:
+        expert_rows: `[tokens * K, width]`, in the order of `dispatch`'s rows. Those past the last offset are not
+            read, and their gradient is zero.
+        plan: From `dispatch`.
+        backend: As for `dispatch`.
+    """
+    _check_plan(expert_rows, plan)
+    offsets, positions, weights = plan.offsets, plan.positions, plan.weights
+    dtype = torch.float64 if weights.dtype == torch.float64 else expert_rows.dtype
+    if on_kernels(backend, obstacle, dtype, expert_rows.device):
+        return operators.combine(expert_rows, weights.float(), positions, offsets)
+    return reference.combine(expert_rows, weights, positions, offsets)
+
+
+def check_routing(x: Tensor, routing: Routing) -> None:
+    check_tensor("x", x)
+    if not isinstance(routing, Routing):
+        raise ValueError(f"routing is a {type(routing).__name__}, but must be a Routing")
+    device = x.device
+    check_operand("x", x, FLOATS, device)
+    check_operand("routing.indices", routing.indices, INDEX_DTYPES, device)
+    tokens, slots = x.shape, routing.indices.shape
+    if not tokens or not slots or tokens[:-1] != slots[:-1] or tokens[-1] == 0 or slots[-1] == 0:
+        raise ValueError(
+            f"x has shape {list(tokens)} and routing.indices {list(slots)}, but they must be [..., hidden] and "
+            "[..., K] over the same tokens, with hidden and K at least 1"
+        )
+    _check_per_slot("routing.weights", routing.weights, FLOATS, slots, device)
+    if routing.kept is not None:
+        _check_per_slot("routing.kept", routing.kept, (torch.bool,), slots, device)
+    if routing.num_experts < 1:
+        raise ValueError(f"routing.num_experts={routing.num_experts} must be at least 1")
+    if routing.indices.numel() > MAX_SLOTS:
+        raise ValueError(f"routing has {routing.indices.numel()} slots, but one call takes at most {MAX_SLOTS}")
+
+
+def _check_plan(rows: Tensor, plan: DispatchPlan) -> None:
+    if not isinstance(plan, DispatchPlan):
+        raise ValueError(f"plan is a {type(plan).__name__}, but must be the DispatchPlan that dispatch() returned")
+    device = check_rows("expert_rows", rows)
+    check_operand("plan.offsets", plan.offsets, (torch.int32,), device)
+    check_operand("plan.positions", plan.positions, (torch.int32,), device)
+    _check_per_slot("plan.weights", plan.weights, FLOATS, plan.positions.shape, device)
+    if rows.shape[0] != plan.positions.numel():
+        raise ValueError(
+            f"expert_rows has {rows.shape[0]} rows, but must have {plan.positions.numel()}, as many as dispatch() made"
+        )
+
+
+def _check_per_slot(
+    name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], shape: torch.Size, device: torch.device
+) -> None:
+    check_operand(name, value, dtypes, device)
+    if value.shape != shape:
+        raise ValueError(f"{name} has shape {list(value.shape)}, but must be {list(shape)}: one value per slot")

@@ -1,0 +1,204 @@
+"""`route` and `select`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gate import reference
+from moe_gate.operators import is_plain
+from moe_gate.ops.autocast import autocast
+from moe_gate.ops.checks import check_tensor
+from moe_gate.ops.router.checks import check_per_token, check_tensors
+from moe_gate.ops.router.gradient import route_with_gradient
+from moe_gate.ops.router.linear import run_forward
+from moe_gate.ops.router.operators import route_by_operator
+from moe_gate.ops.router.plan import cached_plan, make_plan, make_rule
+from moe_gate.routing import Routing
+from moe_gate.rule import Rule
+from moe_gate.torch_internals import may_autocast
+
+
+def route(
+    x: Tensor,
+    weight: Tensor,
+    top_k: int,
+    bias: Tensor | None = None,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_top: int = 2,
+    softcap: float | None = None,
+    round_logits: bool = False,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    return_logits: bool = False,
+    stats: bool = False,
+    index_dtype: torch.dtype = torch.int64,
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Routing:
+    """Chooses and weighs each token's `top_k` experts from the float32 logits `x @ weight.T + bias`.
+
+    Args:
+        x: `[..., hidden]`.
+        weight: `[experts, hidden]`, as in `nn.Linear`.
+        top_k: Experts per token. The lower id wins a tie.
+        bias: `[experts]`, added to the logits.
+        score: "softmax", "sigmoid" or "sqrt_softplus".
+        renormalize: Make the K weights sum to 1 before `scale`.
+        scale: Multiplies the weights.
+        selection_bias: `[experts]`, added to the scores to choose experts, and never to the weights.
+        num_groups: Split the experts into this many equal, contiguous groups.
+        top_groups: Choose only within this many of the best groups.
+        group_top: A group ranks by the sum of this many of its best biased scores.
+        softcap: Logits become `softcap * tanh(logits / softcap)`.
+        round_logits: Round the logits to `x`'s dtype first, as a stock `nn.Linear` does.
+        mask: `[...]`, true for real tokens. The others get zero weights and count for nothing.
+        indices: `[..., top_k]`. Replay these experts, with weights from today's logits.
+        return_logits: Fill `Routing.logits`.
+        stats: Fill `Routing.counts` and `Routing.shares`, and enable both losses.
+        index_dtype: `torch.int64` or `torch.int32`.
+        batch_invariant: Give a token the same bits in any batch, at any position.
+        backend: "cutlass" runs the kernels or raises, "torch" is the definition, and "auto" prefers the kernels.
+    """
+    if weight is None:
+        check_tensor("weight", weight)
+    try:
+        rule = make_rule(
+            weight.shape[0], top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits
+        )
+    except (AttributeError, IndexError, ValueError):
+        check_tensors(x, weight, bias, selection_bias)  # A wrong operand is the better explanation.
+        raise
+    return route_by_rule(
+        x,
+        weight,
+        bias,
+        rule,
+        selection_bias,
+        mask,
+        indices,
+        return_logits,
+        stats,
+        index_dtype,
+        batch_invariant,
+        backend,
+    )
+
+
+def select(
+    logits: Tensor,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_top: int = 2,
+    softcap: float | None = None,
+    round_logits: bool = False,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    return_logits: bool = False,
+    stats: bool = False,
+    index_dtype: torch.dtype = torch.int64,
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Routing:
+    """`route` on given `[..., experts]` logits, with the same options."""
+    try:
+        rule = make_rule(
+            logits.shape[-1], top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits
+        )
+    except (AttributeError, IndexError, ValueError):
+        check_tensors(logits, None, None, selection_bias)  # A wrong operand is the better explanation.
+        raise
+    return route_by_rule(
+        logits,
+        None,
+        None,
+        rule,
+        selection_bias,
+        mask,
+        indices,
+        return_logits,
+        stats,
+        index_dtype,
+        batch_invariant,
+        backend,
+    )
+
+
+def route_by_rule(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rule: Rule,
+    selection_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    return_logits: bool = False,
+    stats: bool = False,
+    index_dtype: torch.dtype = torch.int64,
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Routing:
+    """Both verbs, for a caller that has its `Rule`. Without a weight, `x` holds logits."""
+    if weight is not None and may_autocast():
+        x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    operands = x, weight, bias, selection_bias, mask, indices
+    try:
+        call, on_kernels, forward, saving_forward = (cached_plan if is_plain(*operands) else make_plan)(
+            rule,
+            ((x.shape[-1],) if x.ndim else (), x.dtype, x.device),
+            None if weight is None else (weight.shape, weight.dtype, weight.device),
+            None if bias is None else (bias.shape, bias.dtype, bias.device),
+            None if selection_bias is None else (selection_bias.shape, selection_bias.dtype, selection_bias.device),
+            return_logits,
+            stats,
+            index_dtype,
+            batch_invariant,
+            backend,
+        )
+    except AttributeError:
+        check_tensors(x, weight, bias, selection_bias)
+        raise
+    rule = call.rule
+    if mask is not None or indices is not None:
+        check_per_token(x, rule.top_k, mask, indices)
+
+    if not on_kernels:
+        options: dict[str, Any] = {
+            "selection_bias": selection_bias,
+            "mask": mask,
+            "indices": indices,
+            "return_logits": call.logits,
+            "stats": call.stats,
+            "index_dtype": index_dtype,
+            "batch_invariant": call.batch_invariant,
+        }
+        if weight is None:
+            return reference.select(x, rule, **options)
+        return reference.route(x, weight, bias, rule, **options)
+
+    if indices is not None:
+        reference.check_range(indices if mask is None else indices * mask.unsqueeze(-1), rule.experts)
+    for_backward = torch.is_grad_enabled() and (
+        x.requires_grad or (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
+    )
+    if forward is None or saving_forward is None:
+        outputs = route_by_operator(call, operands, for_backward)
+    elif for_backward:
+        outputs = route_with_gradient(saving_forward, operands, call.logits)
+    else:
+        outputs = run_forward(forward, x, weight, bias, selection_bias, mask, indices)
+    weights, chosen, logits, counts, shares, balance, z, _ = outputs
+    kept = None if mask is None else mask.unsqueeze(-1).expand_as(chosen)
+    return Routing(weights, chosen, rule.experts, kept, logits, counts, shares, balance, z)

@@ -1,0 +1,5 @@
+"""The definition of `attend`, and of what lies around it in expert attention."""
+
+from moe_gate.reference.attention.definition import Options, backward, forward
+
+__all__ = ["Options", "backward", "forward"]

@@ -1,0 +1,100 @@
+"""Attention with the whole matrix of scores, written apart from the package's, and ways to compare with it."""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+
+import moe_gate
+from moe_gate.cuda.attention.schedule import force_attention_schedule
+
+WAYS = ("torch", "cutlass", "single", "static", "longest_first", "split")
+
+
+def on(*ways):
+    on_kernel = pytest.mark.gpu, pytest.mark.hopper
+    params = [pytest.param(Way(way), id=way, marks=() if way == "torch" else on_kernel) for way in ways]
+    return pytest.mark.parametrize("way", params)
+
+
+class Way:
+    """The definition on the CPU, or the kernel with its own or a forced schedule."""
+
+    def __init__(self, name):
+        self.name = name
+        self.device, self.backend = ("cpu", "torch") if name == "torch" else ("cuda", "cutlass")
+
+    def operands(self, batch, queries, keys, heads=4, key_heads=2, head_dim=64, dtype=torch.bfloat16):
+        """Packed if `batch` is None."""
+        generator, lead = torch.Generator(self.device).manual_seed(0), () if batch is None else (batch,)
+        shapes = (queries, heads), (keys, key_heads), (keys, key_heads)
+        return [torch.randn(*lead, *s, head_dim, generator=generator, device=self.device).to(dtype) for s in shapes]
+
+    def ints(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def packing(self, query_lengths, key_lengths, first=0):
+        q, k = (self.ints(list(itertools.accumulate(each, initial=first))) for each in (query_lengths, key_lengths))
+        return {"cu_seqlens_q": q, "cu_seqlens_k": k}
+
+    def attend(self, *operands, **options):
+        forced = contextlib.nullcontext()
+        if self.name not in ("torch", "cutlass"):
+            forced = force_attention_schedule(*((None, 3) if self.name == "split" else (self.name, 1)))
+        with forced:
+            return moe_gate.attend(*operands, backend=self.backend, **options)
+
+    def check(self, q, k, v, **options):
+        """Each row may have twice the error of PyTorch's worst in the operands' dtype."""
+        out, lse = self.attend(q, k, v, return_lse=True, **options)
+        exact, exact_lse = oracle(q.double(), k.double(), v.double(), **options)
+        assert_within(out, exact, oracle(q, k, v, **options)[0])
+        torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-5)
+        return out, lse
+
+    def check_gradients(self, q, k, v, with_lse=False, **options):
+        d_out = torch.randn(q.shape, generator=torch.Generator().manual_seed(1)).to(q)
+
+        def gradients(function, dtype, **more):
+            leaves = [operand.detach().to(dtype).requires_grad_() for operand in (q, k, v)]
+            out, lse = function(*leaves, **options, **more)
+            loss = (out * d_out).sum() + (lse.nan_to_num(neginf=0).sin().sum() if with_lse else 0)
+            return torch.autograd.grad(loss, leaves)
+
+        ours = gradients(self.attend, q.dtype, return_lse=True)
+        for results in zip(ours, gradients(oracle, torch.float64), gradients(oracle, q.dtype), strict=True):
+            assert_within(*results, times=3)
+
+
+def assert_within(result, exact, plain, times=2):
+    assert (result.shape, result.dtype) == (plain.shape, plain.dtype)
+    if exact.numel():
+        allowed = times * (plain - exact).abs().max() + torch.finfo(result.dtype).eps * exact.abs().max()
+        torch.testing.assert_close(result.double(), exact, atol=allowed.item() + 1e-12, rtol=0)
+
+
+def oracle(q, k, v, causal=False, window=None, scale=None, cu_seqlens_q=None, cu_seqlens_k=None, seqused_k=None):
+    """The result and the log-sum-exp, in the operands' dtype."""
+    if cu_seqlens_q is None:
+        lengths = q.shape[1], k.shape[1]
+        bounds = [torch.arange(len(q) + 1) * length for length in lengths]
+        out, lse = oracle(*(t.flatten(0, 1) for t in (q, k, v)), causal, window, scale, *bounds, seqused_k)
+        return out.view(q.shape), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+
+    out, lse = q.new_zeros(q.shape), q.new_full((q.shape[1], q.shape[0]), -torch.inf)
+    k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+    spans = zip(itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True)
+    for number, ((a, b), (c, end)) in enumerate(spans):
+        d = end if seqused_k is None else min(end, c + int(seqused_k[number]))
+        seen = torch.ones(b - a, d - c, dtype=torch.bool, device=q.device)
+        if causal or window:
+            seen = seen.tril((d - c) - (b - a))
+        if window:
+            seen = seen.triu((d - c) - (b - a) - window + 1)
+        some = seen.any(1)
+        scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]) * (scale or q.shape[-1] ** -0.5)
+        scores = scores.masked_fill(~seen & some[:, None], -torch.inf)
+        out[a:b] = torch.einsum("hqk,khd->qhd", scores.softmax(-1) * some[:, None], v[c:d])
+        lse[:, a:b] = scores.logsumexp(-1).masked_fill(~some, -torch.inf)
+    return out, lse

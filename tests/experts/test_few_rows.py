@@ -1,0 +1,198 @@
+"""The experts' linear layers on a few rows, against a loop in float64."""
+
+import itertools
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from layers import GPU, assert_rows_close, everywhere, looped_experts
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from moe_gate import combine, dispatch, route, swiglu_experts
+from moe_gate.ops.experts.few_tokens import routed_swiglu
+from moe_gate.ops.experts.grouped import are_few, grouped_linear
+from moe_gate.ops.experts.operators import few_rows_linear
+
+halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+
+
+def integers(*shape, dtype, seed):
+    """Their products are exact in float32, so a result has one right value."""
+    return (GPU.normal(*shape, seed=seed) * 2).round().to(dtype)
+
+
+def check_exactly(counts, inputs, outputs, transposed, dtype=torch.bfloat16, spare=3):
+    """The result and both gradients, with NaN in the spare rows and in the weights of idle experts."""
+    offsets, used = torch.tensor(counts, device="cuda").cumsum(0).int(), sum(counts)
+    rows, d_result = (integers(used + spare, width, dtype=dtype, seed=s) for s, width in enumerate((inputs, outputs)))
+    weight = integers(len(counts), outputs, inputs, dtype=dtype, seed=2)
+    weight = weight.mT.contiguous().mT if transposed else weight
+    rows[used:] = d_result[used:] = weight[torch.tensor(counts) == 0] = torch.nan
+
+    result = few_rows_linear(rows.requires_grad_(), weight.requires_grad_(), offsets)
+    d_rows, d_weight = torch.autograd.grad(result, (rows, weight), d_result)
+    assert d_weight.stride() == weight.stride()
+    assert not d_weight[torch.tensor(counts) == 0].any()
+    for expert, (begin, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        if begin < end:
+            x, matrix, d_y = rows[begin:end].double(), weight[expert].double(), d_result[begin:end].double()
+            assert torch.equal(result[begin:end], (x @ matrix.T).to(dtype))
+            assert torch.equal(d_rows[begin:end], (d_y @ matrix).to(dtype))
+            assert torch.equal(d_weight[expert], (d_y.T @ x).to(dtype))
+
+
+@pytest.mark.gpu
+@halves
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("counts", "inputs", "outputs"),
+    [
+        ([1], 8, 8),
+        ([0, 0, 0], 64, 64),
+        ([0, 37, 0, 8, 9, 1], 2880, 200),
+        ([0] * 31 + [2, 1] + [0] * 66 + [3], 136, 1544),
+        ([0] * 4095 + [1], 24, 40),
+    ],
+    ids=["smallest", "all_idle", "crowded", "sparse", "last_of_4096"],
+)
+def test_products_are_exact(counts, inputs, outputs, transposed, dtype):
+    check_exactly(counts, inputs, outputs, transposed, dtype)
+
+
+@pytest.mark.gpu
+@given(st.lists(st.integers(0, 11), min_size=1, max_size=70), st.integers(1, 90), st.integers(1, 30), st.booleans())
+def test_products_of_any_shape_are_exact(counts, input_packs, output_packs, transposed):
+    check_exactly(counts, 8 * input_packs, 8 * output_packs, transposed)
+
+
+@pytest.mark.gpu
+def test_weights_past_two_billion_elements():
+    weight = torch.zeros(33, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    weight[-1].fill_diagonal_(2)
+    rows, offsets = GPU.normal(2, 8192), torch.tensor([0] * 32 + [2], device="cuda", dtype=torch.int32)
+    for layout in weight, weight.mT:
+        assert torch.equal(grouped_linear(rows, layout, offsets, "cutlass"), 2 * rows)
+    weight.requires_grad_()
+    (gradient,) = torch.autograd.grad(grouped_linear(rows[:1], weight, offsets // 2, "cutlass"), weight, rows[1:])
+    assert torch.equal(gradient[-1], torch.outer(rows[1], rows[0]))
+
+
+@pytest.mark.gpu
+def test_who_gets_the_kernel():
+    weight = GPU.normal(8, 32, 16)
+    assert are_few(1, weight, "auto")
+    assert are_few(16, weight.mT, "cutlass")
+    assert not are_few(0, weight, "auto")
+    assert not are_few(199, weight, "auto")
+    assert not are_few(1, weight, "torch")
+    for other in weight.float(), weight.cpu(), weight[:, :24], GPU.normal(8, 32, 12):
+        assert not are_few(1, other, "auto")
+
+
+@everywhere
+@halves
+@pytest.mark.parametrize("tokens", [0, 1, 5, 199])
+@pytest.mark.parametrize("trained", [(0, 1, 2, 3), (0,), (1,), (2, 3)], ids=str)
+def test_the_three_steps_in_one_call(place, dtype, tokens, trained):
+    routing = place.routing(tokens, 3, 16, keep=0.8)
+    operands = (
+        place.normal(tokens, 40, dtype=dtype),
+        routing.weights.to(dtype),
+        place.normal(16, 48, 40, dtype=dtype, seed=1) * 40**-0.5,
+        place.normal(16, 40, 24, dtype=dtype, seed=2) * 24**-0.5,
+    )
+    leaves = [operands[index].requires_grad_() for index in trained]
+    arguments = operands[0], routing.replace(weights=operands[1]), *operands[2:]
+    y, expected = routed_swiglu(*arguments, place.backend), looped_experts(*arguments)
+    with torch.no_grad():
+        assert torch.equal(routed_swiglu(*arguments, place.backend), y)
+    assert (type(y.grad_fn).__name__ == "FewTokensBackward") == (place == GPU and tokens in (1, 5))
+    assert_rows_close(y, expected, roundings=8)
+    d_y = place.normal(tokens, 40, dtype=dtype, seed=3)
+    gradients = torch.autograd.grad(y, leaves, d_y), torch.autograd.grad(expected, leaves, d_y.double())
+    for ours, theirs in zip(*gradients, strict=True):
+        # A weight's gradient is one sum that may cancel, so it is measured against the largest of all.
+        shape = (1, ours.numel()) if ours.shape == routing.weights.shape else (len(ours), ours.shape[1:].numel())
+        assert_rows_close(ours.reshape(shape), theirs.reshape(shape), roundings=8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True)], ids=str)
+@pytest.mark.parametrize(("tokens", "experts"), [(3, 8), (199, 512), (1031, 4096)])  # One for each way to sort.
+def test_one_call_has_the_bits_of_the_three(tokens, experts, transposed):
+    routing = GPU.routing(tokens, 8, experts, keep=0.9, index_dtype=torch.int32)
+    x = GPU.normal(72, tokens).T.masked_fill(~routing.kept.any(-1, keepdim=True), torch.nan)
+    projections = GPU.normal(experts, 48, 72, seed=1), GPU.normal(experts, 72, 24, seed=2)
+    projections = [
+        each.mT.contiguous().mT if flip else each for each, flip in zip(projections, transposed, strict=True)
+    ]
+    leaves = [leaf.requires_grad_() for leaf in (x, routing.weights, *projections)]
+    rows, plan = dispatch(x, routing, backend="cutlass")
+    three = combine(swiglu_experts(rows, plan.offsets, *projections, backend="cutlass"), plan, backend="cutlass")
+    one = routed_swiglu(x, routing, *projections, "cutlass")
+    assert type(one.grad_fn).__name__ == "FewTokensBackward"
+    d_y = GPU.normal(1, 72, seed=3).expand(tokens, -1)
+    for mine, theirs in zip(*((y, *torch.autograd.grad(y, leaves, d_y)) for y in (one, three)), strict=True):
+        assert torch.equal(mine, theirs)
+        assert mine.stride() == theirs.stride()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stats", [False, True])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_dispatch_mode_over_one_pass_of_a_checkpoint(watched, stats):
+    x, mask = GPU.normal(3, 32).requires_grad_(), torch.tensor([True, False, True], device="cuda")
+    gate, gate_up, down = (GPU.normal(8, *shape).requires_grad_() for shape in ((32,), (32, 32), (32, 16)))
+
+    def loss():
+        routing = route(x, gate, 2, mask=mask, stats=stats, backend="cutlass")
+        return routed_swiglu(x, routing, gate_up, down, "cutlass").sum()
+
+    modes = {"forward": nullcontext(), "backward": nullcontext(), watched: FlopCounterMode(display=False)}
+    with modes["forward"]:
+        checkpointed = checkpoint(loss, use_reentrant=False)
+    with modes["backward"]:
+        got = torch.autograd.grad(checkpointed, (x, gate, gate_up, down))
+    assert all(map(torch.equal, got, torch.autograd.grad(loss(), (x, gate, gate_up, down))))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["graph", "compile"])
+def test_few_rows_are_captured_and_compiled(way):
+    x, routing = GPU.normal(3, 32), GPU.routing(3, 2, 8)
+    gate_up, down = GPU.normal(8, 32, 32, seed=1).requires_grad_(), GPU.normal(8, 32, 16, seed=2)
+
+    def layer():
+        return routed_swiglu(x, routing, gate_up, down, "cutlass")
+
+    if way == "compile":
+        torch.compiler.reset()
+        y = torch.compile(
+            layer,
+            fullgraph=True,
+        )()
+        assert torch.equal(torch.autograd.grad(y.sum(), gate_up)[0], torch.autograd.grad(layer().sum(), gate_up)[0])
+    else:
+        layer()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = layer()
+        routing.indices.copy_(GPU.routing(3, 2, 8, seed=1).indices)
+        graph.replay()
+    assert torch.equal(y, layer())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_operators_match_their_fakes(transposed):
+    x, routing = GPU.normal(3, 16).requires_grad_(), GPU.routing(3, 2, 2)
+    gate_up, down = GPU.normal(2, 32, 16, seed=1), GPU.normal(2, 16, 16, seed=2).requires_grad_()
+    down, offsets = down.mT if transposed else down, torch.tensor([1, 3], device="cuda", dtype=torch.int32)
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    for operator, arguments in (
+        (torch.ops.moe_gate.few_rows_linear, (x, down, offsets)),
+        (torch.ops.moe_gate.few_tokens, (x, routing.weights, gate_up, down, routing.indices, None)),
+    ):
+        assert set(torch.library.opcheck(operator, arguments, test_utils=checks).values()) == {"SUCCESS"}

@@ -1,0 +1,56 @@
+"""The examples that patch a model, on tiny ones."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from test_patch_models import tiny, transformers
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TINY = "--layers 2 --hidden 32 --vocabulary 64 --prompt 3 --new-tokens 2 --train-length 8 --rounds 1 --device cpu"
+
+
+def test_the_patching_example_compares_generates_and_plots(tmp_path, monkeypatch, capsys):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2, ".": 3}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    tiny("granitemoe").save_pretrained(tmp_path)
+    flags = f"{tmp_path} --experts --dtype float32 --device cpu --new-tokens 2 --plot {tmp_path}/load.png"
+    monkeypatch.setattr("sys.argv", ["", *flags.split()])
+    runpy.run_path(str(EXAMPLES / "patch_transformers.py"), run_name="__main__")
+    assert re.search(r"same top prediction: (\d+) of \1 tokens", capsys.readouterr().out)
+    assert (tmp_path / "load.png").stat().st_size
+
+
+@pytest.fixture(scope="module")
+def timing():
+    return runpy.run_path(str(EXAMPLES / "time_transformers.py"))
+
+
+def test_the_timing_example_prints_a_row_for_each_kind_of_work(timing, capsys):
+    timing["main"](f"{TINY} --batches 1 3".split())
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[0] for row in rows] == ["generate, batch 1", "generate, batch 3", "training step, 4 x 8"]
+    assert [len(row) for row in rows] == [4] * 3
+
+
+def test_the_timed_models_differ_only_in_the_patch_and_train_on_the_balance_loss(timing):
+    models = timing["build_models"](timing["parse_arguments"](TINY.split()), torch.device("cpu")).values()
+    assert [repr(model.model.layers[0]).count("patched by moe_gate") for model in models] == [0, 1, 2]
+    assert len({tuple(map(id, model.parameters())) for model in models}) == 1
+    for model in models:
+        model.loss_function = lambda logits, *_, **__: 0 * logits.sum()
+        weight = model.model.layers[1].block_sparse_moe.router.weight
+        before = weight.detach().clone()
+        timing["train"](model, torch.arange(16).view(2, 8), torch.optim.SGD([weight], lr=1e3))
+        assert not torch.equal(weight, before)
+
+
+@pytest.mark.parametrize(("flags", "cause"), [("--hidden 40", "multiple of 32"), ("--rounds 0", "positive")])
+def test_the_timing_example_names_bad_flags(timing, capsys, flags, cause):
+    with pytest.raises(SystemExit):
+        timing["main"](flags.split())
+    assert cause in capsys.readouterr().err.splitlines()[-1]
