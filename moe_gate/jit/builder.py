@@ -1,19 +1,17 @@
 """Takes builds from the cache, and compiles the missing ones side by side."""
 
 import ctypes
+import functools
 import os
-import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from pathlib import Path
 
-from moe_gate.jit import cache, toolchain
-from moe_gate.jit.compiler import compile_once
+from moe_gate.jit import cache, driver, toolchain
+from moe_gate.jit.jobs import jobs, parallel_compilers
 from moe_gate.jit.recipe import Build, content_key
 from moe_gate.jit.toolchain import BuildError
-
-_BYTES_PER_COMPILER = 3_500_000_000  # nvcc's peak on one CUTLASS GEMM
 
 
 def build(builds: Sequence[Build], on_done: Callable[[Build], None] | None = None) -> list[Path]:
@@ -22,7 +20,8 @@ def build(builds: Sequence[Build], on_done: Callable[[Build], None] | None = Non
     `on_done` is called on this thread as each build becomes ready, cached ones included.
     """
     keys = [content_key(each) for each in builds]
-    libraries = _cached(keys)
+    distinct = dict(zip(keys, builds, strict=True))
+    libraries = {key: library for key, each in distinct.items() if (library := find_cached(key, each.arch))}
 
     def report(ready: str) -> None:
         for key, each in zip(keys, builds, strict=True):
@@ -31,17 +30,18 @@ def build(builds: Sequence[Build], on_done: Callable[[Build], None] | None = Non
 
     for key in libraries:
         report(key)
-    if missing := {key: each for key, each in zip(keys, builds, strict=True) if key not in libraries}:
-        nvcc = toolchain.find_nvcc()
-        libraries |= {key: cache.destination(key, nvcc.version) for key in missing}
-        pool = ThreadPoolExecutor(_parallel_compilers())
-        try:
-            jobs = {pool.submit(compile_once, each, nvcc, libraries[key]): key for key, each in missing.items()}
-            for job in as_completed(jobs):
-                job.result()
-                report(jobs[job])
-        finally:
-            pool.shutdown(cancel_futures=True)
+    missing = [key for key in distinct if key not in libraries]
+    limit = parallel_compilers() if missing else 0
+    running: dict[Future[None], str] = {}
+    while missing or running:
+        while missing and len(running) < limit:
+            key = missing.pop(0)
+            nvcc = toolchain.find_nvcc(distinct[key].arch)
+            libraries[key] = cache.make_destination(key, nvcc.version)
+            running[jobs.start(distinct[key], nvcc, libraries[key])] = key
+        for job in wait(running, return_when=FIRST_COMPLETED).done:
+            job.result()
+            report(running.pop(job))
     return [libraries[key] for key in keys]
 
 
@@ -49,7 +49,7 @@ def load(builds: Sequence[Build]) -> list[ctypes.CDLL]:
     """Each build's library, loaded with its symbols kept to itself."""
     paths = build(builds)
     try:
-        return [ctypes.CDLL(str(path), mode=ctypes.RTLD_LOCAL) for path in paths]
+        return [ctypes.CDLL(_name_for_dlopen(path), mode=ctypes.RTLD_LOCAL) for path in paths]
     except OSError as error:
         raise BuildError(
             f"Could not load {error}. If it was built on a newer system, or its folder is mounted noexec, "
@@ -58,34 +58,34 @@ def load(builds: Sequence[Build]) -> list[ctypes.CDLL]:
 
 
 def obstacle(builds: Sequence[Build]) -> str | None:
-    """None if every build is cached or can be compiled, else a message that says what to install."""
+    """None if every build is cached or can be compiled, and the driver can run it. Else the cause, and its remedy."""
     try:
-        keys = {content_key(each) for each in builds}
-        if len(_cached(list(keys))) < len(keys):
-            toolchain.find_nvcc()
+        for each in builds:
+            if library := find_cached(content_key(each), each.arch):
+                version, subject = cache.nvcc_version(library), f"The cached library {library}"
+            else:
+                nvcc = toolchain.find_nvcc(each.arch)
+                version, subject = nvcc.version, f"What {nvcc.path} builds"
+            if not driver.runs(version, each.arch):
+                return driver.complaint(subject, version, each.arch)
     except BuildError as error:
         return str(error)
     return None
 
 
-def _cached(keys: Sequence[str]) -> dict[str, Path]:
-    try:
-        version = toolchain.find_nvcc().version
-    except BuildError:
-        version = None  # A machine that cannot compile takes the work of any nvcc.
-    return {key: library for key in keys if (library := cache.find(key, version))}
+def find_cached(key: str, arch: str) -> Path | None:
+    """The library of this machine's nvcc. With no nvcc that suits the driver, the newest library that does suit it."""
+    toolchain.require_linux()
+    own = None
+    with suppress(BuildError):
+        own = toolchain.find_nvcc(arch).version
+    if own and driver.runs(own, arch):
+        return cache.find(key, lambda version: version == own)
+    suitable = cache.find(key, lambda version: driver.runs(version, arch))
+    return suitable or cache.find(key, lambda version: own in (None, version))
 
 
-def _parallel_compilers() -> int:
-    return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _BYTES_PER_COMPILER))
-
-
-def _free_memory() -> int:
-    """In bytes. A container sees its host's memory in /proc, so its own limit counts too."""
-    limits = []
-    with suppress(OSError):
-        limits += [1024 * int(kb) for kb in re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())]
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", limit).read_text()))
-    return min(limits, default=0)
+@functools.cache
+def _name_for_dlopen(path: Path) -> str:
+    """dlopen expands `$LIB` and its like. It also knows a library by its name, so the descriptor stays open."""
+    return f"/proc/self/fd/{os.open(path, os.O_RDONLY)}" if "$" in str(path) else str(path)

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-OLDEST_NVCC = (12, 4)
+from moe_gate.jit import driver, process
+
+OLDEST_NVCC = (12, 6)
 
 
 class BuildError(RuntimeError):
@@ -29,9 +31,19 @@ class Cutlass(NamedTuple):
     version: str
 
 
-def find_nvcc() -> Nvcc:
-    """The first nvcc that can build, or a `BuildError` that says what to install."""
-    passed_over = []
+def require_linux() -> None:
+    if sys.platform != "linux":
+        system = {"win32": "Windows", "darwin": "macOS"}.get(sys.platform, sys.platform)
+        raise BuildError(f"The kernels are built and run only on Linux (WSL will do), and this is {system}.")
+
+
+def find_nvcc(arch: str = "sm_90a") -> Nvcc:
+    """The first nvcc whose code for `arch` the driver can run, or else the first that can build at all.
+
+    With none, a `BuildError` says what to install.
+    """
+    require_linux()
+    too_new, passed_over = [], []
     for origin, path in _nvcc_candidates():
         version = _nvcc_version(path)
         if version is None:
@@ -40,8 +52,12 @@ def find_nvcc() -> Nvcc:
             passed_over.append(f" {path} is version {version}.")
         elif shutil.which(os.environ.get("NVCC_CCBIN") or "g++") is None:
             raise BuildError(f"{path} needs a host compiler: install g++, or set NVCC_CCBIN to one.")
-        else:
+        elif driver.runs(version, arch):
             return Nvcc(path, version, origin)
+        else:
+            too_new.append(Nvcc(path, version, origin))
+    if too_new:
+        return too_new[0]
     major, minor = OLDEST_NVCC
     raise BuildError(
         f"Building kernels needs nvcc {major}.{minor} or newer, and neither CUDA_HOME nor PATH has it."
@@ -94,7 +110,8 @@ def _nvcc_candidates() -> Iterator[tuple[str, Path]]:
 @functools.cache
 def _nvcc_version(path: Path) -> str | None:
     try:
-        banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=False).stdout
+        with process.no_fork:
+            banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=False).stdout
     except OSError:
         return None
     match = re.search(r"\bV(\d+\.\d+\.\d+)", banner)

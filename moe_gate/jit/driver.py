@@ -1,0 +1,36 @@
+"""Whether the NVIDIA driver is new enough for what an nvcc builds."""
+
+import ctypes
+import functools
+
+
+@functools.cache
+def cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, or None with no driver. Asking does not initialise CUDA."""
+    version = ctypes.c_int()
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    # A toolkit's stub of libcuda loads, and returns an error.
+    return None if status or not version.value else (version.value // 1000, version.value % 1000 // 10)
+
+
+def runs(nvcc_version: str, arch: str) -> bool:
+    """True with no driver too, since libraries may be built ahead of time for another machine."""
+    supported = cuda_version()
+    return supported is None or supported >= _needed(nvcc_version, arch)
+
+
+def complaint(subject: str, nvcc_version: str, arch: str) -> str:
+    needed, supported = (".".join(map(str, each or ())) for each in (_needed(nvcc_version, arch), cuda_version()))
+    return (
+        f"{subject} needs a driver for CUDA {needed}, and this driver supports CUDA {supported}. "
+        "Upgrade the driver, or set CUDA_HOME to a toolkit that it supports."
+    )
+
+
+def _needed(nvcc_version: str, arch: str) -> tuple[int, int]:
+    """Machine code runs on any driver of its major version. PTX is compiled by the driver, which must know it."""
+    major, minor = map(int, nvcc_version.split(".")[:2])
+    return major, minor if arch.startswith("compute_") else 0
