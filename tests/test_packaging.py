@@ -69,7 +69,8 @@ def test_the_wheel_and_the_checkout_share_a_cache(site, tmp_path):
 import torch
 from moe_gate import PRESETS, cuda, jit
 print(jit.toolchain.kernels_folder())
-print(*map(jit.recipe.content_key, cuda.router.builds(cuda.router.Call.of_preset(PRESETS["qwen3"], torch.bfloat16, None))))
+call = cuda.router.Call.of_preset(PRESETS["qwen3"], torch.bfloat16, None)
+print(*map(jit.recipe.content_key, cuda.router.builds(call)))
 """
     headers, keys = python("-c", script, cwd=tmp_path, PYTHONPATH=site).splitlines()
     assert headers == str(site / "moe_gate/kernels")

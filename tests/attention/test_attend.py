@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import moe_gate
 from moe_gate import jit
 from moe_gate.cuda import attention
-from moe_gate.reference import attention as reference
+from moe_gate.reference.attention import definition as reference
 
 CPU, GPU = Way("torch"), Way("cutlass")
 both = on("torch", "cutlass")

@@ -10,8 +10,10 @@ import torch
 from moe_gate import PRESETS, Preset, Rule, check, cli, cuda, jit, ops
 from moe_gate.check import inputs, router
 from moe_gate.check.case import Case, Gap, close, judge
+from moe_gate.cuda.router import forward
 from moe_gate.cuda.router.options import Split
-from moe_gate.reference import permute as reference
+from moe_gate.ops.router import plan
+from moe_gate.reference import experts as reference
 
 CPU = check.Target(torch.device("cpu"), torch.bfloat16, "torch")
 SMALL = Preset(64, Rule(16, 4), bias=True)
@@ -91,7 +93,9 @@ def item(index, change):
     ],
 )
 def test_a_wrong_result_is_reported(monkeypatch, kernel, name, verb, fault, named):
-    module = {"swiglu": reference, "grouped_linear": ops.grouped, "expert_queries": ops.heads}.get(verb, ops)
+    module = {"swiglu": reference, "grouped_linear": ops.experts.grouped, "expert_queries": ops.attention.heads}.get(
+        verb, ops
+    )
     right = getattr(module, verb)
 
     def faulty(first, *rest, **options):
@@ -135,17 +139,19 @@ def test_a_kernel_that_did_not_run_gets_no_credit(monkeypatch):
     """The launcher is real up to its launch, and its schedule is one that was not asked for."""
 
     def launch(self, x, weight, bias, *_):
-        self.launches[x.shape, False] = cuda.forward._Launch(None, b"", Split(16, 64, 1, 4, 5, True), 0, 0, (), ())
+        self.launches[x.shape, False] = forward._Launch(None, b"", Split(16, 64, 1, 4, 5, True), 0, 0, (), ())
         return *ops.route(x, weight, 4, bias, backend="torch")[:2], *[None] * 6
 
-    monkeypatch.setattr(cuda.Forward, "__call__", launch)
-    monkeypatch.setattr(ops.plan, "_obstacle", lambda *_: "")
+    monkeypatch.setattr(forward, "device_arch", lambda _: "sm_90a")
+    monkeypatch.setattr(forward.Forward, "__call__", launch)
+    monkeypatch.setattr(plan, "_obstacle", lambda *_: "")
     kernels = CPU._replace(backend="cutlass")
     try:
         assert judge(case_of("split", "g: ties"), kernels).verdict == "ok"
         assert judge(case_of("decode", "g: ties"), kernels)[:2] == ("not used", "this shape takes the split kernel")
     finally:
-        ops.plan.cached_plan.cache_clear()
+        plan.cached_plan.cache_clear()
+        forward.forward_for.cache_clear()
 
 
 @pytest.mark.parametrize(

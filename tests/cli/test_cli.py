@@ -39,11 +39,11 @@ def requested(monkeypatch, no_gpu):
     """What `build` asks for. The real kernels take minutes, so it gets an empty source in their place."""
     calls = []
 
-    def builds(rule, dtype, *, bias, selection_bias, arch):
-        calls.append((rule, dtype, selection_bias, arch))
+    def builds(call, arch):
+        calls.append((call.rule, call.x_dtype, call.selection_bias, arch))
         return [jit.Build("an empty library", "", arch)]
 
-    monkeypatch.setattr(cuda, "builds", builds, raising=False)
+    monkeypatch.setattr(cuda.router, "builds", builds)
     return calls
 
 

@@ -247,15 +247,11 @@ def test_the_operators_match_their_fakes_and_refuse_double_backward():
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_89", "sm_100", "sm_120"])
 def test_the_kernels_build_without_spills_and_move_16_bytes(arch):
     libraries = jit.build([*permute.builds(arch), *experts.builds(torch.bfloat16, arch), *heads.builds(arch)])
-    assert set(
-        re.findall(
-            r"(\d+) bytes (?:stack frame|spill)",
-            "".join(library.with_suffix(".log").read_text() for library in libraries),
-        )
-    ) == {"0"}
+    reports = "".join(library.with_suffix(".log").read_text() for library in libraries)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", reports)) == {"0"}
     if not shutil.which("cuobjdump"):
         pytest.skip("reading the machine code needs cuobjdump")
-    listing = subprocess.run(["cuobjdump", "-sass", library], capture_output=True, text=True, check=True).stdout
+    listing = "".join(subprocess.check_output(["cuobjdump", "-sass", library], text=True) for library in libraries)
     wide = [kernel for kernel in listing.split("Function : ") if re.match(r"\w+_kernelILb1", kernel)]
     assert len(wide) == 7
     for kernel in wide:
