@@ -10,8 +10,10 @@ namespace moe_gate {
 template <class Gemm>
 __global__ void __launch_bounds__(Gemm::MaxThreadsPerBlock, 1)
     persistent_kernel(__grid_constant__ typename Gemm::Params const params) {
+#ifdef __CUDA_ARCH__  // or the host's pass would instantiate the whole kernel too
   extern __shared__ __align__(1024) char shared[];
   Gemm{}(params, shared);
+#endif
 }
 
 template <class Rule, class Gemm>

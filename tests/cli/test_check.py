@@ -93,7 +93,8 @@ def item(index, change):
     ],
 )
 def test_a_wrong_result_is_reported(monkeypatch, kernel, name, verb, fault, named):
-    module = {"swiglu": reference, "grouped_linear": ops.experts.grouped, "expert_queries": ops.attention.heads}.get(
+    owners = {"swiglu": reference, "grouped_linear": ops.experts.grouped, "expert_queries": ops.attention.heads}
+    module = owners.get(verb, ops)
         verb, ops
     )
     right = getattr(module, verb)

@@ -5,7 +5,11 @@ is slow and writes to the working directory.
 """
 
 import ctypes
+import sys
 from typing import Any
+
+# The interface imports PyTorch if it can, which takes longer than all else here.
+sys.modules["torch"] = None  # type: ignore[assignment]
 
 from cutlass_cppgen.backend.gemm_operation import EmitGemmUniversalInstance3x, GemmOperationUniversal
 from cutlass_cppgen.backend.library import MathInstruction, TensorDescription, TileDescription
