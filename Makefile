@@ -44,7 +44,8 @@ format: $(READY)
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
-	@# nvcc comes from PyPI only where the machine has none that will do.
+	@# Only where the machine has no usable nvcc, take PyPI's: that of torch's CUDA, or else the tested one.
 	$(BIN)/python -c "from moe_gate.jit.toolchain import find_nvcc; find_nvcc()" 2>/dev/null \
-		|| [ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --editable ".[cuda]"
+		|| [ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --editable ".[cuda]" \
+			$$($(BIN)/pip show --quiet cuda-toolkit 2>/dev/null || echo "cuda-toolkit==13.0.*")
 	touch $@

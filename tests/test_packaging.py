@@ -1,6 +1,7 @@
 """What a user gets from the wheel."""
 
 import configparser
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 
@@ -47,6 +49,17 @@ def test_the_wheel_holds_every_module_and_header(site):
     assert names(site / "moe_gate/kernels", "*") == names(ROOT / "kernels", "*")
     # A top-level package named kernels would shadow Hugging Face's.
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["moe_gate"]
+
+
+def test_no_requirement_can_displace_an_installed_torch(site):
+    (wheel,) = importlib.metadata.distributions(path=[str(site)])
+    requirements = [Requirement(line) for line in wheel.requires]
+    # torch pins NVIDIA's packages, so a bound of ours on one of them would rule out some builds of torch.
+    bounded = {each.name for each in requirements if each.specifier and each.name.startswith(("cuda", "nvidia"))}
+    assert bounded == {"nvidia-cutlass"}
+    (torch,) = (each.specifier for each in requirements if each.name == "torch")
+    assert all(version in torch for version in ("2.11.0+cu128", "2.16.0", "3.0"))
+    assert "<" in {clause.operator for clause in torch}, "pip settles torch before cuda-python only if it is bounded"
 
 
 def test_the_command_runs_outside_the_checkout(site, tmp_path):

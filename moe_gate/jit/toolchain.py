@@ -61,7 +61,8 @@ def find_nvcc(arch: str = "sm_90a") -> Nvcc:
     major, minor = OLDEST_NVCC
     raise BuildError(
         f"Building kernels needs nvcc {major}.{minor} or newer, and neither CUDA_HOME nor PATH has it."
-        f"{''.join(passed_over)} Install moe-gate with its [cuda] extra, or set CUDA_HOME to a CUDA toolkit."
+        f"{''.join(passed_over)} Set CUDA_HOME to a CUDA toolkit, or install moe-gate with its [cuda] extra, "
+        "which has an nvcc unless PyTorch is built for CUDA 12."
     )
 
 
