@@ -37,10 +37,10 @@ struct Divisor {
   }
 };
 
-// Floats that move in one instruction.
-template <int Width>
-struct alignas(4 * Width) Vector {
-  float at[Width];
+// Values that move in one instruction.
+template <int Width, class T = float>
+struct alignas(sizeof(T) * Width) Vector {
+  T at[Width];
 };
 
 constexpr float kLog2E = 1.4426950408889634f;

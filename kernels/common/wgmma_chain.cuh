@@ -22,18 +22,7 @@ MOE_WGMMA(64)
 MOE_WGMMA(128)
 #undef MOE_WGMMA
 
-template <class Atom, size_t... I, class... Operands>
-MOE_DEVICE void issue(float (&sums)[sizeof...(I)], std::index_sequence<I...>, bool add, Operands... operands) {
-  Atom::fma(operands..., sums[I]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
-}
-
 }  // namespace detail
-
-template <int Values>
-MOE_DEVICE void pin(uint32_t (&pairs)[Values]) {
-  MOE_UNROLL
-  for (int i = 0; i < Values; ++i) cute::warpgroup_fence_operand(pairs[i]);
-}
 
 // Moves a descriptor on. Its address field never carries, so the upper word stays a constant.
 MOE_DEVICE uint64_t advanced(uint64_t descriptor, int bytes) {

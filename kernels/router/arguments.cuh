@@ -5,6 +5,7 @@
 //   kExperts, kTopK
 //   kGroups, kTopGroups, kGroupTop          all 1 when no group is left out
 //   kSelectionBias, kSoftcap                whether there is one
+//   kFloat32Weight                          the GEMM multiplies bfloat16 tokens by the weight's terms: see float32.cuh
 //   kPlainLogits                            a promise that there is neither a linear bias nor rounding
 #pragma once
 
@@ -40,16 +41,17 @@ struct Arguments {
   bool const* mask;            // [tokens]
   int64_t const* replay;       // [tokens, K]
 
-  float* weights;  // [tokens, K]
-  void* ids;       // [tokens, K]
-  float* logits;   // [tokens, experts]
-  float* picked;   // [tokens, K]: the chosen experts' logits
+  void* weights;  // [tokens, K]
+  void* ids;      // [tokens, K]
+  void* logits;   // [tokens, experts]
+  float* picked;  // [tokens, K]: the chosen experts' logits
   Statistics stats;
-  float* workspace;  // see decode.cuh
+  void* workspace;  // the decode kernel's partial logits, or the persistent kernel's terms of a float32 weight
 
   int tokens, hidden;
   Dtype x_dtype, bias_dtype, selection_bias_dtype;
   Dtype rounding;  // of the logits; float32 leaves them alone
+  Dtype weights_dtype, logits_dtype;
   Weighting weighting;
 };
 

@@ -125,12 +125,17 @@ constexpr int kDecodeSharedBytes = 96 << 10;
 
 template <class Rule, Dtype kOperands, int Tokens, int Experts>
 MOE_DEVICE bool multiply_if(DecodeParams const& params, Tile tile, char* shared) {
-  using Multiplier = DecodeMultiplier<kOperands, Rule::kExperts, DecodeSelector<Rule>::kPitch, Tokens, Experts>;
-  static_assert(kDecodeWarps * sizeof(typename Multiplier::Shared) <= kDecodeSharedBytes);
-  if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) return false;
-  Multiplier::run(params.args, params.grid, tile, params.partial,
-                  reinterpret_cast<typename Multiplier::Shared*>(shared));
-  return true;
+  if constexpr (Rule::kFloat32Weight && Experts > 32) {
+    return false;  // Not even one stage would fit.
+  } else {
+    using Multiplier = DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, DecodeSelector<Rule>::kPitch,
+                                        Tokens, Experts>;
+    static_assert(kDecodeWarps * sizeof(typename Multiplier::Shared) <= kDecodeSharedBytes);
+    if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) return false;
+    Multiplier::run(params.args, params.grid, tile, params.partial,
+                    reinterpret_cast<typename Multiplier::Shared*>(shared));
+    return true;
+  }
 }
 
 // Two CTAs to an SM, so that the next launch's can prefetch their weights while ours run.

@@ -2,6 +2,7 @@
 // Every forward kernel selects through this one class, whatever its row layout.
 #pragma once
 
+#include "router/float32.cuh"
 #include "router/groups.cuh"
 #include "router/scores.cuh"
 #include "router/stats.cuh"
@@ -106,6 +107,10 @@ class Selector {
     Token token{index, index < args_.tokens};
     token.real = token.present;
     if (args_.mask) token.real = token.present && args_.mask[index];
+    if constexpr (Rule::kFloat32Weight) {
+      auto expert_of = [&](int i) { return is_expert(i) ? first_expert() + Row::column(i) : -1; };
+      recompute_nans(args_, z, index, token.real, expert_of);
+    }
     if (!Rule::kPlainLogits && args_.bias) each([&](int i) { z[i] = __fadd_rn(z[i], tables_.bias[Row::column(i)]); });
     if (!Rule::kPlainLogits && args_.rounding != Dtype::kFloat32) {
       with_codec(args_.rounding, [&](auto codec) { each([&](int i) { z[i] = codec.decode(codec.encode(z[i])); }); });
@@ -168,8 +173,11 @@ class Selector {
     else each_slot([&](int j, int at) { (static_cast<int*>(args_.ids) + first)[at] = ids[j]; });
 
     weigh<Score, Slots, K>(z, weights, args_.weighting.renormalize, token.softmax);
-    each_slot(
-        [&](int j, int at) { (args_.weights + first)[at] = token.real ? weights[j] * args_.weighting.scale : 0.f; });
+    MOE_UNROLL
+    for (int j = 0; j < Slots::kValues; ++j) weights[j] = token.real ? weights[j] * args_.weighting.scale : 0.f;
+    with_codec(args_.weights_dtype, [&](auto codec) {
+      each_slot([&](int j, int at) { store(codec, args_.weights, first + at, weights[j]); });
+    });
     if (args_.picked) each_slot([&](int j, int at) { (args_.picked + first)[at] = token.real ? z[j] : 0.f; });
     if (args_.stats.records && token.real) each_slot([&](int j, int) { atomicAdd(&tables_.counts[ids[j]], 1); });
   }
@@ -236,15 +244,18 @@ class Selector {
   }
 
   MOE_DEVICE void store_logits(float const (&z)[N], Token const& token) const {
-    float* row = args_.logits + token.index * kExperts + first_expert() + Row::column(0);
     constexpr int kWidth = kExperts % Row::kVector == 0 ? Row::kVector : 1;
-    MOE_UNROLL
-    for (int i = 0; i < N; i += kWidth) {
-      Vector<kWidth> part;
+    with_codec(args_.logits_dtype, [&](auto codec) {
+      using Bits = typename decltype(codec)::Bits;
+      Bits* row = static_cast<Bits*>(args_.logits) + token.index * kExperts + first_expert() + Row::column(0);
       MOE_UNROLL
-      for (int j = 0; j < kWidth; ++j) part.at[j] = token.real ? z[i + j] : 0.f;
-      if (is_expert(i)) *reinterpret_cast<Vector<kWidth>*>(row + Row::first_column(i)) = part;
-    }
+      for (int i = 0; i < N; i += kWidth) {
+        Vector<kWidth, Bits> part;
+        MOE_UNROLL
+        for (int j = 0; j < kWidth; ++j) part.at[j] = codec.encode(token.real ? z[i + j] : 0.f);
+        if (is_expert(i)) *reinterpret_cast<decltype(part)*>(row + Row::first_column(i)) = part;
+      }
+    });
   }
 
   // Lists the given experts in place of the best.

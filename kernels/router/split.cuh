@@ -15,7 +15,7 @@ namespace moe_gate {
 
 // Chosen by moe_gate/cuda/router/schedule.py. The shared memory is laid out by split.py beside it.
 struct SplitSchedule {
-  int tile_tokens;   // a multiple of 16, up to 160
+  int tile_tokens;   // a multiple of 16: up to 160, or 128 where a float32 weight's terms take registers
   int tile_experts;  // 64, 128 or 192
   int splits;        // slices of the hidden dimension
   int stages;
@@ -46,6 +46,7 @@ struct SplitKernel {
   using WholeWarp = LoadedRow<Rule, 32>;
   using Packed = LoadedRow<Rule, lanes_for(kExperts, 32)>;
   using Tables = ExpertTables<Rule, most(WholeWarp::kColumns, Packed::kColumns)>;
+  using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
   using Scheduler = SingleTileScheduler;
 
   // The buffers follow, on the boundary that the swizzle needs.
@@ -96,7 +97,7 @@ struct SplitKernel {
     auto const& schedule = params.schedule;
     int steps = ceil_div(params.args.hidden, kTileDepth);
     int first_step = steps * tile.split / params.grid.splits, end_step = steps * (tile.split + 1) / params.grid.splits;
-    SplitMainloop<Config::kOperands> mainloop{
+    Mainloop mainloop{
         params.weight,   params.x,           shared.ring,      buffers,
         schedule.stages, schedule.weight_rows, schedule.tile_tokens, tile.column * schedule.tile_experts,
         first_token(),   first_step,         end_step - first_step};
@@ -121,15 +122,15 @@ struct SplitKernel {
   }
 
   template <int Tokens>
-  MOE_DEVICE void accumulate(SplitMainloop<Config::kOperands> const& mainloop, int warpgroup) const {
-    if constexpr (Tokens < 160) {
+  MOE_DEVICE void accumulate(Mainloop const& mainloop, int warpgroup) const {
+    if constexpr (Tokens < (Rule::kFloat32Weight ? 128 : 160)) {
       if (params.schedule.tile_tokens > Tokens) return accumulate<Tokens + 16>(mainloop, warpgroup);
     }
     float sums[Tokens / 2];
     mainloop.template consume<Tokens>(warpgroup, sums);
     sync_threads<2>(2 * params.schedule.tile_experts);  // the stages become `partial`
     int lane = threadIdx.x % 32;
-    float* first = partial() + lane % 4 * 2 * pitch() + threadIdx.x / 32 * 16 + lane / 4;
+    float* first = partial() + lane % 4 * 2 * pitch() + threadIdx.x / 32 * 16 + Mainloop::row_of_lane();
     MOE_UNROLL
     for (int i = 0; i < Tokens / 2; ++i) first[(i / 4 * 8 + i % 2) * pitch() + i / 2 % 2 * 8] = sums[i];
   }
@@ -217,8 +218,9 @@ cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const
   params.cluster = grid.columns.value * schedule.splits;
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
-  MOE_TRY(
-      encode_tiles(params.weight, {args.weight, Rule::kExperts, args.hidden, args.weight_stride}, schedule.weight_rows));
+  constexpr int kHalves = Kernel::Mainloop::kWeightTiles;
+  Matrix weight{args.weight, Rule::kExperts, kHalves * args.hidden, kHalves * args.weight_stride};
+  MOE_TRY(encode_tiles(params.weight, weight, schedule.weight_rows));
   MOE_TRY(encode_tiles(params.x, {args.x, args.tokens, args.hidden, args.x_stride}, schedule.tile_tokens));
 
   Geometry geometry{Kernel::Scheduler::ctas(grid, 0), 32 * schedule.warps, schedule.shared_bytes, params.cluster};

@@ -7,6 +7,7 @@
 #include "common/pipeline.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
+#include "router/float32.cuh"
 
 namespace moe_gate {
 
@@ -14,8 +15,11 @@ using SplitRing = Ring<32>;
 
 // A stage is a tile of the weight, [weight_rows, 64], followed by one of x, [tokens, 64]. With fewer than 64 weight
 // rows left, wgmma reads on into whatever follows; that reaches only logits of experts that do not exist.
-template <Dtype kOperands>
+// A float32 weight is copied as if it were twice as wide, and so has two tiles.
+template <Dtype kOperands, bool kFloat32Weight>
 struct SplitMainloop {
+  static constexpr int kWeightTiles = kFloat32Weight ? 2 : 1;
+
   CUtensorMap const& weight;
   CUtensorMap const& x;
   SplitRing& ring;
@@ -36,7 +40,8 @@ struct SplitMainloop {
   MOE_DEVICE void prefetch_weight(int tile, int tiles) const {
     MOE_NO_UNROLL
     for (int step = tile; step < steps; step += tiles) {
-      prefetch_tile(weight, first_expert, (first_step + step) * kTileDepth);
+      MOE_UNROLL
+      for (int t = 0; t < kWeightTiles; ++t) prefetch_tile(weight, first_expert, weight_column(step, t));
     }
   }
 
@@ -47,15 +52,23 @@ struct SplitMainloop {
     for (int step = 0; step < steps; ++step, at.advance(stages)) {
       Barrier& full = step < stages ? ring.full[step] : ring.acquire(at);
       char* buffer = buffers + at.stage() * stage_bytes();
-      int column = (first_step + step) * kTileDepth;
       full.arrive_expecting(stage_bytes());
-      load_tile(buffer + weight_rows * kTileRowBytes, x, first_token, column, full);
-      load_tile(buffer, weight, first_expert, column, full);
+      load_tile(buffer + kWeightTiles * weight_bytes(), x, first_token, (first_step + step) * kTileDepth, full);
+      MOE_UNROLL
+      for (int t = 0; t < kWeightTiles; ++t) {
+        load_tile(buffer + t * weight_bytes(), weight, first_expert, weight_column(step, t), full);
+      }
     }
   }
 
-  // By each math warpgroup. Value 4j + 2h + c of a thread is expert 16 warp + lane / 4 + 8h, token 8j + 2 (lane % 4) +
-  // c.
+  // A float32 weight is read by the lanes themselves. Half a warp then takes every other row, to avoid bank conflicts.
+  static MOE_DEVICE int row_of_lane() {
+    int group = threadIdx.x % 32 / 4;
+    return kFloat32Weight ? group % 4 * 2 + group / 4 : group;
+  }
+
+  // By each math warpgroup. Value 4j + 2h + c of a thread is expert 16 warp + 8h + `row_of_lane`, and
+  // token 8j + 2 (lane % 4) + c.
   template <int Tokens>
   MOE_DEVICE void consume(int warpgroup, float (&sums)[Tokens / 2]) const {
     MOE_UNROLL
@@ -63,25 +76,63 @@ struct SplitMainloop {
     pin(sums);
 
     RuntimeCursor at, previous;
+    [[maybe_unused]] uint32_t terms[2][kTerms][4];  // one set is made while the tensor cores read the other
     MOE_NO_UNROLL
     for (int step = 0; step < steps; ++step, previous = at, at.advance(stages)) {
       char* buffer = buffers + at.stage() * stage_bytes();
-      uint64_t a = tile_descriptor(buffer + warpgroup * 64 * kTileRowBytes);
-      uint64_t b = tile_descriptor(buffer + weight_rows * kTileRowBytes);
+      char* rows = buffer + warpgroup * 64 * kTileRowBytes;
+      uint64_t a = tile_descriptor(rows), b = tile_descriptor(buffer + kWeightTiles * weight_bytes());
+      auto release_previous = [&] {
+        if (step > 0) ring.release<128>(previous);
+      };
       ring.wait(at);
-      cute::warpgroup_arrive();
-      MOE_UNROLL
-      for (int k = 0; k < kTileDepth / 16; ++k) wgmma<kOperands>(a + 2 * k, b + 2 * k, sums);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (step > 0) ring.release<128>(previous);
+      if constexpr (kFloat32Weight) {
+        MOE_UNROLL
+        for (int k = 0; k < kTileDepth / 16; ++k) {
+          multiply_terms(rows + k / 2 * weight_bytes(), k % 2, terms[k % 2], b + 2 * k, sums);
+          if (k == 0) release_previous();
+        }
+      } else {
+        cute::warpgroup_arrive();
+        MOE_UNROLL
+        for (int k = 0; k < kTileDepth / 16; ++k) wgmma<kOperands>(a + 2 * k, b + 2 * k, sums);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        release_previous();
+      }
     }
     cute::warpgroup_wait<0>();
     pin(sums);
   }
 
  private:
-  MOE_DEVICE int stage_bytes() const { return (weight_rows + tokens) * kTileRowBytes; }
+  // Adds the product with 16 of the 32 floats in each of the warpgroup's `rows`, and waits for the one before it.
+  template <int Values>
+  static MOE_DEVICE void multiply_terms(char const* rows, int half, uint32_t (&terms)[kTerms][4], uint64_t b,
+                                        float (&sums)[Values]) {
+    int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + row_of_lane();
+    MOE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      int chunk = (4 * half + i / 2 * 2 + lane % 4 / 2) ^ row % 8;
+      float2 pair = *reinterpret_cast<float2 const*>(rows + (row + i % 2 * 8) * kTileRowBytes + chunk * 16 + lane % 2 * 8);
+      TermPairs split(pair.x, pair.y);
+      MOE_UNROLL
+      for (int t = 0; t < kTerms; ++t) terms[t][i] = split.marked(t);
+    }
+    MOE_UNROLL
+    for (int t = 0; t < kTerms; ++t) pin(terms[t]);
+    cute::warpgroup_arrive();
+    MOE_UNROLL
+    for (int t = 0; t < kTerms; ++t) wgmma(terms[t], b, sums);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+  }
+
+  MOE_DEVICE int weight_column(int step, int tile) const {
+    return ((first_step + step) * kWeightTiles + tile) * kTileDepth;
+  }
+  MOE_DEVICE int weight_bytes() const { return weight_rows * kTileRowBytes; }
+  MOE_DEVICE int stage_bytes() const { return kWeightTiles * weight_bytes() + tokens * kTileRowBytes; }
 };
 
 }  // namespace moe_gate

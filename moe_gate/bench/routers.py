@@ -37,13 +37,13 @@ def our_router(rule: Rule, *, train: bool, batch_invariant: bool, backend: str) 
 
 
 def stock_router(rule: Rule, *, train: bool) -> Router:
-    """The rule as model code usually has it: a GEMM in the input's dtype, then `topk`.
+    """The rule as model code usually has it: a GEMM in the weight's dtype, then `topk`.
 
     Our own definition would be an unfair opponent, as it pays for float32 logits and a stable sort.
     """
 
     def router(inputs: Inputs) -> tuple[Tensor, ...]:
-        logits = F.linear(inputs.x, inputs.weight, inputs.bias).float()
+        logits = F.linear(inputs.x.to(inputs.weight.dtype), inputs.weight, inputs.bias).float()
         if rule.softcap is not None:
             logits = rule.softcap * torch.tanh(logits / rule.softcap)
         scores = _SCORES[rule.score](logits)

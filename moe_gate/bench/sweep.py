@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_gate.bench.routers import Inputs, Router, our_router, stock_router
-from moe_gate.bench.timing import Call, graph_time, wall_time
+from moe_gate.bench.timing import BehindNorm, Call, graph_time, wall_time
 from moe_gate.cuda import device_arch
 from moe_gate.presets import Preset
 
@@ -28,13 +28,24 @@ class Method:
     batch_invariant: bool = False
     host: bool = False
     compile: bool = False
+    weight_dtype: torch.dtype | None = None
+    """By default that of the tokens."""
+    back_to_back: bool = False
 
     @property
     def uses_graph(self) -> bool:
         return self.device.type == "cuda" and not self.host
 
+    @property
+    def behind_norm(self) -> bool:
+        return self.uses_graph and not (self.train or self.back_to_back)
+
     def describe(self) -> str:
         work = "forward and backward with both losses" if self.train else "forward"
+        if self.behind_norm:
+            work += " behind an RMSNorm"
+        if self.weight_dtype not in (None, self.dtype):
+            work += f", {str(self.weight_dtype).removeprefix('torch.')} weight"
         if self.batch_invariant:
             work += ", batch invariant"
         return f"{work}, {self.describe_clock()}"
@@ -66,7 +77,10 @@ def sweep(gate: Preset, token_counts: Sequence[int], method: Method) -> Iterator
 def _race(routers: dict[str, Router], gate: Preset, tokens: int, method: Method) -> dict[str, float]:
     input_bytes = (tokens + gate.rule.experts) * gate.hidden_size * method.dtype.itemsize
     copies = max(2, min(_MOST_INPUTS, _INPUT_BYTES // input_bytes)) if method.uses_graph else 2
-    inputs = [_random_inputs(gate, tokens, method) for _ in range(copies)]
+    inputs = [random_inputs(gate, tokens, method) for _ in range(copies)]
+    if method.behind_norm:
+        norm = BehindNorm([each.x for each in inputs])
+        return {name: norm.time([partial(_on, router, each) for each in inputs]) for name, router in routers.items()}
     # The gradients of the weights, the balance loss and the z-loss.
     upstream = [torch.randn(shape, device=method.device) for shape in ((tokens, gate.rule.top_k), (), ())]
 
@@ -77,16 +91,20 @@ def _race(routers: dict[str, Router], gate: Preset, tokens: int, method: Method)
     return {name: clock([call(router, each) for each in inputs], method.device) for name, router in routers.items()}
 
 
-def _random_inputs(gate: Preset, tokens: int, method: Method) -> Inputs:
-    def normal(*shape: int, std: float) -> Tensor:
-        values = torch.empty(shape, device=method.device, dtype=method.dtype).normal_(std=std)
+def _on(router: Router, inputs: Inputs, x: Tensor) -> tuple[Tensor, ...]:
+    return router(inputs._replace(x=x))
+
+
+def random_inputs(gate: Preset, tokens: int, method: Method) -> Inputs:
+    def normal(*shape: int, std: float, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.empty(shape, device=method.device, dtype=dtype or method.dtype).normal_(std=std)
         return values.requires_grad_(method.train)
 
     experts = gate.rule.experts
     return Inputs(
         x=normal(tokens, gate.hidden_size, std=1.0),
-        weight=normal(experts, gate.hidden_size, std=gate.hidden_size**-0.5),
-        bias=normal(experts, std=0.1) if gate.bias else None,
+        weight=normal(experts, gate.hidden_size, std=gate.hidden_size**-0.5, dtype=method.weight_dtype),
+        bias=normal(experts, std=0.1, dtype=method.weight_dtype) if gate.bias else None,
         selection_bias=0.01 * torch.randn(experts, device=method.device) if gate.selection_bias else None,
     )
 

@@ -44,6 +44,8 @@ class Arguments(NamedTuple):
     bias_dtype: Int
     selection_bias_dtype: Int
     rounding: Int
+    weights_dtype: Int
+    logits_dtype: Int
     weighting: Annotated[bytes, Weighting]
 
 

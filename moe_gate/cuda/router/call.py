@@ -33,13 +33,22 @@ class Call(NamedTuple):
     stats: bool = False
     picked: bool = False
     """Return the chosen experts' logits, which is all that a renormalised rule's gradient needs."""
+    weights_dtype: torch.dtype = torch.float32
+    logits_dtype: torch.dtype = torch.float32
+
+    @property
+    def float32_weight(self) -> bool:
+        """Whether the tensor cores get the weight as three bfloat16 terms."""
+        return self.x_dtype == torch.bfloat16 and self.weight_dtype == torch.float32
 
     @classmethod
-    def of_preset(cls, gate: Preset, dtype: torch.dtype, device: torch.device) -> "Call":
-        return cls(gate.rule, dtype, dtype, gate.hidden_size, device, gate.bias, gate.selection_bias)
+    def of_preset(
+        cls, gate: Preset, dtype: torch.dtype, device: torch.device, weight_dtype: torch.dtype | None = None
+    ) -> "Call":
+        return cls(gate.rule, dtype, weight_dtype or dtype, gate.hidden_size, device, gate.bias, gate.selection_bias)
 
     def problem(self, tokens: int, replay: bool = False) -> Problem:
-        return Problem(self.rule, tokens, self.width, self.batch_invariant, replay)
+        return Problem(self.rule, tokens, self.width, self.batch_invariant, replay, self.float32_weight)
 
 
 def operand_dtype(x: torch.dtype, weight: torch.dtype | None) -> torch.dtype:
@@ -47,11 +56,11 @@ def operand_dtype(x: torch.dtype, weight: torch.dtype | None) -> torch.dtype:
     return torch.promote_types(x, torch.float32 if weight is None else weight)
 
 
-def allocate_extras(call: Call, weights: Tensor) -> Extras:
-    experts = call.rule.experts
-    logits = weights.new_empty(*weights.shape[:-1], experts) if call.logits else None
-    picked = torch.empty_like(weights) if call.picked else None
+def allocate_extras(call: Call, ids: Tensor) -> Extras:
+    experts, new, wide = call.rule.experts, ids.new_empty, torch.float32
+    logits = new((*ids.shape[:-1], experts), dtype=call.logits_dtype) if call.logits else None
+    picked = new(ids.shape, dtype=wide) if call.picked else None
     if not call.stats:
         return logits, None, None, None, None, picked
-    counts, shares = weights.new_empty(experts, dtype=torch.int64), weights.new_empty(experts)
-    return logits, counts, shares, weights.new_empty(()), weights.new_empty(()), picked
+    counts, shares = new(experts, dtype=torch.int64), new(experts, dtype=wide)
+    return logits, counts, shares, new((), dtype=wide), new((), dtype=wide), picked

@@ -55,7 +55,7 @@ def microseconds(option: Option, problem: Problem, card: Card) -> float:
 
 def _persistent(option: Persistent, problem: Problem) -> float:
     tiling, tiles = option.tiling, option.tiles(problem.tokens, problem.rule.experts)
-    multiply = problem.steps * _step(tiling.tokens, tiling.experts, tiling.experts)
+    multiply = problem.terms * problem.steps * _step(tiling.tokens, tiling.experts, tiling.experts)
     select = tiling.experts * _PERSISTENT_SELECT
     if tiling.cooperative:
         return _PERSISTENT_START + _waves(problem, tiles, option.ctas, multiply, select)
@@ -65,8 +65,8 @@ def _persistent(option: Persistent, problem: Problem) -> float:
 def _split(option: Split, problem: Problem, card: Card) -> float:
     experts, cluster = problem.rule.experts, option.per_tile_of_tokens(problem.rule.experts)
     tiles, weight_rows = option.tiles(problem.tokens, experts), min(option.tile_experts, experts)
-    step_bytes = 2 * STEP * (option.tile_tokens + weight_rows)
-    step = _step(option.tile_tokens, option.tile_experts, weight_rows)
+    step_bytes = 2 * STEP * (option.tile_tokens + weight_rows * problem.weight_lines)
+    step = _step(option.tile_tokens, option.tile_experts * problem.terms, weight_rows * problem.weight_lines)
     multiply = ceil_div(problem.steps, option.splits) * _overlapped(
         step, min(tiles, card.resident()) * step_bytes / _L2
     )

@@ -18,7 +18,7 @@ from moe_gate.cuda.router import schedule, source
 from moe_gate.cuda.router.arguments import Arguments, Statistics, weighting
 from moe_gate.cuda.router.call import Call, Outputs, allocate_extras
 from moe_gate.cuda.router.clusters import measure_card
-from moe_gate.cuda.router.options import Decode, Option, Persistent, Residency
+from moe_gate.cuda.router.options import STEP, Decode, Option, Persistent, Residency
 from moe_gate.cuda.router.support import MAX_TOKENS
 from moe_gate.cuda.structs import DTYPE_CODES, address, pack
 from moe_gate.torch_internals import current_device, empty_on_current_device
@@ -39,6 +39,8 @@ class _Launch(NamedTuple):
     option: Option | None
     """None for the select kernel."""
     records: int
+    term_halves: int
+    """The size of the terms of a float32 weight, if they are to be stored."""
     tokens: int
     slots: tuple[int, ...]
     slot_strides: tuple[int, ...]
@@ -55,6 +57,8 @@ class Forward:
         self._is_fused, self._replays = source.is_fused(call, self.arch), self.arch not in BLACKWELL
         self._has_extras = call.logits or call.picked or call.stats
         self._rounding = DTYPE_CODES[call.x_dtype] if call.rule.round_logits else 0
+        self._weights_dtype = call.weights_dtype
+        self._weights_code, self._logits_code = DTYPE_CODES[call.weights_dtype], DTYPE_CODES[call.logits_dtype]
         self._weighting = weighting(call.rule, call.index_dtype)
         _forwards.add(self)
 
@@ -75,10 +79,10 @@ class Forward:
             with torch.cuda.device(self._device):
                 return self(x, weight, bias, selection_bias, mask, replay)
         key, width = (x.shape, replay is not None), self._width
-        launch, config, option, records, tokens, slots, strides = self.launches.get(key) or self._plan(*key)
-        weights = empty_on_current_device(slots, strides, torch.float32)
+        launch, config, option, records, halves, tokens, slots, strides = self.launches.get(key) or self._plan(*key)
+        weights = empty_on_current_device(slots, strides, self._weights_dtype)
         ids = empty_on_current_device(slots, strides, self._index_dtype)
-        extras = allocate_extras(self.call, weights) if self._has_extras else _NO_EXTRAS
+        extras = allocate_extras(self.call, ids) if self._has_extras else _NO_EXTRAS
         if not tokens:
             for total in extras[1:5] if self.call.stats else ():
                 total.zero_()  # type: ignore[union-attr]
@@ -102,9 +106,10 @@ class Forward:
         selection_bias, selection_at, selection_dtype = (
             (None, 0, 0) if selection_bias is None else _vector(selection_bias)
         )
+        terms = x.new_empty(halves) if halves else None
         logits, picked, stats = extras[0], extras[5], _NO_STATISTICS
         if self._has_extras and self.call.stats:
-            scratch = weights.new_empty(self._records_size(records))
+            scratch = ids.new_empty(self._records_size(records), dtype=torch.float32)
             stats = pack(Statistics(*map(address, (*extras[1:5], scratch))))
 
         arguments = Arguments(
@@ -121,13 +126,15 @@ class Forward:
             logits=0 if logits is None else logits.data_ptr(),
             picked=0 if picked is None else picked.data_ptr(),
             stats=stats,
-            workspace=0,
+            workspace=0 if terms is None else terms.data_ptr(),
             tokens=tokens,
             hidden=width,
             x_dtype=DTYPE_CODES[x.dtype],
             bias_dtype=bias_dtype,
             selection_bias_dtype=selection_dtype,
             rounding=self._rounding,
+            weights_dtype=self._weights_code,
+            logits_dtype=self._logits_code,
             weighting=self._weighting,
         )
         try:
@@ -142,19 +149,24 @@ class Forward:
     def use(self, option: Option | None, shape: torch.Size, replay: bool = False) -> _Launch:
         """From now on, routes an `x` of this shape by `option`, or by the select kernel if it is None."""
         tokens, experts, slots = math.prod(shape[:-1]), self.call.rule.experts, (*shape[:-1], self.call.rule.top_k)
+        problem = self.call.problem(tokens)
+        stores_terms = isinstance(option, Persistent) and problem.float32_weight
+        halves = experts * problem.terms * problem.steps * STEP if stores_terms else 0
         if option is None:
             ctas = schedule.SMALL_CTAS_PER_SM * sm_count(self.call.device)
             kind, config, records = "select", pack(Residency(ctas)), min(ctas, tokens)
         else:
             kind, config = (
                 "blackwell" if self.arch in BLACKWELL else option.kind,
-                pack(schedule.struct_of(option, self.call.rule)),
+                pack(schedule.struct_of(option, problem)),
             )
             records = option.selectors if isinstance(option, Decode) else option.tiles(tokens, experts)
         if len(self.launches) >= _REMEMBERED_SHAPES:
             self.launches.clear()
         launcher, strides = self._launchers.get(kind) or self._bind(kind), torch.empty(slots, device="meta").stride()
-        launch = self.launches[shape, replay] = _Launch(launcher, config, option, records, tokens, slots, strides)
+        launch = self.launches[shape, replay] = _Launch(
+            launcher, config, option, records, halves, tokens, slots, strides
+        )
         return launch
 
     def _plan(self, shape: torch.Size, replay: bool) -> _Launch:
@@ -214,7 +226,7 @@ def _aligned_rows(tensor: Tensor) -> Tensor:
     width = tensor.shape[-1]
     rows = tensor.reshape(-1, width)
     stride, step = rows.stride()
-    if step == 1 and stride >= width and (rows.data_ptr() | 2 * stride) % 16 == 0:
+    if step == 1 and stride >= width and (rows.data_ptr() | rows.element_size() * stride) % 16 == 0:
         return rows
     return rows.new_empty(len(rows), round_up(width, 8))[:, :width].copy_(rows)
 

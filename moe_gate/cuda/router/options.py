@@ -9,6 +9,8 @@ from moe_gate.rule import Rule
 
 STEP = 64
 """Hidden elements that a kernel takes at a time: one 128-byte line of each row."""
+TERMS = 3
+"""Of bfloat16, in a float32."""
 MAX_CLUSTER = 16
 SHARED_BYTES = 227 * 1024
 HALF_SHARED_BYTES = 112 * 1024
@@ -29,10 +31,21 @@ class Problem(NamedTuple):
     hidden: int
     batch_invariant: bool = False
     replay: bool = False
+    float32_weight: bool = False
 
     @property
     def steps(self) -> int:
         return ceil_div(self.hidden, STEP)
+
+    @property
+    def terms(self) -> int:
+        """Products that the tensor cores compute for each weight."""
+        return TERMS if self.float32_weight else 1
+
+    @property
+    def weight_lines(self) -> int:
+        """Of 128 bytes, in a step of one expert."""
+        return 2 if self.float32_weight else 1
 
 
 class Tiling(NamedTuple):

@@ -31,6 +31,7 @@ SMALL_CTAS_PER_SM = 8
 """Of the select and backward kernels."""
 
 _MAX_WORKSPACE = 2**18
+_DECODE_LINES = 96  # of a warp's shared memory
 _DECODE_TILES = (16, 8), (16, 16), (16, 32), (32, 32), (32, 48)
 
 
@@ -90,6 +91,8 @@ def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
     tokens, experts = problem.tokens, problem.rule.experts
     for tile, splits in itertools.product(_DECODE_TILES, range(1, min(8, problem.steps) + 1)):
         bare = Decode(*tile, splits, 0)
+        if bare.tile_tokens + bare.tile_experts * problem.weight_lines > _DECODE_LINES:
+            continue
         if bare.workspace(tokens, experts) <= _MAX_WORKSPACE and bare.tile_experts < 2 * max(8, experts):
             idle = card.resident() - bare.tiles(tokens, experts)
             yield Decode(*tile, splits, selectors=max(ceil_div(tokens, 8), min(idle, ceil_div(tokens, 2))))
@@ -102,7 +105,7 @@ def _splits(problem: Problem, card: Card) -> Iterator[Split]:
         cluster = columns * splits
         if tile_experts - 64 >= ceil_div(experts, columns) or cluster > MAX_CLUSTER or not card.resident(cluster):
             continue
-        for tile_tokens in range(16, min(160, round_up(problem.tokens, 16)) + 1, 16):
+        for tile_tokens in range(16, min(128 if problem.float32_weight else 160, round_up(problem.tokens, 16)) + 1, 16):
             if splits == 1 or ceil_div(problem.tokens, tile_tokens) * cluster <= card.resident(cluster):
                 yield from _fitted(problem, tile_tokens, tile_experts, splits, cluster)
 
@@ -114,15 +117,15 @@ def _fitted(problem: Problem, tile_tokens: int, tile_experts: int, splits: int, 
         warps = max(tile_experts // 16 + 1, min(16, ceil_div(owned, packed_rows(rule.experts) if packed else 1)))
         bare = Split(tile_tokens, tile_experts, splits, 0, warps, packed)
         for shared_bytes in (SHARED_BYTES, HALF_SHARED_BYTES) if warps <= 8 else (SHARED_BYTES,):
-            room = split.most_stages(bare, rule, shared_bytes)
-            if room >= 4 and split.lay_out(bare, rule).shared_bytes <= shared_bytes:
+            room = split.most_stages(bare, problem, shared_bytes)
+            if room >= 4 - problem.float32_weight and split.lay_out(bare, problem).shared_bytes <= shared_bytes:
                 yield Split(
                     tile_tokens, tile_experts, splits, min(ceil_div(problem.steps, splits), room), warps, packed
                 )
 
 
-def struct_of(option: Option, rule: Rule) -> tuple[int, ...]:
+def struct_of(option: Option, problem: Problem) -> tuple[int, ...]:
     """The option as its kernel takes it."""
     if isinstance(option, Split):
-        return split.lay_out(option, rule)
+        return split.lay_out(option, problem)
     return DecodeSchedule(**vars(option)) if isinstance(option, Decode) else Residency(option.ctas)

@@ -7,7 +7,7 @@ import torch
 
 from moe_gate.cuda.card import BLACKWELL, HALVES, HOPPER
 from moe_gate.cuda.kernel import Kernel, config_struct
-from moe_gate.cuda.router import clusters, split
+from moe_gate.cuda.router import clusters, split, terms
 from moe_gate.cuda.router.arguments import Arguments, BackwardArguments
 from moe_gate.cuda.router.call import Call
 from moe_gate.cuda.router.options import DecodeSchedule, Residency, Tiling
@@ -31,9 +31,11 @@ _CUTLASS_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 def is_fused(call: Call, arch: str) -> bool:
     """Whether the GEMM runs in our kernels, or in cuBLAS ahead of `select`."""
-    if arch in BLACKWELL and call.batch_invariant:
+    if arch in BLACKWELL and (call.batch_invariant or call.float32_weight):
         return False
-    return call.x_dtype == call.weight_dtype in HALVES and call.rule.experts <= _MOST_EXPERTS.get(arch, 0)
+    return (
+        call.x_dtype == call.weight_dtype in HALVES or call.float32_weight
+    ) and call.rule.experts <= _MOST_EXPERTS.get(arch, 0)
 
 
 def builds(call: Call, arch: str = HOPPER) -> list[Build]:
@@ -43,6 +45,8 @@ def builds(call: Call, arch: str = HOPPER) -> list[Build]:
 
 def builds_by_kind(call: Call, arch: str) -> dict[str, Build]:
     portable = {"select": select(call, arch), "backward": backward(call.rule, arch)}
+    if terms.may_serve(call):
+        portable["terms"] = terms.KERNEL.build(arch)
     if not is_fused(call, arch):
         return portable
     if arch in BLACKWELL:
@@ -52,7 +56,7 @@ def builds_by_kind(call: Call, arch: str) -> dict[str, Build]:
         **({"persistent": persistent(call, tiling)} if tiling else {}),
         "split": _split(call),
         **({} if call.batch_invariant or call.width % 8 else {"decode": _decode(call)}),
-        "backward": portable["backward"],
+        **{kind: portable[kind] for kind in ("backward", "terms")[: 1 + call.float32_weight]},
         "clusters": clusters.KERNEL.build(HOPPER),
     }
 
@@ -87,13 +91,13 @@ def _split(call: Call) -> Build:
         kHeaderBytes=split.header_bytes(rule),
         kScratchBytes=split.scratch_bytes(rule),
     )
-    source = KERNELS["split"].source(rule_struct(rule, call.selection_bias) + config, "<Rule, Config>")
+    source = KERNELS["split"].source(_fused_rule(call) + config, "<Rule, Config>")
     return Build(_name("middle-batch", rule), source, HOPPER)
 
 
 def _decode(call: Call) -> Build:
     template = f"<Rule, {DTYPE_NAMES[call.x_dtype]}>"
-    source = KERNELS["decode"].source(rule_struct(call.rule, call.selection_bias), template)
+    source = KERNELS["decode"].source(_fused_rule(call), template)
     return Build(_name("decode", call.rule), source, HOPPER)
 
 
@@ -108,7 +112,7 @@ def _gemm_source(kind: str, call: Call, tiling: Tiling) -> str:
         kThreads=tiling.threads,
         kLanes=tiling.lanes,
     )
-    config = rule_struct(call.rule, call.selection_bias, plain) + shape + '#include "generated.cuh"\n'
+    config = _fused_rule(call, plain) + shape + '#include "generated.cuh"\n'
     return KERNELS[kind].source(config, "<Rule, Tiling, Gemm>")
 
 
@@ -120,7 +124,11 @@ def _generator(dtype: torch.dtype, tiling: Tiling, schedule: str) -> str:
     )
 
 
-def rule_struct(rule: Rule, selection_bias: bool, plain: bool = False) -> str:
+def _fused_rule(call: Call, plain: bool = False) -> str:
+    return rule_struct(call.rule, call.selection_bias, plain, call.float32_weight)
+
+
+def rule_struct(rule: Rule, selection_bias: bool, plain: bool = False, float32_weight: bool = False) -> str:
     return config_struct(
         "Rule",
         Score=f"moe_gate::{rule.score.title().replace('_', '')}",
@@ -131,6 +139,7 @@ def rule_struct(rule: Rule, selection_bias: bool, plain: bool = False) -> str:
         kGroupTop=rule.group_top if rule.grouped else 1,
         kSelectionBias=selection_bias,
         kSoftcap=rule.softcap is not None,
+        kFloat32Weight=float32_weight,
         kPlainLogits=plain,
     )
 

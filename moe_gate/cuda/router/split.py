@@ -8,13 +8,11 @@ buffers   during the mainloop, the stages: [weight_rows, 64] of the weight, then
 from typing import NamedTuple
 
 from moe_gate.cuda.integers import ceil_div, round_up
-from moe_gate.cuda.router.options import STEP, Split
+from moe_gate.cuda.router.options import STEP, Problem, Split
 from moe_gate.cuda.structs import Int
 from moe_gate.rule import Rule
 
 MAX_STAGES = 32
-
-_LINE_BYTES = 2 * STEP
 
 
 class SplitSchedule(NamedTuple):
@@ -39,24 +37,30 @@ def scratch_bytes(rule: Rule) -> int:
     return max(4 * round_up(rule.experts, 128) + 16, 32 * (round_up(2 * rule.top_k + 6, 32) + 2))
 
 
-def lay_out(option: Split, rule: Rule) -> SplitSchedule:
+def lay_out(option: Split, problem: Problem) -> SplitSchedule:
+    rule = problem.rule
     cluster, row_bytes = option.per_tile_of_tokens(rule.experts), 4 * (option.tile_experts + 4)
     inbox = option.tile_tokens * row_bytes
     scratch = inbox + (cluster - 1) * ceil_div(option.tile_tokens, cluster) * row_bytes
-    weight_rows, stage, overrun = _stage(option, rule)
+    weight_rows, stage, overrun = _stage(option, problem)
     total = header_bytes(rule) + max(option.stages * stage + overrun, scratch + option.warps * scratch_bytes(rule))
     return SplitSchedule(
         **vars(option), weight_rows=weight_rows, inbox_offset=inbox, scratch_offset=scratch, shared_bytes=total
     )
 
 
-def most_stages(option: Split, rule: Rule, shared_bytes: int) -> int:
+def most_stages(option: Split, problem: Problem, shared_bytes: int) -> int:
     """How many stages fit in `shared_bytes`."""
-    _, stage, overrun = _stage(option, rule)
-    return min((shared_bytes - header_bytes(rule) - overrun) // stage, MAX_STAGES)
+    _, stage, overrun = _stage(option, problem)
+    return min((shared_bytes - header_bytes(problem.rule) - overrun) // stage, MAX_STAGES)
 
 
-def _stage(option: Split, rule: Rule) -> tuple[int, int, int]:
+def _stage(option: Split, problem: Problem) -> tuple[int, int, int]:
     """A stage's rows of the weight, its bytes, and how far wgmma, which reads 64 rows at a time, may run past it."""
-    rows = min(option.tile_experts, round_up(rule.experts, 8))
-    return rows, (rows + option.tile_tokens) * _LINE_BYTES, (option.tile_experts - rows) * _LINE_BYTES
+    line = 2 * STEP
+    rows = min(option.tile_experts, round_up(problem.rule.experts, 8))
+    return (
+        rows,
+        (rows * problem.weight_lines + option.tile_tokens) * line,
+        (option.tile_experts - rows) * line,
+    )

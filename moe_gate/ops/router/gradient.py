@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe_gate.cuda import router as kernels
 from moe_gate.operators import define, refuse_double_backward
-from moe_gate.ops.router.linear import as_matrix, product, run_forward
+from moe_gate.ops.router.linear import as_matrix, run_forward, token_gradient, weight_gradient
 from moe_gate.ops.router.plan import make_rule, rule_fields
 
 RULE_SCHEMA = (
@@ -35,11 +35,11 @@ def linear_gradients(
     d_weight = d_bias = None
     if need_weight:
         x = x if mask is None else torch.where(mask.unsqueeze(-1), x, 0)  # 0 * NaN is NaN
-        d_weight = product(as_matrix(dz).T, as_matrix(x), weight.dtype)
+        d_weight = weight_gradient(dz, x, weight.dtype)
         del x
     if ctx.bias_dtype is not None and need_rest[0]:
         d_bias = as_matrix(dz).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-    return product(dz, weight, ctx.x_dtype) if need_x else None, d_weight, d_bias
+    return token_gradient(dz, weight, ctx.x_dtype) if need_x else None, d_weight, d_bias
 
 
 def save_rule(ctx: Any, call: kernels.Call, outputs: kernels.Outputs, mask: Tensor | None) -> tuple[Any, ...]:

@@ -58,7 +58,7 @@ def _route_fake(*arguments: Any) -> tuple[Tensor, ...]:
     call, (x, *_) = _parse(*arguments)
     weights = x.new_empty(*x.shape[:-1], call.rule.top_k, dtype=torch.float32)
     ids = torch.empty_like(weights, dtype=call.index_dtype)
-    return _filled((weights, ids, *kernels.allocate_extras(call, weights)))
+    return _filled((weights, ids, *kernels.allocate_extras(call, ids)))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
