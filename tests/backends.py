@@ -1,5 +1,6 @@
 """The ways to compute a routing, behind one small object."""
 
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields
 
 import pytest
@@ -8,11 +9,13 @@ from problems import make_problem, operands_for
 from variants import VARIANTS, Variant
 
 import moe_gate
-from moe_gate.cuda import card
+from moe_gate.cuda import card, force_schedule
 from moe_gate.rule import Rule
 
 SCHEDULES = ("select", "split", "decode", "persistent")
 NAMES = ("torch", "torch-cuda", *SCHEDULES)
+WIDENED = tuple(f"{name}:float32" for name in SCHEDULES)
+"""The schedules again, with every weight widened to float32 on its way in."""
 
 _LISTED = {variant.key for variant in VARIANTS.values()}
 _MARKS = {
@@ -41,7 +44,7 @@ def unmet_markers():
 
 
 def params(names):
-    return [pytest.param(name, marks=_MARKS.get(name, pytest.mark.gpu)) for name in names]
+    return [pytest.param(name, marks=_MARKS.get(name.partition(":")[0], pytest.mark.gpu)) for name in names]
 
 
 def on(*names):
@@ -56,6 +59,7 @@ on_select = on("torch", "torch-cuda", "select")  # The verb `select` has no GEMM
 @dataclass(frozen=True)
 class Backend:
     name: str
+    widens: bool = False
 
     @property
     def device(self):
@@ -73,6 +77,7 @@ class Backend:
         else:
             dtype = torch.promote_types(x.dtype, weight.dtype)
         _require_listed(dtype, weight.shape[0], top_k, options)
+        weight = weight.float() if self.widens else weight
         return moe_gate.route(x, weight, top_k, bias, backend=self._keyword, **options)
 
     def select(self, logits, top_k, **options):
@@ -95,6 +100,13 @@ class Backend:
     @property
     def _keyword(self):
         return "torch" if self.name.startswith("torch") else "cutlass"
+
+
+@contextmanager
+def using(name):
+    name, _, widens = name.partition(":")
+    with force_schedule(name) if name in SCHEDULES else nullcontext():
+        yield Backend(name, bool(widens))
 
 
 def _require_listed(dtype, experts, top_k, options):

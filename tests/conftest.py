@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, Phase, settings
 os.environ.setdefault("MOE_GATE_BACKGROUND_BUILDS", "0")  # A test builds only what it runs.
 pytest.register_assert_rewrite("oracle")
 
-from backends import NAMES, SCHEDULES, Backend, params, unmet_markers  # noqa: E402
+from backends import NAMES, params, unmet_markers, using  # noqa: E402
 
 settings.register_profile(
     "quick",
@@ -32,10 +32,5 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=params(NAMES))
 def backend(request):
     """The definition on each device, and each kind of kernel schedule."""
-    if request.param in SCHEDULES:
-        from moe_gate.cuda import force_schedule
-
-        with force_schedule(request.param):
-            yield Backend(request.param)
-    else:
-        yield Backend(request.param)
+    with using(request.param) as backend:
+        yield backend

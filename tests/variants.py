@@ -60,5 +60,7 @@ VARIANTS: dict[str, Variant] = {
     # Other operands.
     "fp16": Variant(Rule(64, 6), torch.float16),
     "float32": Variant(Rule(128, 8), torch.float32),
+    "float32_mixtral": Variant(Rule(8, 2), torch.float32),
+    "float32_biased_257": Variant(Rule(257, 5), torch.float32, selection_bias=True),
     "float32_deepseek_v3": Variant(_DEEPSEEK_V3, torch.float32, selection_bias=True),
 }

@@ -7,7 +7,7 @@ from math import inf, nan
 import oracle
 import pytest
 import torch
-from backends import SCHEDULES, on, on_gpu
+from backends import NAMES, SCHEDULES, WIDENED, on, on_gpu, params, using
 from problems import HIDDEN, Problem
 from variants import VARIANTS
 
@@ -15,6 +15,12 @@ SIGMOID = {"score": "sigmoid"}
 TWO_GROUPS = {"score": "sigmoid", "num_groups": 2, "top_groups": 1}
 GROUPS_OF_20 = {"num_groups": 8, "top_groups": 3, "group_top": 1}
 SQRT_SOFTPLUS = {"score": "sqrt_softplus", "selection_bias": [0] * 256, "indices": [0, 1, 2, 3, 4, 5]}
+
+
+@pytest.fixture(params=params([*NAMES, *WIDENED]))
+def backend(request):
+    with using(request.param) as backend:
+        yield backend
 
 
 def row(experts, rest, values):
