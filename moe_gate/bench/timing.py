@@ -22,14 +22,14 @@ def graph_time(calls: Sequence[Call], device: torch.device, replays: int = _REPL
     router does in a model.
     """
     # Warm up on the stream that captures: cuBLAS cannot make a stream's workspace during capture.
-    stream, graph = _capture_stream(device), torch.cuda.CUDAGraph()
+    (stream, first_graph), graph = _capture_site(device), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         for call in calls:
             call()
         stream.synchronize()
         # `torch.cuda.graph` would also collect garbage, for longer than all of this takes.
-        graph.capture_begin(pool=_graph_pool(device).id)
+        graph.capture_begin(pool=first_graph.pool())
         try:
             for call in calls:
                 call()
@@ -72,15 +72,12 @@ class BehindNorm:
 
 
 @cache
-def _graph_pool(device: torch.device) -> torch.cuda.MemPool:
-    """A pool of its own would keep each graph's memory until the allocator is told to empty its cache."""
-    with torch.cuda.device(device):
-        return torch.cuda.MemPool()
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _capture_site(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A stream, and a graph whose memory pool all others share. A pool each would pile up in the allocator's cache."""
+    stream, graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        torch.zeros(1, device=device)
+    return stream, graph
 
 
 def copy_time(source: torch.Tensor) -> float:
