@@ -1,5 +1,7 @@
 """`KeyValueCache`: what an attention layer remembers between the steps of generation."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,13 +23,17 @@ class KeyValueCache:
     def reset(self) -> None:
         """Forgets everything, so that the cache can serve another layer or batch."""
         self._length = 0
-        self._user: tuple[int, int] | None = None
+        self._user: tuple[int | None, int] | None = None  # The layer's id, and the batch size.
         self._real_tokens = self._used = self._keys = self._values = torch.empty(0)
 
     @property
     def length(self) -> int:
         """The tokens of each sequence so far, padding included."""
         return self._length
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A layer's id does not survive a pickle, so a copy goes to the first layer that uses it.
+        vars(self).update(state, _user=state["_user"] and (None, state["_user"][1]))
 
     def __repr__(self) -> str:
         return f"KeyValueCache(max_length={self.max_length}, length={self.length})"
@@ -37,12 +43,13 @@ class KeyValueCache:
         batch, length = real.shape
         if torch.is_grad_enabled():
             raise RuntimeError("a cache keeps no gradients: use it under torch.no_grad()")
-        if self._user not in (None, (id(layer), batch)):
+        if self._user not in (None, (None, batch), (id(layer), batch)):
             raise ValueError("cache is in use by another layer or batch size: give each its own, or reset() it")
         if self._length + length > self.max_length:
             raise ValueError(f"cache holds {self._length} of max_length={self.max_length} tokens: no room for {length}")
         if self._user is None:
-            self._user, self._real_tokens = (id(layer), batch), real.new_zeros(batch, dtype=torch.int64)
+            self._real_tokens = real.new_zeros(batch, dtype=torch.int64)
+        self._user = id(layer), batch
         before = self._real_tokens.clone()
         self._length += length
         self._real_tokens += real.sum(1)
