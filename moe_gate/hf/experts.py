@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_gate.hf.probe import TOKENS, compare, noise, probing, shell
+from moe_gate.hf.probe import TOKENS, bare_copy, compare, noise, probing
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
 from moe_gate.ops import combine, dispatch
 from moe_gate.ops.autocast import autocast
@@ -75,12 +75,12 @@ def probe_experts(experts: Any) -> None:
     shapes = _small_shapes(experts)
     _check_parameters(experts, set(shapes))
     with probing():
-        small = shell(experts)
-        small._modules.update(experts._modules)  # The activation.
+        small = bare_copy(experts)
+        small._modules.update(experts._modules)  # The only child is the activation.
         small.num_experts = 4
         for name, shape in shapes.items():
             small._parameters[name] = nn.Parameter(noise(*shape))
-        x = 4 * torch.randn(TOKENS, 16, dtype=torch.float32)  # Large enough to meet a clamp.
+        x = 4 * torch.randn(TOKENS, 16, dtype=torch.float32)  # Large enough to reach an activation's clamp.
         weights, indices = torch.rand(TOKENS, 4, dtype=torch.float32).topk(2)
         # Under the wrapper that picks an implementation lies the family's own definition.
         expected = stock_class(experts).forward.__wrapped__(small, x, indices, weights)  # type: ignore[attr-defined]

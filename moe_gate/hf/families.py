@@ -51,7 +51,7 @@ def _lfm2(router: Any) -> dict[str, Any]:
 
 def _best_biased_logits(router: Any, x: Tensor, _: None) -> Tensor:
     bias = router.e_score_correction_bias
-    if is_autocasting(x):  # It would round a linear bias, and the original adds this one afterwards.
+    if is_autocasting(x):  # Autocast would round `route`'s bias, which the original adds after the product.
         return select(F.linear(x, router.weight).detach() + bias, router.top_k, backend=router.backend).indices
     return route(x.detach(), router.weight.detach(), router.top_k, bias, backend=router.backend).indices
 

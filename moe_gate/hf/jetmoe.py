@@ -25,7 +25,7 @@ class _Mixture(Patched):
     bias: Tensor
 
     def _route(self, x: Tensor) -> Routing | None:
-        """Of `[batch, length, hidden]`. None if the module has changed so that only the original will do."""
+        """Routes `[batch, length, hidden]`. None if the module has changed so that only the original will do."""
         if reason := _obstacle(self):
             warnings.warn(f"{type(self).__name__} runs unpatched, because {reason}", stacklevel=2)
             return None
@@ -89,7 +89,7 @@ class PatchedAttention(Patched):
         routing = experts._route(hidden_states)
         q, plan = expert_queries(hidden_states, routing, experts.input_linear.weight, self.head_dim, rotary, backend)
         k, v = keys_and_values(self.kv_proj(hidden_states), self.head_dim, rotary, backend)
-        cache = args[0] if args else kwargs.get("cache", kwargs.get("past_key_values"))  # Releases differ.
+        cache = args[0] if args else kwargs.get("cache", kwargs.get("past_key_values"))  # Its name varies by release.
         if cache is not None:
             k, v = (each.transpose(1, 2) for each in cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx))
         if padding is not None:

@@ -13,7 +13,7 @@ from moe_gate.ops import attend
 
 
 class _Packed(NamedTuple):
-    """Some of `[batch, length]`, sequence by sequence."""
+    """Some positions of `[batch, length]` as packed sequences: their indices, and their `cu_seqlens`."""
 
     places: tuple[Tensor, ...]
     bounds: Tensor
@@ -27,14 +27,14 @@ class Padding(NamedTuple):
     """A causal mask over the keys that are not padding."""
 
     length: int
-    """Of the keys, padding included."""
+    """The number of keys, padding included."""
     keys: _Packed
     queries: _Packed
     trailing: _Packed
     """Padding after a sequence's end, whose queries see all of its keys."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
-        """Of `[batch, length, heads, head_dim]`. A query that sees no key gets zeros."""
+        """Attention on `[batch, length, heads, head_dim]`. A query that sees no key gets zeros."""
         if k.shape[1] != self.length:
             raise ValueError(f"the attention mask covers {self.length} keys, but there are {k.shape[1]}")
         k, v, result = k[self.keys.places], v[self.keys.places], torch.zeros_like(q)
@@ -61,7 +61,7 @@ def read_padding(mask: Tensor, x: Tensor, layer: nn.Module) -> Padding | None:
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
     if mask.dtype != torch.bool or mask.shape[:-1] != (batch, 1, length) or not mask.numel() or mask.shape[-1] == 1:
-        return None  # A single key may stand for all.
+        return None  # A mask of one column may be broadcast over the keys.
     version = 0 if mask.is_inference() else mask._version
     reading = _readings.get(mask)
     if reading is None or reading[0] != version or id(layer) in reading[2]:

@@ -25,10 +25,10 @@ from moe_gate.hf.swap import (
     stock_class,
     swap,
 )
-from moe_gate.hf.tally import new_ledger
 from moe_gate.nn import MoE
+from moe_gate.nn.accumulators import Accumulators
 from moe_gate.nn.checks import check_flag
-from moe_gate.nn.recording import Router
+from moe_gate.nn.router import Router
 from moe_gate.ops.checks import BACKENDS, FLOATS, check_choice
 
 OLDEST_TRANSFORMERS = (5, 17)
@@ -156,7 +156,9 @@ def _patch_router(router: nn.Module, block: nn.Module) -> None:
     if (weight := router._parameters.get("weight")) is not None and _is_quantised(weight):
         raise Unsupported(f"its weight is quantised: a {type(weight).__name__} of {weight.dtype}")
     layout, experts = probe_router(router)
-    swap(router, mixin, layout=layout, _ledger=new_ledger(router, experts))
+    swap(router, mixin, layout=layout)
+    assert isinstance(router, RecipeRouter)
+    router._accumulators = Accumulators(experts, router._device())
 
 
 def _is_quantised(weight: Tensor) -> bool:

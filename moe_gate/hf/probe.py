@@ -32,7 +32,7 @@ def probing() -> Iterator[None]:
             raise Unsupported(f"the probe failed with {type(error).__name__}: {error}") from error
 
 
-def shell(module: nn.Module) -> Any:
+def bare_copy(module: nn.Module) -> Any:
     """A stock module with the same settings, and no tensors, children or hooks."""
     copy = object.__new__(stock_class(module))
     nn.Module.__init__(copy)
@@ -64,7 +64,7 @@ def probe_router(router: Any) -> tuple[Layout, int]:
         if reason := recipe.obstacle(router):
             raise Unsupported(reason)
         if mixin is PatchedDbrx:
-            stock, method = shell(router), "route_tokens_to_experts"
+            stock, method = bare_copy(router), "route_tokens_to_experts"
             experts = router.router.layer.out_features
             inputs = [torch.randn(TOKENS, experts, dtype=torch.float32)]
         else:
@@ -73,7 +73,7 @@ def probe_router(router: Any) -> tuple[Layout, int]:
             experts, inputs = len(weight), _inputs(stock, recipe, *weight.shape)
         expected = getattr(stock, method)(*inputs)
         layout = _layout(recipe, expected)
-        ours = shell(stock)
+        ours = bare_copy(stock)
         ours._parameters, ours._buffers, ours._modules = stock._parameters, stock._buffers, stock._modules
         swap(ours, mixin, layout=layout, round_logits=True, backend="torch")
         _compare_routings(layout, getattr(ours, method)(*inputs), expected)
@@ -90,7 +90,7 @@ def _stand_in(module: Any) -> Any:
     if hasattr(module, "in_features") and not is_transformers(stock_class(module)):
         # Whatever adapts or quantises a linear layer is simply called, so a plain one can speak for it.
         module = nn.Linear(module.in_features, module.out_features, module.bias is not None, device="meta")
-    copy = shell(module)
+    copy = bare_copy(module)
     # Not `register_parameter`, which accelerate's `init_empty_weights` redirects to the meta device.
     for name, parameter in module._parameters.items():
         copy._parameters[name] = None if parameter is None else nn.Parameter(noise(*parameter.shape))
@@ -126,7 +126,7 @@ def _compare_routings(layout: Layout, ours: Sequence[Any], theirs: Sequence[Any]
         if "indices" in layout:  # Many originals leave a token's experts in no particular order.
             result["indices"], order = result["indices"].sort(stable=True)
             result["weights"] = result["weights"].gather(-1, order)
-        elif "slots" in layout:  # And JetMoE an expert's slots.
+        elif "slots" in layout:  # JetMoE leaves an expert's slots in no particular order.
             experts = torch.repeat_interleave(torch.tensor(result["sizes"]))
             order = (experts * len(experts) + result["slots"]).argsort()
             result.update({name: result[name][order] for name in ("slots", "tokens", "gates")})

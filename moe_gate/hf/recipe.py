@@ -33,9 +33,9 @@ class Recipe:
     bias: bool = False
     """Whether the router's own `bias` is added to the logits."""
     prepare: Callable[[Any, Tensor], Tensor] | None = None
-    """Changes the tokens first."""
+    """Changes the tokens before the product."""
     selection_bias: Callable[[Any, Tensor], Tensor] | None = None
-    """From the router and the tokens."""
+    """Gives the selection bias, from the router and the tokens."""
     stored_bias: str = "e_score_correction_bias"
     """Where a selection bias is kept: in the block if it is the second argument, and else in the router."""
     choose: Callable[[Any, Tensor, Any], Tensor] | None = None
@@ -43,4 +43,4 @@ class Recipe:
     finish: Callable[[Any, Tensor, Tensor], Tensor] | None = None
     """The returned weights, from the router, the weights and the indices."""
     obstacle: Callable[[Any], str | None] = lambda router: None
-    """A difference that a probe might miss."""
+    """Why this router cannot be patched, for a difference that a probe might miss."""

@@ -1,15 +1,15 @@
 """The `forward` of a patched router, which follows its recipe."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from moe_gate.hf.families import RECIPES
-from moe_gate.hf.recipe import Layout
+from moe_gate.hf.recipe import Layout, Recipe
 from moe_gate.hf.swap import Patched, is_hooked
-from moe_gate.hf.tally import Tallying
+from moe_gate.nn.router import Router, attribute_at
 from moe_gate.ops import route, select
 from moe_gate.ops.autocast import is_autocasting
 from moe_gate.routing import Routing
@@ -23,9 +23,10 @@ _OUTPUTS: dict[str, Callable[[Any], Tensor]] = {
 }
 
 
-class RecipeRouter(Patched, Tallying):
+class RecipeRouter(Patched, Router):
     """What all patched routers share."""
 
+    recipe: ClassVar[Recipe]
     layout: Layout
     round_logits: bool
 
@@ -40,6 +41,21 @@ class RecipeRouter(Patched, Tallying):
             return False
         linear = getattr(self, self.recipe.linear)
         return type(linear) is not nn.Linear or is_hooked(linear) or type(linear.weight) not in (nn.Parameter, Tensor)
+
+    def stored_selection_bias(self, block: nn.Module | None) -> Tensor | None:
+        owner = block if self.recipe.argument == "selection_bias" else self
+        if owner is None:
+            raise ValueError(f"the selection bias of this {type(self).__name__} belongs to its block: pass the block")
+        return attribute_at(owner, self.recipe.stored_bias)
+
+    def _float32_bias_name(self) -> str | None:
+        # A bias that the block holds is out of the router's reach.
+        name = self.recipe.stored_bias
+        return name if self.track_load and attribute_at(self, name) is not None else None
+
+    def _device(self) -> torch.device:
+        """Where the parameters are, or the CPU while they are offloaded or not loaded yet."""
+        return next((each.device for each in self.parameters() if not each.is_meta), torch.device("cpu"))
 
 
 class PatchedRouter(RecipeRouter):

@@ -12,7 +12,7 @@ from torch import nn
 
 # Where an instance may hold a bound `forward`. accelerate keeps the real one under the second name.
 _FORWARDS = ("forward", "_old_forward")
-_DETOURS = ("forward", "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HOOKS = ("forward", "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 _subclasses: dict[tuple[type, type], type["Patched"]] = {}
 
@@ -28,7 +28,7 @@ class Patched(nn.Module):
     backend: str
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # Pickle finds a class by its name, and this one has none of its own.
+        # Pickle finds a class by its name, and a patched class has only its original's.
         return _blank, type(self).__bases__, self.__getstate__()
 
     def extra_repr(self) -> str:
@@ -53,10 +53,10 @@ def restore(modules: Mapping[str, nn.Module]) -> None:
     for name, module in patched.items():
         if "original" not in vars(type(module)):
             raise RuntimeError(f"cannot restore {name!r}: its class became {type(module).__name__} after patching")
-        if not runs_own_forward(module):  # A wrapper would go on calling ours.
+        if not runs_own_forward(module):  # A wrapper would go on calling the patched forward.
             raise RuntimeError(f"cannot restore {name!r}: its forward was wrapped or replaced after patching")
     for module in patched.values():
-        for name in (*vars(module).pop("_patch_settings"), "_player"):
+        for name in (*vars(module).pop("_patch_settings"), "_accumulators", "_replayer"):
             vars(module).pop(name, None)
         _set_class(module, module.original)
 
@@ -68,7 +68,7 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
 def runs_own_forward(module: nn.Module) -> bool:
     """Whether a call reaches the `forward` of the module's class, and not one that was assigned to it."""
     assigned = vars(module).get("forward")
-    if hasattr(assigned, "__wrapped__"):  # As accelerate's is, unless something has replaced that in turn.
+    if hasattr(assigned, "__wrapped__"):  # accelerate's hook, which calls `_old_forward`.
         assigned = vars(module).get("_old_forward", assigned)
     return assigned is None or getattr(assigned, "__func__", None) is type(module).forward
 
@@ -85,7 +85,7 @@ def is_transformers(kind: type) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether using the module's weight, in place of calling the module, would leave something out."""
-    return any(map(vars(module).get, _DETOURS))
+    return any(map(vars(module).get, _HOOKS))
 
 
 def _subclass(mixin: type, original: type) -> type[Patched]:

@@ -4,10 +4,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_gate.nn.accumulators import LOSSES, watch_scale
 from moe_gate.nn.checks import check_not_negative
-from moe_gate.nn.ledger import LOSSES, watch_scale
 from moe_gate.nn.losses import sum_over_ranks
-from moe_gate.nn.recording import Router, find, find_routers
+from moe_gate.nn.router import Router, find, find_routers
 from moe_gate.nn.top_k import TopKGate
 
 
@@ -23,11 +23,11 @@ def add_auxiliary_losses(model: nn.Module, loss: Tensor) -> Tensor:
         raise ValueError(f"loss {found}, but must be a scalar tensor")
     total = loss
     for gate in gates:
-        for coeff, value in zip(gate.loss_coeffs, gate._tallies.losses, strict=True):
+        for coeff, value in zip(gate.loss_coeffs, gate.accumulators().losses, strict=True):
             if coeff:
                 total = total.add(value.to(loss.device), alpha=coeff)
-        gate._tallies.losses.zero_()
-    return watch_scale(total, [gate._tallies.loss_scale for gate in gates if any(gate.loss_coeffs)])
+        gate.accumulators().losses.zero_()
+    return watch_scale(total, [gate.accumulators().loss_scale for gate in gates if any(gate.loss_coeffs)])
 
 
 def auxiliary_losses(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
@@ -40,11 +40,11 @@ def auxiliary_losses(model: nn.Module, *, reset: bool = False) -> dict[str, Tens
     losses = {
         name: _stack(values)
         for place, name in enumerate(LOSSES)
-        if (values := [gate._tallies.losses[place] for gate in gates if gate.loss_coeffs[place]])
+        if (values := [gate.accumulators().losses[place] for gate in gates if gate.loss_coeffs[place]])
     }
     if reset:
         for gate in gates:
-            gate._tallies.losses.zero_()
+            gate.accumulators().losses.zero_()
     return losses
 
 
@@ -55,7 +55,7 @@ def set_auxiliary_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
     elif scale.numel() != 1:
         raise ValueError(f"scale has shape {list(scale.shape)}, but must be one number")
     for gate in find(model, TopKGate, "TopKGate").values():
-        gate._tallies.loss_scale.data.fill_(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
+        gate.accumulators().loss_scale.data.fill_(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
 
 
 def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:

@@ -53,14 +53,14 @@ class KeyValueCache:
         before = self._real_tokens.clone()
         self._length += length
         self._real_tokens += real.sum(1)
-        # Replaying a CUDA graph skips the check above.
+        # Checked on the device too, because replaying a CUDA graph skips the host's check.
         torch._assert_async((self._real_tokens <= self.max_length).all(), "a KeyValueCache has overflowed")
         return before
 
     def _extend(self, k: Tensor, v: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Appends packed rows to their segments. Returns all keys and values, their `cu_seqlens` and `seqused`."""
         segments = bounds.shape[0] - 1
-        spare = segments * self.max_length  # The row that takes those of no segment.
+        spare = segments * self.max_length  # A last row, written by the rows that belong to no segment.
         if self._keys.numel() == 0:
             self._keys, self._values = k.new_empty(spare + 1, *k.shape[1:]), v.new_empty(spare + 1, *v.shape[1:])
             self._used = bounds.new_zeros(segments + 1)

@@ -26,7 +26,7 @@ def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "wei
     check_capacity(capacity_factor, drop_by)
     experts = routing.num_experts
     live = torch.ones_like(routing.indices, dtype=torch.bool) if routing.kept is None else routing.kept
-    queues = torch.where(live, routing.indices, experts).flatten().long()  # Masked slots queue apart.
+    queues = torch.where(live, routing.indices, experts).flatten().long()  # Masked slots get a queue of their own.
 
     if drop_by == "weight":
         by_weight = routing.weights.detach().flatten().sort(descending=True, stable=True).indices
@@ -36,7 +36,8 @@ def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "wei
         queues, order = queues.sort(stable=True)
     lengths = queues.new_zeros(experts + 1).scatter_add_(0, queues, torch.ones_like(queues))
     places = torch.arange(queues.numel(), device=queues.device) - (lengths.cumsum(0) - lengths)[queues]
-    fits = torch.empty_like(places).scatter_(0, order, places).view(live.shape) < room(live, capacity_factor, experts)
+    places = torch.empty_like(places).scatter_(0, order, places).view(live.shape)
+    fits = places < expert_capacity(live, capacity_factor, experts)
 
     dropped = live & ~fits
     return routing.replace(
@@ -46,7 +47,7 @@ def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "wei
     )
 
 
-def room(live: Tensor, capacity_factor: float, experts: int) -> Tensor:
+def expert_capacity(live: Tensor, capacity_factor: float, experts: int) -> Tensor:
     """`ceil(capacity_factor * live.sum() / experts)`, on the device."""
     # In whole millionths, because floats make 1.1 * 100 / 10 a little more than 11.
     millionths = max(1, math.floor(min(capacity_factor, experts) * MILLION + 1e-3))

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from moe_gate import reference
-from moe_gate.nn.capacity import room
+from moe_gate.nn.accumulators import count_choices
+from moe_gate.nn.capacity import expert_capacity
 from moe_gate.nn.checks import check_integer, check_positive
 from moe_gate.nn.gate import Gate
-from moe_gate.nn.ledger import count_choices, may_train
 from moe_gate.ops import route
 from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, check_choice
 from moe_gate.routing import Routing
@@ -32,7 +32,7 @@ class ExpertChoiceGate(Gate):
         track_load: In training, count each expert's tokens in `load`.
     """
 
-    replayable = False  # Ids alone do not say which slots were kept.
+    replayable = False  # A recording has only ids, which do not say which slots were kept.
 
     def __init__(
         self,
@@ -84,15 +84,13 @@ class ExpertChoiceGate(Gate):
             kept=kept,
             logits=logits if self.return_logits else None,
         )
-        routing = routing.replace(counts=count_choices(routing))
-        if self.training and self.track_load and may_train():
-            self._ledger_on(x.device).add_load(routing)
-        return self.observe(routing)
+        return self.observe(routing.replace(counts=count_choices(routing)))
 
     def _take(self, keys: Tensor, real: Tensor) -> Tensor:
         """`[tokens, experts]`: true where the expert takes the token."""
         order = _best_first(keys, real.expand_as(keys), dim=0)
-        fits = torch.arange(keys.shape[0], device=keys.device) < room(real, self.capacity_factor, self.num_experts)
+        capacity = expert_capacity(real, self.capacity_factor, self.num_experts)
+        fits = torch.arange(keys.shape[0], device=keys.device) < capacity
         return torch.empty_like(keys, dtype=torch.bool).scatter_(0, order, fits.unsqueeze(-1).expand_as(order))
 
     def extra_repr(self) -> str:

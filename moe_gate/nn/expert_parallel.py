@@ -18,7 +18,7 @@ def shard(experts: nn.Module, num_experts: int, group: "ProcessGroup | DeviceMes
 
     They become `DTensor`s, and so does an optimizer's state for them: a checkpoint then knows whose share is whose.
     """
-    from torch.distributed.tensor import DTensor, Shard  # Slow to import.
+    from torch.distributed.tensor import DTensor, Shard  # Here, because it is slow to import.
 
     parameters = dict(experts.named_parameters())
     mesh = _as_mesh(group, on_gpu=any(parameter.is_cuda for parameter in parameters.values()))
@@ -85,7 +85,7 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], length: int, group: Any) -> Tensor:
-        ctx.way_back = received, sent, len(rows), group
+        ctx.reverse_exchange = received, sent, len(rows), group
         result = rows.new_empty(length, rows.shape[1])
         result[sum(received) :].zero_()
         dist.all_to_all_single(result[: sum(received)], rows[: sum(sent)].contiguous(), received, sent, group)
@@ -93,4 +93,4 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Exchange.apply(grad, *ctx.way_back), None, None, None, None
+        return _Exchange.apply(grad, *ctx.reverse_exchange), None, None, None, None

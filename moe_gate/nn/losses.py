@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_gate import reference
-from moe_gate.nn.ledger import chosen_slots
+from moe_gate.nn.accumulators import chosen_slots
 from moe_gate.routing import Routing
 from moe_gate.rule import SCORES
 

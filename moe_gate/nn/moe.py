@@ -78,7 +78,7 @@ class MoE(nn.Module):
         """Maps `[..., hidden]` tokens. `mask` and `indices` go to the gate, and a masked token's result is zero."""
         routing = self.gate(x, mask) if indices is None else self.gate(x, mask, indices=indices)
         experts = self.experts
-        # Ours would cast the rows under autocast, and there are K times fewer tokens.
+        # Under autocast SwiGLUExperts would cast the rows. Casting the tokens is K times less work.
         rows, plan = dispatch(autocast(x) if isinstance(experts, SwiGLUExperts) else x, routing, backend=self.backend)
         if self._mesh is None:
             rows = experts(rows, plan.offsets)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_gate.nn.capacity import check_capacity, limit_capacity
+from moe_gate.nn.checkpointing import may_train
 from moe_gate.nn.checks import check_flag, check_integer, check_not_negative
 from moe_gate.nn.gate import Gate
-from moe_gate.nn.ledger import Ledger, may_train
 from moe_gate.nn.losses import global_balance_loss, sequence_balance_loss
 from moe_gate.nn.sinkhorn import sinkhorn_choice
 from moe_gate.ops import route
@@ -184,14 +183,9 @@ class TopKGate(Gate):
             logits=self.return_logits or self.sequence_balance_coeff != 0,
             stats=self.stats or self.balance_coeff != 0 or self.z_coeff != 0,
         )  # fmt: skip
-        if not (self.track_load or any(self.loss_coeffs)):
-            return routing
-        ledger = self._ledger_on(x.device)
-        if self.track_load:
-            ledger.add_load(routing)
-        return self._attach_losses(routing, ledger) if any(self.loss_coeffs) else routing
+        return self._attach_losses(routing) if any(self.loss_coeffs) else routing
 
-    def _attach_losses(self, routing: Routing, ledger: Ledger) -> Routing:
+    def _attach_losses(self, routing: Routing) -> Routing:
         """Ties the losses to the weights, the one way out of a checkpointed block that every model has."""
         balance = sequence_balance = z = routing.weights.new_zeros(())
         if self.balance_coeff:
@@ -201,11 +195,12 @@ class TopKGate(Gate):
             sequence_balance = sequence_balance_loss(routing, self.rule.score)
         if self.z_coeff:
             z = routing.z_loss()
-        ledger.add_losses(torch.stack([balance, sequence_balance, z]))
+        accumulators = self.accumulators(routing.weights.device)
+        accumulators.add_losses(torch.stack([balance, sequence_balance, z]))
         terms = [
             coeff * loss for coeff, loss in zip(self.loss_coeffs, (balance, sequence_balance, z), strict=True) if coeff
         ]
-        return routing.replace(weights=ledger.attach(sum(terms[1:], terms[0]), routing.weights))
+        return routing.replace(weights=accumulators.attach(sum(terms[1:], terms[0]), routing.weights))
 
     def _check_settings(self) -> None:
         check_choice("index_dtype", self.index_dtype, INDEX_DTYPES)
@@ -226,18 +221,8 @@ class TopKGate(Gate):
                 stacklevel=3,
             )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        # In bfloat16, a step of 1e-3 does not move a bias of 0.5.
-        before = self.selection_bias
-        super()._apply(fn, recurse)
-        if before is not None and self.selection_bias is not None and self.selection_bias.dtype != torch.float32:
-            self.selection_bias = before.to(self.selection_bias.device, torch.float32)
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        if self.selection_bias is not None:
-            self.selection_bias = self.selection_bias.float()  # assign=True adopts the checkpoint's dtype.
+    def _float32_bias_name(self) -> str | None:
+        return None if self.selection_bias is None else "selection_bias"
 
     def extra_repr(self) -> str:
         biased = self.selection_bias is not None

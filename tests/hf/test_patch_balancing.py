@@ -65,7 +65,7 @@ def test_the_count_survives_casts_copies_and_patching_again():
 def test_nothing_is_counted_unless_asked(monkeypatch):
     model = tracking("deepseek_v3")
     moe_gate.patch(model)
-    monkeypatch.delattr("moe_gate.nn.ledger.count_choices")
+    monkeypatch.delattr("moe_gate.nn.accumulators.count_choices")
     step(model)
     for call in moe_gate.expert_load, lambda model: moe_gate.update_selection_bias(model, 0.1):
         with pytest.raises(ValueError, match="patch the model, with track_load=True"):
@@ -86,6 +86,14 @@ def test_small_steps_add_up_in_a_bfloat16_model():
         gate.load[0] = 1
         moe_gate.update_selection_bias(model, 1e-3)
     assert_close(model.state_dict()[f"{GATE}.e_score_correction_bias"], torch.tensor([0.401] + [0.601] * 7), rtol=0)
+
+
+def test_a_loaded_selection_bias_is_float32_as_a_gates_is():
+    model, state = tracking("deepseek_v3"), tiny("deepseek_v3").bfloat16().state_dict()
+    model.load_state_dict(state, assign=True)
+    gate = model.get_submodule(GATE)
+    assert (gate.weight.dtype, gate.e_score_correction_bias.dtype) == (torch.bfloat16, torch.float32)
+    assert state[f"{GATE}.e_score_correction_bias"].dtype == torch.bfloat16
 
 
 def test_the_selection_bias_evens_out_the_load():

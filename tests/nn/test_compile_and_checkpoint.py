@@ -97,13 +97,13 @@ def test_composed_features_compile_into_one_graph(place, kind):
 
 
 @pytest.mark.parametrize("name", ["add_once", "read_scale"])
-def test_opcheck_of_the_tallies(name):
+def test_opcheck_of_the_accumulators(name):
     """`write_scale` hides its write on purpose. The tests with a changing scale hold it to its word."""
     arguments = torch.ones(3), torch.ones(3), *([True] if name == "add_once" else [])
     assert set(torch.library.opcheck(getattr(torch.ops.moe_gate, name), arguments).values()) == {"SUCCESS"}
 
 
-def test_the_compiler_knows_that_the_tallies_stay_in_place():
+def test_the_compiler_knows_that_the_accumulators_stay_in_place():
     """Otherwise mode="reduce-overhead" would give up its CUDA graphs, because they are mutated inputs."""
     static = []
 
@@ -119,7 +119,7 @@ def test_the_compiler_knows_that_the_tallies_stay_in_place():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_passes_without_gradients_are_not_tallied(place, mode, compiled):
+def test_passes_without_gradients_are_not_counted(place, mode, compiled):
     gate = preset("mixtral", place, z_coeff=1.0, track_load=True)
     with mode():
         (torch.compile(gate, backend="aot_eager", fullgraph=True) if compiled else gate)(tokens(9, **place).detach())

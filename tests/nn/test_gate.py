@@ -159,7 +159,7 @@ def test_a_cast_spares_the_selection_bias_and_the_load(cast):
 
 
 @pytest.mark.gpu
-def test_the_tallies_move_with_the_gate():
+def test_the_accumulators_move_with_the_gate():
     gate = biased_gate()
     gate(tokens(5))
     gate.to("cuda", torch.bfloat16)
@@ -203,10 +203,26 @@ def test_only_a_gate_that_balances_counts_its_load_unasked():
         _ = TopKGate(HIDDEN, 8, 2).load
 
 
-def test_the_tallies_follow_parameters_that_were_swapped_in():
+def test_the_accumulators_follow_parameters_that_were_swapped_in():
     gate = TopKGate(HIDDEN, 8, 2, track_load=True, device="meta")
     gate.weight = nn.Parameter(torch.randn(8, HIDDEN))
     gate(tokens(5))
+    assert gate.load.sum() == 10
+
+
+def test_accumulators_that_moved_under_inference_mode_still_count():
+    gate = TopKGate(HIDDEN, 8, 2, track_load=True, device="meta")
+    swap_in_weight(gate)
+    with torch.inference_mode():
+        assert not gate.load.any()
+    gate(tokens(5))
+    assert gate.load.sum() == 10
+
+
+def test_a_compiled_gate_follows_parameters_that_were_swapped_in():
+    gate = TopKGate(HIDDEN, 8, 2, track_load=True, device="meta")
+    swap_in_weight(gate)
+    torch.compile(gate, backend="aot_eager")(tokens(5))
     assert gate.load.sum() == 10
 
 
@@ -223,7 +239,7 @@ def swap_in_weight(gate):
     ],
     ids=["added", "logged", "load"],
 )
-def test_swapped_in_parameters_have_tallies_before_their_first_training_pass(read, wanted):
+def test_swapped_in_parameters_have_accumulators_before_their_first_training_pass(read, wanted):
     gate = TopKGate(HIDDEN, 8, 2, z_coeff=0.1, track_load=True, device="meta")
     swap_in_weight(gate)
     assert read(gate).tolist() == wanted

@@ -10,7 +10,7 @@ from layers import CPU, everywhere
 from torch import nn
 
 import moe_gate
-from moe_gate.nn.recording import Router
+from moe_gate.nn.router import Router
 
 NAMES = ["blocks.0.gate", "blocks.1.gate"]
 
@@ -208,7 +208,7 @@ def test_a_module_of_another_class_can_take_part():
     assert recording.load["0"].sum() == 18
     with moe_gate.replay(model, {"0": recording.indices["0"][0].flip(0)}):
         replayed = model(x)
-    assert torch.equal(replayed, copy.deepcopy(model)(x).flip(0))
+    assert torch.equal(replayed, copy.deepcopy(model).float()(x).flip(0))
 
 
 def test_misuse_is_named():
