@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_gate.hf.probe import TOKENS, bare_copy, compare, noise, probing
+from moe_gate.hf.probe import TOKENS, compare, noise, probing
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
+from moe_gate.nn.stand_in import bare_copy
 from moe_gate.ops import combine, dispatch
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import FLOATS
@@ -75,11 +76,10 @@ def probe_experts(experts: Any) -> None:
     shapes = _small_shapes(experts)
     _check_parameters(experts, set(shapes))
     with probing():
-        small = bare_copy(experts)
-        small._modules.update(experts._modules)  # The only child is the activation.
-        small.num_experts = 4
-        for name, shape in shapes.items():
-            small._parameters[name] = nn.Parameter(noise(*shape))
+        small = bare_copy(experts, stock_class(experts))
+        for name, activation in experts.named_children():
+            small.add_module(name, activation)
+        vars(small).update({name: noise(*shape) for name, shape in shapes.items()}, num_experts=4)
         x = 4 * torch.randn(TOKENS, 16, dtype=torch.float32)  # Large enough to reach an activation's clamp.
         weights, indices = torch.rand(TOKENS, 4, dtype=torch.float32).topk(2)
         # Under the wrapper that picks an implementation lies the family's own definition.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moe_gate.hf.experts import is_silu
 from moe_gate.hf.padding import read_padding
-from moe_gate.hf.probe import compare, noise, probing
+from moe_gate.hf.probe import compare, noisy_copy, probing
 from moe_gate.hf.router import PatchedJetMoeGating
 from moe_gate.hf.swap import Patched, Unsupported, is_hooked, stock_class, swap
 from moe_gate.ops import DispatchPlan, attend
@@ -122,10 +122,7 @@ def probe_jetmoe(module: nn.Module) -> None:
         config = JetMoeConfig(**sizes)
         config._attn_implementation = "sdpa"
         small = (original(config, 0) if mixin is PatchedAttention else original(config)).float()
-        for part in small.modules():  # New parameters, since accelerate may have put these on the meta device.
-            part._parameters.update(
-                {name: nn.Parameter(noise(*p.shape)) for name, p in part.named_parameters("", False)}
-            )
+        small = noisy_copy(small)  # accelerate may have put its parameters on the meta device.
         x, angles = torch.randn(2, 8, 16, dtype=torch.float32), torch.randn(2, 8, 8, dtype=torch.float32)
 
         def run(block: Any) -> Tensor:

@@ -131,7 +131,8 @@ def _is_router(module: nn.Module) -> bool:
 
 
 def _hides_its_router(block: nn.Module) -> bool:
-    return "experts" in block._modules and not any(_is_router(m) or isinstance(m, Router) for m in block.modules())
+    has_experts = "experts" in dict(block.named_children())
+    return has_experts and not any(_is_router(m) or isinstance(m, Router) for m in block.modules())
 
 
 def _is_experts(module: nn.Module, name: str, parent: nn.Module) -> bool:
@@ -153,7 +154,7 @@ def _patch_router(router: nn.Module, block: nn.Module) -> None:
     caller = router if mixin is PatchedDbrx else block
     if not runs_own_forward(caller) or is_monkey_patched(caller):
         raise Unsupported("the forward of its block was replaced, and might not call it")
-    if (weight := router._parameters.get("weight")) is not None and _is_quantised(weight):
+    if (weight := dict(router.named_parameters(recurse=False)).get("weight")) is not None and _is_quantised(weight):
         raise Unsupported(f"its weight is quantised: a {type(weight).__name__} of {weight.dtype}")
     layout, experts = probe_router(router)
     swap(router, mixin, layout=layout)

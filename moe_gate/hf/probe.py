@@ -4,6 +4,7 @@ Probes run on the CPU, on stand-ins with the module's settings and random parame
 need no kernel, see biases that are zero today, and work where the weights are offloaded or not loaded yet.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from moe_gate.hf.families import RECIPES
 from moe_gate.hf.recipe import Layout, Recipe
 from moe_gate.hf.router import PatchedDbrx, router_mixin
 from moe_gate.hf.swap import Unsupported, is_transformers, stock_class, swap
+from moe_gate.nn.stand_in import bare_copy, stand_in
 
 TOKENS = 32
 
@@ -30,15 +32,6 @@ def probing() -> Iterator[None]:
             raise
         except Exception as error:
             raise Unsupported(f"the probe failed with {type(error).__name__}: {error}") from error
-
-
-def bare_copy(module: nn.Module) -> Any:
-    """A stock module with the same settings, and no tensors, children or hooks."""
-    copy = object.__new__(stock_class(module))
-    nn.Module.__init__(copy)
-    left_out = {*vars(copy), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
-    vars(copy).update({name: value for name, value in vars(module).items() if name not in left_out})
-    return copy.train(module.training)
 
 
 def noise(*shape: int) -> Tensor:
@@ -64,42 +57,45 @@ def probe_router(router: Any) -> tuple[Layout, int]:
         if reason := recipe.obstacle(router):
             raise Unsupported(reason)
         if mixin is PatchedDbrx:
-            stock, method = bare_copy(router), "route_tokens_to_experts"
+            stock, method = bare_copy(router, original), "route_tokens_to_experts"
             experts = router.router.layer.out_features
             inputs = [torch.randn(TOKENS, experts, dtype=torch.float32)]
         else:
-            stock, method = _stand_in(router), "forward"
+            stock, method = noisy_copy(router), "forward"
             weight = recipe.weight(stock) if recipe.linear is None else getattr(stock, recipe.linear).weight
             experts, inputs = len(weight), _inputs(stock, recipe, *weight.shape)
         expected = getattr(stock, method)(*inputs)
         layout = _layout(recipe, expected)
-        ours = bare_copy(stock)
-        ours._parameters, ours._buffers, ours._modules = stock._parameters, stock._buffers, stock._modules
+        ours = copy.copy(stock)  # On the same tensors and children.
         swap(ours, mixin, layout=layout, round_logits=True, backend="torch")
         _compare_routings(layout, getattr(ours, method)(*inputs), expected)
 
         inputs[0] = inputs[0].bfloat16()
         _compare_in_bfloat16(layout, getattr(ours, method), getattr(stock, method), inputs)
-        for parameter in stock.parameters():
-            parameter.data = parameter.bfloat16()
+        for part in stock.modules():
+            for value in vars(part).values():
+                if isinstance(value, nn.Parameter):
+                    value.data = value.bfloat16()
         _compare_in_bfloat16(layout, getattr(ours, method), getattr(stock, method), inputs)
     return layout, experts
 
 
-def _stand_in(module: Any) -> Any:
-    if hasattr(module, "in_features") and not is_transformers(stock_class(module)):
-        # Whatever adapts or quantises a linear layer is simply called, so a plain one can speak for it.
+def noisy_copy(module: Any) -> Any:
+    """A stand-in of the stock class, with random tensors in float32."""
+    if is_foreign_linear(module):
         module = nn.Linear(module.in_features, module.out_features, module.bias is not None, device="meta")
-    copy = bare_copy(module)
-    # Not `register_parameter`, which accelerate's `init_empty_weights` redirects to the meta device.
-    for name, parameter in module._parameters.items():
-        copy._parameters[name] = None if parameter is None else nn.Parameter(noise(*parameter.shape))
-    for name, buffer in module.named_buffers(recurse=False):
-        is_table = not buffer.is_floating_point()
-        copy._buffers[name] = torch.randint(module.num_experts, buffer.shape) if is_table else noise(*buffer.shape)
-    for name, child in module.named_children():
-        copy.add_module(name, _stand_in(child))
-    return copy
+
+    def draw(like: Tensor) -> Tensor:
+        if isinstance(like, nn.Parameter):
+            return nn.Parameter(noise(*like.shape))
+        return noise(*like.shape) if like.is_floating_point() else torch.randint(module.num_experts, like.shape)
+
+    return stand_in(module, draw, noisy_copy, stock_class(module))
+
+
+def is_foreign_linear(module: nn.Module) -> bool:
+    """Whatever adapts or quantises a linear layer is simply called, so a plain one can stand in for it."""
+    return hasattr(module, "in_features") and not is_transformers(stock_class(module))
 
 
 def _inputs(router: Any, recipe: Recipe, experts: int, hidden: int) -> list[Tensor]:
