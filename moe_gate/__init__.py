@@ -25,6 +25,7 @@ from moe_gate.nn import (
     update_selection_bias,
 )
 from moe_gate.ops import DispatchPlan, attend, combine, dispatch, route, select, swiglu_experts
+from moe_gate.prebuilding import prebuild
 from moe_gate.presets import PRESETS, Preset
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
@@ -56,6 +57,7 @@ __all__ = [
     "load_stats",
     "patch",
     "plot_load",
+    "prebuild",
     "record",
     "replay",
     "route",

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 OPERATIONS = {"router", "permute", "experts", "attention"}
 
 # A floor may import from those before it, but not from one beside it. The first holds the package's top-level modules.
-FLOORS = [{""}, {"jit"}, {"reference", "cuda"}, {"ops"}, {"nn"}, {"hf"}, {"bench", "check"}, {"cli"}]
+FLOORS = [{""}, {"jit"}, {"reference", "cuda"}, {"ops"}, {"nn"}, {"hf"}, {"prebuilding", "bench", "check"}, {"cli"}]
 HEIGHT = {name: height for height, floor in enumerate(FLOORS) for name in floor}
 MODULES = [path for path in sorted((ROOT / "moe_gate").rglob("*.py")) if path != ROOT / "moe_gate/__init__.py"]
 

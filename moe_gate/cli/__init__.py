@@ -27,16 +27,21 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="moe-gate", description="A fused mixture-of-experts router.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
+    def command(
+        name: str, run: Callable[[argparse.Namespace], None], summary: str, **defaults: None
+    ) -> Callable[..., object]:
         subparser = commands.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(run=run)
         add_gate_flags(subparser)
+        subparser.set_defaults(run=run, **defaults)
         return subparser.add_argument
 
     command("info", info.run, "say which backend a gate gets on this machine, and why")
     command("check", check.run, "compare every kernel that this card gets with the definition")
 
-    flag = command("build", build.run, "compile a gate's kernels into the cache; needs no GPU")
+    flag = command("build", build.run, "compile a gate's or a model's kernels into the cache; needs no GPU", dtype=None)
+    flag("--model", metavar="NAME_OR_FOLDER", help="a model of transformers under patch, by default in its own dtype")
+    flag("--patch-experts", action="store_true", help="with --model: as patch(model, experts=True)")
+    flag("--autocast", choices=["bfloat16", "float16"], help="with --model: it will run under autocast to this dtype")
     flag("--arch", help="such as sm_90a, sm_80 or compute_80 (default: MOE_GATE_ARCH, else this GPU, else sm_90a)")
     flag("--layer", action="store_true", help="also build the kernels of dispatch, combine and MoE")
     flag("--attention", action="store_true", help="also build the kernels of attend")

@@ -1,32 +1,68 @@
 """`moe-gate build`."""
 
 import argparse
+import dataclasses
+import warnings
 
-from moe_gate import check, cuda, jit
+import torch
+
+from moe_gate import check, jit
 from moe_gate.cli.flags import DTYPES, chosen_gates
 from moe_gate.cli.terminal import find_device, progress_bar
-from moe_gate.cuda import attention, card, experts, permute, router
+from moe_gate.cuda import attention, experts, permute, router
+from moe_gate.hf import patch
+from moe_gate.hf.empty import empty_model
+from moe_gate.prebuilding import model_builds, target_arch
+from moe_gate.presets import Preset
+from moe_gate.rule import Rule
+
+_GATE_FLAGS = {"preset", *(field.name for kind in (Rule, Preset) for field in dataclasses.fields(kind))}
 
 
 def run(args: argparse.Namespace) -> None:
-    device = find_device()
-    arch = args.arch or (cuda.device_arch(device) if device.type == "cuda" else card.chosen_arch() or "sm_90a")
-    card.check_arch(arch, "arch")
-    builds = [
-        build
-        for gate in chosen_gates(args).values()
-        for build in router.builds(router.Call.of_preset(gate, DTYPES[args.dtype], device), arch)
-    ]
-    if args.layer:
-        builds += permute.builds(arch) + experts.builds(DTYPES[args.dtype], arch)
-    if args.attention:
-        if arch != "sm_90a" or args.dtype == "float32":
-            raise ValueError(f"the attention kernel is for sm_90a and 16-bit dtypes, not {arch} and {args.dtype}")
-        builds += attention.builds([DTYPES[args.dtype]]) + attention.heads.builds(arch)
-    if args.check:
-        builds += check.builds(check.cases(chosen_gates(args), DTYPES[args.dtype], arch))
+    arch = target_arch(args.arch)
+    builds = _gate_builds(args, arch) if args.model is None else _model_builds(args, arch)
     with progress_bar() as progress:
         task = progress.add_task(f"building for {arch}", total=len(builds))
         libraries = jit.build(builds, on_done=lambda _: progress.advance(task))
     for library, build in dict(zip(libraries, builds, strict=True)).items():
         print(f"{library}  {build.name}")
+
+
+def _gate_builds(args: argparse.Namespace, arch: str) -> list[jit.Build]:
+    if args.patch_experts or args.autocast:
+        raise ValueError("--patch-experts and --autocast need --model")
+    gates, dtype, device = chosen_gates(args), DTYPES[args.dtype or "bfloat16"], find_device()
+    builds = [
+        each for gate in gates.values() for each in router.builds(router.Call.of_preset(gate, dtype, device), arch)
+    ]
+    if args.layer:
+        builds += permute.builds(arch) + experts.builds(dtype, arch)
+    if args.attention:
+        if arch != "sm_90a" or dtype == torch.float32:
+            name = args.dtype or "bfloat16"
+            raise ValueError(f"the attention kernel is for sm_90a and 16-bit dtypes, not {arch} and {name}")
+        builds += attention.builds([dtype]) + attention.heads.builds(arch)
+    if args.check:
+        builds += check.builds(check.cases(gates, dtype, arch))
+    return builds
+
+
+def _model_builds(args: argparse.Namespace, arch: str) -> list[jit.Build]:
+    has_gate = any(getattr(args, name, None) is not None for name in _GATE_FLAGS - {"round_logits"})
+    if has_gate or args.layer or args.attention or args.check:
+        raise ValueError(
+            "--model describes the gates, and takes only --arch, --dtype, --autocast, --patch-experts and "
+            "--no-round-logits beside it"
+        )
+    try:
+        model = empty_model(args.model, DTYPES.get(args.dtype))
+    except ImportError as error:
+        raise ValueError(str(error)) from error
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "moe_gate.patch found nothing")
+        report = patch(model, args.patch_experts, round_logits=args.round_logits is not False)
+    if not report.patched:
+        why = "; ".join(dict.fromkeys(report.skipped.values())) or "it has no mixture-of-experts router"
+        raise ValueError(f"patch serves nothing in {args.model}: {why}")
+    return model_builds(model, arch, DTYPES.get(args.autocast))

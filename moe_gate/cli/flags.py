@@ -20,7 +20,7 @@ def add_gate_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("the gate", about).add_argument
     switch = argparse.BooleanOptionalAction
     flag("--preset", nargs="+", choices=[*PRESETS, "all"], metavar="NAME", help="one or more of %(choices)s")
-    flag("--dtype", choices=DTYPES, default="bfloat16", help="of the operands (default: %(default)s)")
+    flag("--dtype", choices=DTYPES, default="bfloat16", help="of the operands (default: bfloat16)")
     flag("--hidden", dest="hidden_size", type=positive, metavar="N", help="hidden size")
     flag("--experts", type=positive, metavar="N", help="number of experts")
     flag("--top-k", type=positive, metavar="K", help="experts for each token")

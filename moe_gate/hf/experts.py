@@ -39,7 +39,7 @@ class PatchedExperts(Patched):
             given = [each for each in (hidden_states, top_k_index, top_k_weights) if each is not None]
             _, _, top_k_index, top_k_weights = inspect.signature(self.original.forward).bind(self, *given, **named).args
         routing = Routing(top_k_weights, top_k_index, self.num_experts)
-        if self._is_plain_swiglu():
+        if self.is_plain_swiglu():
             y = routed_swiglu(hidden_states, routing, self.gate_up_proj, self.down_proj, self.backend)
             return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
         rows, plan = dispatch(hidden_states, routing, backend=self.backend)
@@ -50,7 +50,7 @@ class PatchedExperts(Patched):
             rows = self._project("down_proj", self.act_fn(self._project("up_proj", rows, plan.offsets)), plan.offsets)
         return combine(rows, plan, backend=self.backend).to(hidden_states.dtype)
 
-    def _is_plain_swiglu(self) -> bool:
+    def is_plain_swiglu(self) -> bool:
         if not self.has_gate or self.has_bias or self.is_transposed:
             return False
         return getattr(self._apply_gate, "__name__", "") == "_default_apply_gate" and is_silu(self.act_fn)

@@ -12,6 +12,7 @@ from moe_gate.hf.experts import PatchedExperts, is_stacked_experts, probe_expert
 from moe_gate.hf.families import OTHER_MATHEMATICS, RECIPES
 from moe_gate.hf.jetmoe import JETMOE_MIXINS, probe_jetmoe
 from moe_gate.hf.probe import probe_router
+from moe_gate.hf.recipe import Layout
 from moe_gate.hf.report import PatchReport
 from moe_gate.hf.router import PatchedDbrx, RecipeRouter, router_mixin
 from moe_gate.hf.swap import (
@@ -62,7 +63,7 @@ def patch(
     check_flag("round_logits", round_logits)
     check_flag("track_load", track_load)
     check_choice("backend", backend, BACKENDS)
-    _check_transformers()
+    check_transformers()
 
     modules = dict(model.named_modules())
     if not experts:
@@ -80,7 +81,7 @@ def patch(
             skipped[name] = str(reason)
 
     for name, module in modules.items():
-        if _is_router(module):
+        if is_router(module):
             change = partial(_patch_router, module, modules[name.rpartition(".")[0]])
             attempt(name, change, round_logits=round_logits, track_load=track_load, backend=backend)
         elif _hides_its_router(module):
@@ -109,7 +110,7 @@ def _warn_of_given_logits(modules: dict[str, nn.Module]) -> None:
         )
 
 
-def _check_transformers() -> None:
+def check_transformers() -> None:
     needs = "moe_gate.patch needs transformers {}.{} or newer".format(*OLDEST_TRANSFORMERS)
     try:
         import transformers
@@ -120,7 +121,7 @@ def _check_transformers() -> None:
         raise ImportError(f"{needs}, and {version} is installed: pip install --upgrade transformers")
 
 
-def _is_router(module: nn.Module) -> bool:
+def is_router(module: nn.Module) -> bool:
     if isinstance(module, Router):
         return isinstance(module, Patched)  # Our own gates need no patch.
     name = type(module).__name__
@@ -132,7 +133,7 @@ def _is_router(module: nn.Module) -> bool:
 
 def _hides_its_router(block: nn.Module) -> bool:
     has_experts = "experts" in dict(block.named_children())
-    return has_experts and not any(_is_router(m) or isinstance(m, Router) for m in block.modules())
+    return has_experts and not any(is_router(m) or isinstance(m, Router) for m in block.modules())
 
 
 def _is_experts(module: nn.Module, name: str, parent: nn.Module) -> bool:
@@ -144,25 +145,29 @@ def _is_experts(module: nn.Module, name: str, parent: nn.Module) -> bool:
 
 
 def _patch_router(router: nn.Module, block: nn.Module) -> None:
+    layout, experts = check_router(router, block)
+    swap(router, router_mixin(type(router)), layout=layout)
+    assert isinstance(router, RecipeRouter)
+    router._accumulators = Accumulators(experts, router._device())
+
+
+def check_router(router: nn.Module, block: nn.Module) -> tuple[Layout, int]:
+    """What the router returns and how many experts it has. Raises `Unsupported` if it cannot be patched."""
     original = stock_class(router)
     if original.__name__ not in RECIPES:
         raise Unsupported(OTHER_MATHEMATICS.get(original.__name__, f"{original.__name__} is not a known router"))
     _check_stock(router)
     if type(getattr(block, "experts", None)).__name__.startswith("Mxfp4"):
         raise Unsupported("MXFP4 blocks route from its parameters without calling it")
-    mixin = router_mixin(original)
-    caller = router if mixin is PatchedDbrx else block
+    caller = router if router_mixin(original) is PatchedDbrx else block
     if not runs_own_forward(caller) or is_monkey_patched(caller):
         raise Unsupported("the forward of its block was replaced, and might not call it")
-    if (weight := dict(router.named_parameters(recurse=False)).get("weight")) is not None and _is_quantised(weight):
+    if (weight := dict(router.named_parameters(recurse=False)).get("weight")) is not None and is_quantised(weight):
         raise Unsupported(f"its weight is quantised: a {type(weight).__name__} of {weight.dtype}")
-    layout, experts = probe_router(router)
-    swap(router, mixin, layout=layout)
-    assert isinstance(router, RecipeRouter)
-    router._accumulators = Accumulators(experts, router._device())
+    return probe_router(router)
 
 
-def _is_quantised(weight: Tensor) -> bool:
+def is_quantised(weight: Tensor) -> bool:
     # FSDP makes a plain tensor of its shards for the length of a call.
     return weight.dtype not in FLOATS or type(weight).__name__ not in ("Parameter", "Tensor", "DTensor", "FakeTensor")
 

@@ -56,14 +56,8 @@ def probe_router(router: Any) -> tuple[Layout, int]:
     with probing():
         if reason := recipe.obstacle(router):
             raise Unsupported(reason)
-        if mixin is PatchedDbrx:
-            stock, method = bare_copy(router, original), "route_tokens_to_experts"
-            experts = router.router.layer.out_features
-            inputs = [torch.randn(TOKENS, experts, dtype=torch.float32)]
-        else:
-            stock, method = noisy_copy(router), "forward"
-            weight = recipe.weight(stock) if recipe.linear is None else getattr(stock, recipe.linear).weight
-            experts, inputs = len(weight), _inputs(stock, recipe, *weight.shape)
+        stock = bare_copy(router, original) if mixin is PatchedDbrx else noisy_copy(router)
+        method, inputs, experts = example_call(router, stock)
         expected = getattr(stock, method)(*inputs)
         layout = _layout(recipe, expected)
         ours = copy.copy(stock)  # On the same tensors and children.
@@ -98,14 +92,22 @@ def is_foreign_linear(module: nn.Module) -> bool:
     return hasattr(module, "in_features") and not is_transformers(stock_class(module))
 
 
-def _inputs(router: Any, recipe: Recipe, experts: int, hidden: int) -> list[Tensor]:
+def example_call(router: Any, stand_in: Any) -> tuple[str, list[Tensor], int]:
+    """The name of the method that routes, float32 inputs for it, and the number of experts."""
+    original = stock_class(router)
+    if router_mixin(original) is PatchedDbrx:
+        experts = router.router.layer.out_features
+        return "route_tokens_to_experts", [torch.randn(TOKENS, experts, dtype=torch.float32)], experts
+    recipe = RECIPES[original.__name__]
+    weight = recipe.weight(stand_in) if recipe.linear is None else getattr(stand_in, recipe.linear).weight
+    experts, hidden = weight.shape
     x = torch.randn(TOKENS, hidden, dtype=torch.float32)
     inputs = [x.view(2, -1, hidden) if recipe.flattens else x]
     if recipe.argument == "selection_bias":
         inputs.append(noise(experts))
     elif recipe.argument == "token_ids":
         inputs.append(torch.randint(len(router.tid2eid), (2, TOKENS // 2)))
-    return inputs
+    return "forward", inputs, experts
 
 
 def _layout(recipe: Recipe, outputs: Sequence[Any]) -> Layout:

@@ -90,7 +90,7 @@ def results(router, x):
     floats = [each for each in outputs if each.is_floating_point()]
     for ids in (each for each in outputs if not each.is_floating_point() and each.ndim == 2):
         spread = x.new_zeros(len(x), 1024)
-        floats = [spread.scatter_add(1, ids, each) if each.shape == ids.shape else each for each in floats]
+        floats = [spread.scatter_add(1, ids, each.to(x)) if each.shape == ids.shape else each for each in floats]
     return floats
 
 

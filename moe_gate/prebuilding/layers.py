@@ -1,0 +1,107 @@
+"""The kernels that gates and layers can need.
+
+A router's kernels are specialised for its calls, so those are taken from its own `forward`, run on a stand-in on the
+CPU. The other kernels depend only on a dtype and a head size.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_gate import cuda
+from moe_gate.cuda.card import HALVES, HOPPER, dtype_obstacle
+from moe_gate.cuda.router import Call
+from moe_gate.cuda.router.support import rule_obstacle
+from moe_gate.jit import Build
+from moe_gate.nn.attention_base import ExpertAttention
+from moe_gate.nn.experts import SwiGLUExperts
+from moe_gate.nn.gate import Gate
+from moe_gate.nn.moe import MoE
+from moe_gate.nn.router import Router
+from moe_gate.nn.stand_in import stand_in
+from moe_gate.ops.checks import FLOATS
+from moe_gate.ops.router.plan import CallLog
+
+
+def gate_calls(model: nn.Module, autocast: torch.dtype | None) -> list[Call]:
+    """The routing calls that the model's gates can make."""
+    layers = {layer.gate: layer for layer in model.modules() if isinstance(layer, MoE | ExpertAttention)}
+    calls, model_dtype = [], token_dtype(model)
+    for gate in model.modules():
+        if isinstance(gate, Gate) and gate.backend != "torch":
+            copy, tokens = zero_copy(gate), torch.zeros(1, 1, gate.hidden_size, device="cpu")
+            dtype = token_dtype(layers[gate]) if gate in layers else model_dtype
+            calls += dry_run(copy, copy.forward, [tokens], dtype, autocast)
+    return calls
+
+
+def dry_run(
+    router: Any, forward: Callable[..., Any], inputs: list[Tensor], dtype: torch.dtype, autocast: torch.dtype | None
+) -> list[Call]:
+    """The calls that a stand-in makes, in evaluation and in training. The first input is cast to `dtype`."""
+    router.backend = log = CallLog()
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]), torch.no_grad():
+        for given in {dtype, autocast or dtype}:  # Under autocast, it depends on the layer before.
+            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                for training in False, True:
+                    router.train(training)
+                    forward(inputs[0].to(given), *inputs[1:])
+    return log.calls
+
+
+def zero_copy(module: nn.Module) -> Any:
+    """A stand-in with zeros of the same shapes and dtypes."""
+    return stand_in(module, zeros_on_cpu, zero_copy)
+
+
+def zeros_on_cpu(like: Tensor) -> Tensor:
+    return torch.zeros(like.shape, dtype=like.dtype, device="cpu")
+
+
+def token_dtype(model: nn.Module) -> torch.dtype:
+    """That of most of its weights. Routers count only where there is nothing else: they are often kept in float32."""
+    of_routers = {each for router in model.modules() if isinstance(router, Router) for each in router.parameters()}
+    floats = [each for each in model.parameters() if each.dtype in FLOATS]
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in [each for each in floats if each not in of_routers] or floats:
+        sizes[parameter.dtype] += parameter.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.get_default_dtype())
+
+
+def router_builds(calls: Iterable[Call], arch: str) -> list[Build]:
+    served = [call for call in dict.fromkeys(calls) if not rule_obstacle(call)]
+    return [build for call in served for build in cuda.router.builds(call, arch)]
+
+
+def layer_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> list[Build]:
+    """Of all but the gates."""
+    builds = []
+    for layer in model.modules():
+        if isinstance(layer, MoE | SwiGLUExperts | ExpertAttention) and (dtype := kernel_dtype(layer, autocast)):
+            if isinstance(layer, MoE):
+                builds += cuda.permute.builds(arch)
+            elif isinstance(layer, SwiGLUExperts):
+                builds += cuda.experts.builds(dtype, arch)
+            else:
+                builds += projection_builds(dtype, arch) + attention_builds(dtype, layer.head_dim, arch)
+    return builds
+
+
+def kernel_dtype(layer: nn.Module, autocast: torch.dtype | None) -> torch.dtype | None:
+    """The dtype that the layer computes in, or None if it runs no kernel."""
+    dtype = token_dtype(layer)
+    return None if layer.backend == "torch" or dtype_obstacle(dtype) else autocast or dtype
+
+
+def projection_builds(dtype: torch.dtype, arch: str) -> list[Build]:
+    """For `grouped_linear` between `dispatch` and `combine`. It has a kernel for 16-bit rows only."""
+    return cuda.permute.builds(arch) + (cuda.experts.builds(dtype, arch) if dtype in HALVES else [])
+
+
+def attention_builds(dtype: torch.dtype, head_dim: int, arch: str) -> list[Build]:
+    """For `attend`, and for arranging and rotating heads."""
+    heads = [] if head_dim % 2 else cuda.attention.heads.builds(arch)
+    return heads + (cuda.attention.builds([dtype], head_dim) if arch == HOPPER else [])
