@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,3 +54,63 @@ def assume_constant_result(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the seconds that it takes to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Lets compiled CUDA graphs update `tensor` in place. Ignoring the mark only costs those graphs."""
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+
+
+# `torch.compiler.disable`, without the seconds that it takes to import Dynamo.
+disable_compiler: Callable[[F], F] = _private("_disable_dynamo", torch.compiler.disable)
+
+
+def _keeps_a_tangent() -> bool:
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))
+        return forward_ad.unpack_dual(dual).tangent is not None
+
+
+def _refuses_to_disable_hooks(_: bool) -> bool | None:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("saved-tensor hooks are in use"):
+            return None
+    except RuntimeError:
+        return True
+
+
+is_forward_grad_enabled: Callable[[], bool] = _private("_C._is_fwd_grad_enabled", _keeps_a_tangent)
+_top_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", _refuses_to_disable_hooks)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _top_saved_tensor_hooks(False) is not None
+
+
+# Which forward pass a checkpoint is recomputing. Nothing public tells, so without them `replay` refuses checkpoints.
+next_node_number: Callable[[], int] = _private("_C._autograd._get_sequence_nr", None)
+backward_pass_id: Callable[[], int] = _private("_C._current_graph_task_id", None)
+call_after_backward: Callable[[Callable[[], None]], None] = _private(
+    "autograd.Variable._execution_engine.queue_callback", None
+)
+_running_node = _private("_C._current_autograd_node", None)
+_node_number = _private("autograd.graph.Node._sequence_nr", None)
+TRACKS_AUTOGRAD = None not in (next_node_number, backward_pass_id, call_after_backward, _running_node, _node_number)
+
+
+def running_node_number() -> int | None:
+    node = _running_node()
+    return None if node is None else node._sequence_nr()
+
+
+# These let layers share one reading of an attention mask. Without them, each layer reads it.
+tensor_version: Callable[[Tensor], int] | None = _private("Tensor._version.__get__", None)
+outside_dispatch_modes = _private("utils._python_dispatch._disable_current_modes", None)
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HIDES_HOOKS = not vars(nn.Module()).keys() >= set(_HOOKS)
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    """It is safe to say "true": the module is then called, and not bypassed."""
+    return _HIDES_HOOKS or any(map(vars(module).get, _HOOKS))

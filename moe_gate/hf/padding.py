@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moe_gate.operators import is_eager
 from moe_gate.ops import attend
+from moe_gate.torch_internals import outside_dispatch_modes, tensor_version
 
 
 class _Packed(NamedTuple):
@@ -62,10 +62,12 @@ def read_padding(mask: Tensor, x: Tensor, layer: nn.Module) -> Padding | None:
         return None
     if mask.dtype != torch.bool or mask.shape[:-1] != (batch, 1, length) or not mask.numel() or mask.shape[-1] == 1:
         return None  # A mask of one column may be broadcast over the keys.
-    version = 0 if mask.is_inference() else mask._version
+    if tensor_version is None or outside_dispatch_modes is None:
+        return _read(mask[:, 0])
+    version = 0 if mask.is_inference() else tensor_version(mask)
     reading = _readings.get(mask)
     if reading is None or reading[0] != version or id(layer) in reading[2]:
-        with _disable_current_modes():  # Which layer reads it differs between the two passes of a checkpoint.
+        with outside_dispatch_modes():  # Which layer reads it differs between the two passes of a checkpoint.
             reading = _readings[mask] = version, _read(mask[:, 0]), set()
     reading[2].add(id(layer))
     return reading[1]

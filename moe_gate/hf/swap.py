@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from moe_gate.torch_internals import may_have_hooks
+
 # Where an instance may hold a bound `forward`. accelerate keeps the real one under the second name.
 _FORWARDS = ("forward", "_old_forward")
-_HOOKS = ("forward", "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 _subclasses: dict[tuple[type, type], type["Patched"]] = {}
 
@@ -85,7 +86,7 @@ def is_transformers(kind: type) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether using the module's weight, in place of calling the module, would leave something out."""
-    return any(map(vars(module).get, _HOOKS))
+    return "forward" in vars(module) or may_have_hooks(module)
 
 
 def _subclass(mixin: type, original: type) -> type[Patched]:

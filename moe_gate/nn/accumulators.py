@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from moe_gate.nn.checkpointing import in_reentrant_checkpoint, recomputing
+from moe_gate.operators import define
 from moe_gate.routing import Routing
+from moe_gate.torch_internals import mark_static_address
 
 LOSSES = ("balance", "sequence_balance", "z")
 
@@ -25,8 +27,7 @@ class Accumulators:
             # The scale is a setting, so it keeps its value while the rest is on the meta device.
             self.loss_scale = torch.ones((), dtype=torch.float32, device="cpu" if device.type == "meta" else device)
         for tensor in vars(self).values():
-            # So that compiled CUDA graphs use them in place. It is `mark_static_address` without Dynamo's import.
-            tensor._dynamo_static_input_type = "unguarded"
+            mark_static_address(tensor)
 
     def copy_to(self, device: torch.device) -> "Accumulators":
         moved = Accumulators(len(self.load), device)
@@ -36,10 +37,10 @@ class Accumulators:
         return moved
 
     def add_load(self, routing: Routing) -> None:
-        torch.ops.moe_gate.add_once(self.load, count_choices(routing), torch.is_grad_enabled())
+        _add_once(self.load, count_choices(routing), torch.is_grad_enabled())
 
     def add_losses(self, losses: Tensor) -> None:
-        torch.ops.moe_gate.add_once(self.losses, losses.detach().float(), torch.is_grad_enabled())
+        _add_once(self.losses, losses.detach().float(), torch.is_grad_enabled())
 
     def attach(self, loss: Tensor, weights: Tensor) -> Tensor:
         """`weights` again, but a backward pass through them also backpropagates `loss * loss_scale`."""
@@ -82,7 +83,7 @@ class _Attach(torch.autograd.Function):
                     "the losses of its routing by hand"
                 )
             ctx.made_graph = torch.is_grad_enabled()
-        return grad, torch.ops.moe_gate.read_scale(ctx.scale, grad.detach()), None
+        return grad, _read_scale(ctx.scale, grad.detach()), None
 
 
 class _WatchScale(torch.autograd.Function):
@@ -93,30 +94,39 @@ class _WatchScale(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        written = torch.ops.moe_gate.write_scale(ctx.scales, grad.detach())
+        written = _write_scale(ctx.scales, grad.detach())
         keeps_graph = not torch.compiler.is_compiling() and torch.is_grad_enabled()
         return grad if keeps_graph else written, *(None for _ in ctx.scales)
 
 
-def _add_once(total: Tensor, amount: Tensor, grad_enabled: bool) -> None:
+def _add_unless_recomputing(total: Tensor, amount: Tensor, grad_enabled: bool) -> None:
     if not recomputing() and (grad_enabled or in_reentrant_checkpoint()):
         total += amount
 
 
-def _write_scale(scales: list[Tensor], grad: Tensor) -> Tensor:
+def _copy_to_scales(scales: list[Tensor], grad: Tensor) -> Tensor:
     for scale in scales:
         scale.data.copy_(grad)  # `data` keeps the version, which a compiled graph that saved the scale checks.
     return grad.clone()
 
 
+_add_once = define(
+    "add_once(Tensor(a!) total, Tensor amount, bool grad_enabled) -> ()",
+    _add_unless_recomputing,
+    lambda *_: None,
+    any_device=True,
+)
 # Writing and reading a scale are ordered by the gradient that flows from one to the other. That is why
 # `read_scale` takes one: without it, a compiler would be free to read the scale in the forward pass.
-_library = torch.library.Library("moe_gate", "FRAGMENT")
-for _schema, _kernel, _fake in (
-    ("add_once(Tensor(a!) total, Tensor amount, bool grad_enabled) -> ()", _add_once, lambda *_: None),
-    ("write_scale(Tensor[] scales, Tensor grad) -> Tensor", _write_scale, lambda _, grad: torch.empty_like(grad)),
-    ("read_scale(Tensor scale, Tensor after) -> Tensor", lambda s, _: s.clone(), lambda s, _: torch.empty_like(s)),
-):
-    _name = _library.define(_schema)
-    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"moe_gate::{_name}", _fake, lib=_library)
+_write_scale = define(
+    "write_scale(Tensor[] scales, Tensor grad) -> Tensor",
+    _copy_to_scales,
+    lambda _, grad: torch.empty_like(grad),
+    any_device=True,
+)
+_read_scale = define(
+    "read_scale(Tensor scale, Tensor after) -> Tensor",
+    lambda scale, _: scale.clone(),
+    lambda scale, _: torch.empty_like(scale),
+    any_device=True,
+)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gate.nn.checks import check_integer
+from moe_gate.torch_internals import assert_on_device
 
 
 class KeyValueCache:
@@ -54,7 +55,7 @@ class KeyValueCache:
         self._length += length
         self._real_tokens += real.sum(1)
         # Checked on the device too, because replaying a CUDA graph skips the host's check.
-        torch._assert_async((self._real_tokens <= self.max_length).all(), "a KeyValueCache has overflowed")
+        assert_on_device((self._real_tokens <= self.max_length).all(), "a KeyValueCache has overflowed")
         return before
 
     def _extend(self, k: Tensor, v: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from moe_gate.nn.accumulators import count_choices
@@ -13,6 +12,7 @@ from moe_gate.nn.checkpointing import recomputing
 from moe_gate.nn.replayer import Replayer
 from moe_gate.nn.router import find_routers
 from moe_gate.routing import Routing
+from moe_gate.torch_internals import disable_compiler
 
 
 @dataclass
@@ -74,7 +74,7 @@ def replay(model: nn.Module, recording: Recording | Mapping[str, Tensor | Sequen
                 routers[replayer.name]._replayer = first
 
 
-@torch._disable_dynamo  # torch.compiler.disable, without its slow import
+@disable_compiler
 def _add_call(recording: Recording, name: str, routing: Routing) -> None:
     if not recomputing():
         recording.indices[name].append(routing.indices.clone())  # The model may overwrite the routing's indices.

@@ -9,9 +9,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _get_sequence_nr as next_node_number
 
 from moe_gate.nn.checkpointing import may_be_recomputed, may_train, recomputing
+from moe_gate.torch_internals import (
+    TRACKS_AUTOGRAD,
+    backward_pass_id,
+    call_after_backward,
+    disable_compiler,
+    next_node_number,
+    running_node_number,
+)
 
 
 class Replayer:
@@ -26,7 +33,7 @@ class Replayer:
         self.latest: Tensor | None = None  # The experts of the last call that a checkpoint may recompute.
         self.pending_calls = 0  # The calls that a checkpoint has yet to recompute.
         self.earlier_pending = False  # Whether the earlier replayer had such calls.
-        self.begin, self.end = next_node_number(), sys.maxsize  # The nodes made within the `with` block.
+        self.begin, self.end = _now(), sys.maxsize  # The nodes made within the `with` block.
         self.known_from = 0  # The experts of passes with older nodes are forgotten.
         # The id of the running backward pass, and the experts of its latest recomputation.
         self.outer: tuple[int, Tensor | None] | None = None
@@ -40,17 +47,17 @@ class Replayer:
         return self.finished and not self.pending_calls and not self.earlier_pending
 
     def finish(self) -> None:
-        self.finished, self.end, self.calls = True, next_node_number(), []
+        self.finished, self.end, self.calls = True, _now(), []
 
     def recomputed_by(self, other: "Replayer") -> None:
         """Notes that `other` has served a recomputation in this replayer's place."""
         self.pending_calls, self.earlier_pending = 0, False
         self._note_recomputation(other.latest)
 
-    @torch._disable_dynamo  # torch.compiler.disable, without its slow import
+    @disable_compiler
     def next(self, x: Tensor) -> Tensor | None:
         if recomputing() and not self.within_recomputation:
-            return self._recompute()
+            return self._recompute() if TRACKS_AUTOGRAD else None  # `_replay` let no checkpoint through.
         self._leave_backward()  # A backward pass that raised never ran this callback.
         if not self.finished:
             return self._replay(x)
@@ -70,15 +77,20 @@ class Replayer:
         # Indices recorded under inference_mode cannot be saved for backward, but a copy can.
         ids = ids.to(x.device, copy=ids.is_inference()).reshape(*tokens, ids.shape[-1])
         if may_be_recomputed():
+            if not TRACKS_AUTOGRAD:
+                raise RuntimeError(
+                    f"torch {torch.__version__} does not tell which pass a checkpoint recomputes, so {self.name!r} "
+                    "cannot replay inside one: turn checkpointing off, or pass indices= to the gate"
+                )
             self.latest, self.known_from = ids, self.begin
             self.pending_calls += 1
         return ids
 
     def _recompute(self) -> Tensor | None:
-        if self.outer is not None and self.outer[0] != torch._C._current_graph_task_id():
+        if self.outer is not None and self.outer[0] != backward_pass_id():
             return self.outer[1]  # A checkpoint nested in a reentrant one, whose recomputation made its nodes.
-        node = torch._C._current_autograd_node()
-        ids = self._taken_at(self.begin if node is None else node._sequence_nr())
+        node = running_node_number()
+        ids = self._taken_at(self.begin if node is None else node)
         self._note_recomputation(ids)
         return ids
 
@@ -99,8 +111,12 @@ class Replayer:
         return self.latest
 
     def _note_recomputation(self, ids: Tensor | None) -> None:
-        self.outer = torch._C._current_graph_task_id(), ids
-        torch.autograd.Variable._execution_engine.queue_callback(self._leave_backward)
+        self.outer = backward_pass_id(), ids
+        call_after_backward(self._leave_backward)
 
     def _leave_backward(self) -> None:
         self.outer = None
+
+
+def _now() -> int:
+    return next_node_number() if TRACKS_AUTOGRAD else 0

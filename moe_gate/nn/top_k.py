@@ -172,17 +172,16 @@ class TopKGate(Gate):
             x = torch.addcmul(x, x, torch.empty_like(x).uniform_(-self.jitter, self.jitter))
         if self.sinkhorn_iterations and indices is None:
             with torch.no_grad():
-                logits = self._route(x, mask, None, logits=True, stats=False).logits
-                assert logits is not None
-                indices = sinkhorn_choice(logits, self.rule.top_k, self.sinkhorn_iterations, mask)
+                free = self._route(x, mask, None, logits=True, stats=False)
+                assert free.logits is not None
+                indices = sinkhorn_choice(free.logits, self.rule.top_k, self.sinkhorn_iterations, mask)
         if not may_train():
             return self._route(x, mask, indices, self.return_logits, self.stats)
 
-        routing = self._route(
-            x, mask, indices,
-            logits=self.return_logits or self.sequence_balance_coeff != 0,
-            stats=self.stats or self.balance_coeff != 0 or self.z_coeff != 0,
-        )  # fmt: skip
+        # Branches, because the Dynamo of torch 2.16 cannot pass on a comparison of dynamic floats as a flag.
+        logits = True if self.sequence_balance_coeff else self.return_logits
+        stats = True if self.balance_coeff or self.z_coeff else self.stats
+        routing = self._route(x, mask, indices, logits, stats)
         return self._attach_losses(routing) if any(self.loss_coeffs) else routing
 
     def _attach_losses(self, routing: Routing) -> Routing:
