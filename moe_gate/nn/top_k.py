@@ -14,8 +14,8 @@ from moe_gate.nn.checks import check_flag, check_integer, check_not_negative
 from moe_gate.nn.gate import Gate
 from moe_gate.nn.losses import global_balance_loss, sequence_balance_loss
 from moe_gate.nn.sinkhorn import sinkhorn_choice
-from moe_gate.ops import route
 from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, check_choice
+from moe_gate.ops.router.verbs import route_by_rule
 from moe_gate.presets import PRESETS
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
@@ -157,13 +157,9 @@ class TopKGate(Gate):
         return self.observe(routing)
 
     def _route(self, x: Tensor, mask: Tensor | None, indices: Tensor | None, logits: bool, stats: bool) -> Routing:
-        rule = self.rule
-        return route(
-            x, self.weight, rule.top_k, self.bias, selection_bias=self.selection_bias, mask=mask, indices=indices,
-            score=rule.score, renormalize=rule.renormalize, scale=rule.scale,
-            num_groups=rule.num_groups, top_groups=rule.top_groups, group_top=rule.group_top,
-            softcap=rule.softcap, round_logits=rule.round_logits, return_logits=logits, stats=stats,
-            index_dtype=self.index_dtype, batch_invariant=self.batch_invariant, backend=self.backend,
+        return route_by_rule(
+            x, self.weight, self.bias, self.rule, self.selection_bias, mask, indices,
+            logits, stats, self.index_dtype, self.batch_invariant, self.backend,
         )  # fmt: skip
 
     def _route_in_training(self, x: Tensor, mask: Tensor | None, indices: Tensor | None) -> Routing:
