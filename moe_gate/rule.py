@@ -37,7 +37,7 @@ class Rule:
             raise ValueError(f"softcap={self.softcap!r} must be a positive finite number or None")
 
     def __hash__(self) -> int:
-        return hash((self.experts, self.top_k))  # Every call looks a rule up, and all ten fields take thrice as long.
+        return 64 * self.experts + self.top_k  # Every call looks a rule up, and a hash of all ten fields is slow.
 
     @property
     def group_size(self) -> int:

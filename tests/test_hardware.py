@@ -14,13 +14,12 @@ from backends import unmet_markers
 from moe_gate import PRESETS, Rule, cli, cuda, jit
 from moe_gate.cuda import attention, permute, router
 from moe_gate.cuda.router import Call, source, support
-from moe_gate.cuda.router.options import Card
+from moe_gate.cuda.router.clusters import H100
 from moe_gate.cuda.router.schedule import bucket, choose
 from moe_gate.jit import recipe, toolchain
 
 CARD = torch.device("cuda", 0)
 QWEN3 = Call.of_preset(PRESETS["qwen3"], torch.bfloat16, CARD)
-H100 = Card((132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
 SMALLEST_SHARED_BYTES = 99 * 1024  # of sm_86, sm_89 and sm_120
 
 

@@ -3,7 +3,8 @@
 import ctypes
 import struct
 from collections.abc import Callable
-from typing import Any, Protocol
+from types import FunctionType
+from typing import Any
 
 import torch
 
@@ -15,6 +16,17 @@ from moe_gate.torch_internals import current_stream
 POOL_EXHAUSTED = 600
 """`kPoolExhausted` in kernels/common/launch.cuh."""
 
+Launcher = Callable[..., None]
+"""Launches on the current stream. Its parameters are the fields of the arguments, and then `packed_schedule`."""
+
+# Written out for each struct, as `dataclasses` does, since a plain function takes keywords five times faster than a
+# named tuple does.
+_LAUNCHER = """
+def launch({fields}, packed_schedule=None):
+    if _status := _run(_pack(_stream(_device), _device, {fields}), packed_schedule):
+        _fail(_status)
+"""
+
 
 class LaunchError(RuntimeError):
     """`status` is a `cudaError_t`."""
@@ -22,11 +34,6 @@ class LaunchError(RuntimeError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
-
-
-class Launcher(Protocol):
-    def __call__(self, arguments: tuple[Any, ...], schedule: bytes | None = None, /) -> None:
-        """Launches on the current stream. `schedule` is the packed second struct, of a function that takes one."""
 
 
 class Kernel:
@@ -50,7 +57,7 @@ class Kernel:
         if launcher is None:
             build = self.build(device_arch(torch.device("cuda", device)))
             launcher = self._launchers[function, device] = self.bind(function, build, device)
-        launcher(arguments)
+        launcher(*arguments)
 
     def source(self, config: str = "", template: str = "") -> str:
         """`config` declares the types that `template`, such as "<Config>", gives to the launch functions."""
@@ -70,16 +77,27 @@ class Kernel:
     def bind(self, function: str, build: jit.Build, device: int) -> Launcher:
         """Builds the library if no cache holds it. A launch is then one packing and one foreign call."""
         (library,) = jit.load([build])
-        run: Callable[[bytes, bytes | None], int] = library[f"run_{function}"]
-        pack = struct.Struct("Pi0P" + structs.layout(self.functions[function][0]).format).pack  # `Request`
+        arguments: Any = self.functions[function][0]
 
-        def launch(arguments: tuple[Any, ...], schedule: bytes | None = None, /) -> None:
-            if status := run(pack(current_stream(device), device, *arguments), schedule):
-                library.describe_status.restype = ctypes.c_char_p
-                reason = library.describe_status(status).decode()
-                raise LaunchError(f"{build.name} of moe_gate failed to launch: {reason}", status)
+        def fail(status: int) -> None:
+            library.describe_status.restype = ctypes.c_char_p
+            reason = library.describe_status(status).decode()
+            raise LaunchError(f"{build.name} of moe_gate failed to launch: {reason}", status)
 
-        return launch
+        request = struct.Struct("Pi0P" + structs.layout(arguments).format)
+        scope: dict[str, Any] = {"_run": library[f"run_{function}"], "_pack": request.pack, "_fail": fail}
+        scope |= {"_stream": current_stream, "_device": device}
+        exec(_LAUNCHER.format(fields=", ".join(arguments._fields)), scope)
+        return scope["launch"]
+
+
+def with_defaults(launcher: Any, **fields: Any) -> Launcher:
+    """`functools.partial`, at no cost for each call. A field that neither this nor the call names is zero."""
+    names = launcher.__code__.co_varnames[: launcher.__code__.co_argcount]
+    earlier = dict(zip(names[::-1], launcher.__defaults__[::-1], strict=False))
+    defaults = tuple(fields.pop(name, earlier.get(name, 0)) for name in names)
+    assert not fields, f"no such fields: {fields}"
+    return FunctionType(launcher.__code__, launcher.__globals__, argdefs=defaults)
 
 
 def config_struct(name: str, /, **members: int | str) -> str:

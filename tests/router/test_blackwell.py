@@ -13,7 +13,7 @@ from variants import VARIANTS
 import moe_gate
 from moe_gate import jit
 from moe_gate.cuda import card
-from moe_gate.cuda.kernel import Kernel
+from moe_gate.cuda.kernel import Kernel, with_defaults
 from moe_gate.cuda.router import Call, Forward, forward, schedule, source
 from moe_gate.cuda.router.arguments import Arguments
 from moe_gate.cuda.router.options import Persistent, Tiling
@@ -95,7 +95,9 @@ def route(request, libraries):
         # Room for all of D, of which only the first 16 bytes may be written.
         sink = torch.full((len(logits) * 512,), 7, dtype=torch.uint8, device=logits.device)
         order = pack(Order(sink.data_ptr(), ORDERS[request.param]))
-        launcher.launches[logits.shape, False] = launch._replace(schedule=order)
+        launcher.launches[logits.shape, False] = launch._replace(
+            launcher=with_defaults(launch.launcher, packed_schedule=order)
+        )
 
         weights, ids, *rest, _ = launcher(logits, None, *biases, problem.mask, None)
         assert (sink[:16] == 0).all()
@@ -165,7 +167,7 @@ def test_a_softmax_with_known_maxima(libraries):
     x = x.cuda()
     maxima, probabilities, log_sum_exp = x.amax(-1), torch.empty_like(x), x.new_empty(64)
     addresses = (tensor.data_ptr() for tensor in (x, maxima, probabilities, log_sum_exp))
-    SOFTMAX.bind("softmax", KNOWN_MAX, x.device.index)(KnownMax(*addresses, rows=len(x)))
+    SOFTMAX.bind("softmax", KNOWN_MAX, x.device.index)(*addresses, rows=len(x))
     rows = x.flatten(1).double()
     close = {"rtol": 2e-5, "atol": 1e-30, "equal_nan": True}
     torch.testing.assert_close(probabilities.flatten(1).double(), rows.softmax(-1), **close)
@@ -186,6 +188,7 @@ def plan(monkeypatch):
         rule, dtype, selection_bias = VARIANTS[variant]
         monkeypatch.setattr(forward, "device_arch", lambda device: arch)
         monkeypatch.setattr(Kernel, "bind", lambda kernel, function, build, device: build)
+        monkeypatch.setattr(forward, "with_defaults", lambda build, **_: build)
         monkeypatch.setattr(forward, "sm_count", lambda device: 148)
         call = Call(rule, dtype, dtype, 512, torch.device("cuda", 0), False, selection_bias, stats=True)
         call = call._replace(batch_invariant=batch_invariant)

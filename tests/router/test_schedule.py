@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_gate import Rule
+from moe_gate.cuda.router.clusters import H100
 from moe_gate.cuda.router.cost import microseconds
 from moe_gate.cuda.router.options import SHARED_BYTES, Card, Decode, Problem, Split
 from moe_gate.cuda.router.schedule import bucket, candidates, choose, persistent_tiling
 
-H100 = Card((132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
 SMALLEST_MIG_SLICE = Card((16, 8, 5, 4, 3, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0, 0))
 
 

@@ -105,7 +105,7 @@ def forward(
     partial_out, partial_lse = (lse.new_empty(splits, *whole.shape) if splits > 1 else None for whole in (out, lse))
     cu_seqlens_q, cu_seqlens_k, seqused_k = contiguous(cu_seqlens_q), contiguous(cu_seqlens_k), contiguous(seqused_k)
     (q, q_fields), (k, k_fields), (v, v_fields) = _readable(q), _readable(k), _readable(v)
-    arguments = Arguments(
+    launch(
         q=q_fields,
         k=k_fields,
         v=v_fields,
@@ -126,7 +126,6 @@ def forward(
         section_rows=schedule.section_rows,
         resident_ctas=sms,
     )
-    launch(arguments)
     return out, lse
 
 

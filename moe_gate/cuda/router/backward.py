@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from moe_gate.cuda.card import device_arch, sm_count
-from moe_gate.cuda.kernel import Launcher
+from moe_gate.cuda.kernel import Launcher, with_defaults
 from moe_gate.cuda.router import source
-from moe_gate.cuda.router.arguments import BackwardArguments, weighting
+from moe_gate.cuda.router.arguments import weighting
 from moe_gate.cuda.router.options import Residency
 from moe_gate.cuda.router.schedule import SMALL_CTAS_PER_SM
 from moe_gate.cuda.structs import DTYPE_CODES, address, contiguous, pack
@@ -20,10 +20,10 @@ def backward(rule: Rule, dense: bool, dtype: torch.dtype, saved: Tensor, ids: Te
     gradient = saved.new_empty(*ids.shape[:-1], rule.experts, dtype=dtype)
     if not gradient.numel():
         return gradient
-    launch, schedule, rule_settings = _bound(rule, ids.dtype, saved.device)
+    launch = _bound(rule, ids.dtype, saved.device)
     saved, ids, rest = saved.contiguous(), ids.contiguous(), tuple(map(contiguous, rest))
     mask, counts, d_weights, d_logits, d_shares, d_balance, d_z = map(address, rest)
-    arguments = BackwardArguments(
+    launch(
         saved=saved.data_ptr(),
         ids=ids.data_ptr(),
         mask=mask,
@@ -37,14 +37,12 @@ def backward(rule: Rule, dense: bool, dtype: torch.dtype, saved: Tensor, ids: Te
         tokens=ids.numel() // rule.top_k,
         dense=dense,
         dtype=DTYPE_CODES[dtype],
-        weighting=rule_settings,
     )
-    launch(arguments, schedule)
     return gradient
 
 
 @functools.lru_cache(maxsize=1024)
-def _bound(rule: Rule, index_dtype: torch.dtype, device: torch.device) -> tuple[Launcher, bytes, bytes]:
-    """The launcher, its schedule and the packed `Weighting`."""
+def _bound(rule: Rule, index_dtype: torch.dtype, device: torch.device) -> Launcher:
     launch = source.KERNELS["backward"].bind("backward", source.backward(rule, device_arch(device)), device.index)
-    return launch, pack(Residency(SMALL_CTAS_PER_SM * sm_count(device))), weighting(rule, index_dtype)
+    schedule = Residency(SMALL_CTAS_PER_SM * sm_count(device))
+    return with_defaults(launch, weighting=weighting(rule, index_dtype), packed_schedule=pack(schedule))

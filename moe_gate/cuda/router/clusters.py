@@ -17,8 +17,12 @@ class ClusterQuery(NamedTuple):
     size: Int
 
 
-# A library of its own, built in a second or two, so that the choice of a kernel waits for no kernel.
+# A small library of its own, so that the choice of a kernel waits for no kernel.
 KERNEL = Kernel("router/clusters.cuh", cluster_query=(ClusterQuery,))
+
+
+H100 = Card((132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+"""A typical one."""
 
 
 @functools.cache
@@ -26,6 +30,6 @@ def measure_card(device: torch.device) -> Card:
     ask, found = KERNEL.bind("cluster_query", KERNEL.build(HOPPER), device.index), ctypes.c_int()
     clusters = [sm_count(device)]
     for size in range(2, MAX_CLUSTER + 1):
-        ask(ClusterQuery(clusters=ctypes.addressof(found), size=size))
+        ask(clusters=ctypes.addressof(found), size=size)
         clusters.append(found.value)
     return Card(tuple(clusters))

@@ -13,17 +13,17 @@ from torch import Tensor
 from moe_gate import jit
 from moe_gate.cuda.card import BLACKWELL, device_arch, sm_count
 from moe_gate.cuda.integers import ceil_div, round_up
-from moe_gate.cuda.kernel import POOL_EXHAUSTED, Launcher, LaunchError
+from moe_gate.cuda.kernel import POOL_EXHAUSTED, Launcher, LaunchError, with_defaults
 from moe_gate.cuda.router import schedule, source
-from moe_gate.cuda.router.arguments import Arguments, Statistics, weighting
+from moe_gate.cuda.router.arguments import Statistics, weighting
 from moe_gate.cuda.router.call import Call, Outputs, allocate_extras
-from moe_gate.cuda.router.clusters import measure_card
+from moe_gate.cuda.router.clusters import H100, measure_card
 from moe_gate.cuda.router.options import STEP, Decode, Option, Persistent, Residency
 from moe_gate.cuda.router.support import MAX_TOKENS
 from moe_gate.cuda.structs import DTYPE_CODES, address, pack
 from moe_gate.torch_internals import current_device, empty_on_current_device
 
-_NO_EXTRAS = (None,) * 6
+_ABSENT = None, 0, 0
 _NO_STATISTICS = pack(Statistics())
 _REMEMBERED_SHAPES = 16384
 
@@ -35,12 +35,11 @@ class _Launch(NamedTuple):
     """What is settled once for each shape of `x`."""
 
     launcher: Launcher
-    schedule: bytes
     option: Option | None
     """None for the select kernel."""
+    workspace: int
+    """Floats that each call allocates for the kernel."""
     records: int
-    term_halves: int
-    """The size of the terms of a float32 weight, if they are to be stored."""
     tokens: int
     slots: tuple[int, ...]
     slot_strides: tuple[int, ...]
@@ -55,11 +54,7 @@ class Forward:
         self._launchers: dict[str, Launcher] = {}
         self._device, self._width, self._index_dtype = call.device.index, call.width, call.index_dtype
         self._is_fused, self._replays = source.is_fused(call, self.arch), self.arch not in BLACKWELL
-        self._has_extras = call.logits or call.picked or call.stats
-        self._rounding = DTYPE_CODES[call.x_dtype] if call.rule.round_logits else 0
-        self._weights_dtype = call.weights_dtype
-        self._weights_code, self._logits_code = DTYPE_CODES[call.weights_dtype], DTYPE_CODES[call.logits_dtype]
-        self._weighting = weighting(call.rule, call.index_dtype)
+        self._weights_dtype, self._has_extras = call.weights_dtype, call.logits or call.picked or call.stats
         _forwards.add(self)
 
     def fuses(self, replay: bool) -> bool:
@@ -78,95 +73,91 @@ class Forward:
         if current_device() != self._device:
             with torch.cuda.device(self._device):
                 return self(x, weight, bias, selection_bias, mask, replay)
-        key, width = (x.shape, replay is not None), self._width
-        launch, config, option, records, halves, tokens, slots, strides = self.launches.get(key) or self._plan(*key)
+        key = x.shape, replay is not None
+        launch, option, workspace, records, tokens, slots, strides = self.launches.get(key) or self._plan(*key)
         weights = empty_on_current_device(slots, strides, self._weights_dtype)
         ids = empty_on_current_device(slots, strides, self._index_dtype)
-        extras = allocate_extras(self.call, ids) if self._has_extras else _NO_EXTRAS
+        logits = counts = shares = balance = z = picked = None
+        stats = _NO_STATISTICS
+        if self._has_extras:
+            logits, counts, shares, balance, z, picked = allocate_extras(self.call, ids)
+            if counts is not None:
+                totals = counts, shares, balance, z
+                sums = ids.new_empty(self._records_size(records), dtype=torch.float32)
+                stats = pack(Statistics(*map(address, (*totals, sums))))
+                for total in () if tokens else totals:
+                    total.zero_()  # type: ignore[union-attr]
+        outputs = weights, ids, logits, counts, shares, balance, z, picked
         if not tokens:
-            for total in extras[1:5] if self.call.stats else ():
-                total.zero_()  # type: ignore[union-attr]
-            return weights, ids, *extras
+            return outputs
 
         # Every tensor stays in a variable until the launch, so that its memory is not handed out again.
         if weight is None:
-            x = x.contiguous()
-            x_at, weight_at, x_stride, weight_stride = x.data_ptr(), 0, self.call.rule.experts, 0
+            x_at, weight_at = (x := x.contiguous()).data_ptr(), 0
         else:
-            x_at, weight_at, x_stride, weight_stride = x.data_ptr(), weight.data_ptr(), width, width
-            if (x_at | weight_at | 2 * width) % 16 or not (x.is_contiguous() and weight.is_contiguous()):
+            x_at, weight_at = x.data_ptr(), weight.data_ptr()
+            if (x_at | weight_at | 2 * self._width) % 16 or not (x.is_contiguous() and weight.is_contiguous()):
                 x, weight = _aligned_rows(x), _aligned_rows(weight)
-                x_at, x_stride, weight_at, weight_stride = (
-                    x.data_ptr(),
-                    x.stride(0),
-                    weight.data_ptr(),
-                    weight.stride(0),
+                x_at, weight_at = x.data_ptr(), weight.data_ptr()
+                launch = with_defaults(launch, x_stride=x.stride(0), weight_stride=weight.stride(0))
+        bias, bias_at, bias_dtype = _ABSENT if bias is None else _vector(bias)
+        selection_bias, selection_at, selection_dtype = _ABSENT if selection_bias is None else _vector(selection_bias)
+        memory = ids.new_empty(workspace, dtype=torch.float32) if workspace else None
+        while True:
+            try:
+                launch(
+                    x=x_at,
+                    weight=weight_at,
+                    bias=bias_at,
+                    selection_bias=selection_at,
+                    mask=0 if mask is None else (mask := mask.contiguous()).data_ptr(),
+                    replay=0 if replay is None else (replay := replay.long().contiguous()).data_ptr(),
+                    weights=weights.data_ptr(),
+                    ids=ids.data_ptr(),
+                    logits=0 if logits is None else logits.data_ptr(),
+                    picked=0 if picked is None else picked.data_ptr(),
+                    stats=stats,
+                    workspace=0 if memory is None else memory.data_ptr(),
+                    bias_dtype=bias_dtype,
+                    selection_bias_dtype=selection_dtype,
                 )
-        bias, bias_at, bias_dtype = (None, 0, 0) if bias is None else _vector(bias)
-        selection_bias, selection_at, selection_dtype = (
-            (None, 0, 0) if selection_bias is None else _vector(selection_bias)
-        )
-        terms = x.new_empty(halves) if halves else None
-        logits, picked, stats = extras[0], extras[5], _NO_STATISTICS
-        if self._has_extras and self.call.stats:
-            scratch = ids.new_empty(self._records_size(records), dtype=torch.float32)
-            stats = pack(Statistics(*map(address, (*extras[1:5], scratch))))
-
-        arguments = Arguments(
-            x=x_at,
-            x_stride=x_stride,
-            weight=weight_at,
-            weight_stride=weight_stride,
-            bias=bias_at,
-            selection_bias=selection_at,
-            mask=0 if mask is None else (mask := mask.contiguous()).data_ptr(),
-            replay=0 if replay is None else (replay := replay.long().contiguous()).data_ptr(),
-            weights=weights.data_ptr(),
-            ids=ids.data_ptr(),
-            logits=0 if logits is None else logits.data_ptr(),
-            picked=0 if picked is None else picked.data_ptr(),
-            stats=stats,
-            workspace=0 if terms is None else terms.data_ptr(),
-            tokens=tokens,
-            hidden=width,
-            x_dtype=DTYPE_CODES[x.dtype],
-            bias_dtype=bias_dtype,
-            selection_bias_dtype=selection_dtype,
-            rounding=self._rounding,
-            weights_dtype=self._weights_code,
-            logits_dtype=self._logits_code,
-            weighting=self._weighting,
-        )
-        try:
-            launch(arguments, config)
-        except LaunchError as error:
-            if error.status != POOL_EXHAUSTED or not isinstance(option, Decode):
-                raise
-            workspace = weights.new_zeros(option.workspace(tokens, self.call.rule.experts), dtype=torch.float32)
-            launch(arguments._replace(workspace=workspace.data_ptr()), config)
-        return weights, ids, *extras
+                return outputs
+            except LaunchError as error:
+                if error.status != POOL_EXHAUSTED or not isinstance(option, Decode) or memory is not None:
+                    raise
+                memory = ids.new_zeros(option.workspace(tokens, self.call.rule.experts), dtype=torch.float32)
 
     def use(self, option: Option | None, shape: torch.Size, replay: bool = False) -> _Launch:
         """From now on, routes an `x` of this shape by `option`, or by the select kernel if it is None."""
-        tokens, experts, slots = math.prod(shape[:-1]), self.call.rule.experts, (*shape[:-1], self.call.rule.top_k)
-        problem = self.call.problem(tokens)
-        stores_terms = isinstance(option, Persistent) and problem.float32_weight
-        halves = experts * problem.terms * problem.steps * STEP if stores_terms else 0
+        call, tokens, slots = self.call, math.prod(shape[:-1]), (*shape[:-1], self.call.rule.top_k)
+        experts, problem, x_dtype, workspace = call.rule.experts, call.problem(tokens), call.x_dtype, 0
         if option is None:
-            ctas = schedule.SMALL_CTAS_PER_SM * sm_count(self.call.device)
+            ctas = schedule.SMALL_CTAS_PER_SM * sm_count(call.device)
             kind, config, records = "select", pack(Residency(ctas)), min(ctas, tokens)
+            x_dtype = x_dtype if call.weight_dtype is None else torch.float32  # that of cuBLAS's logits
         else:
-            kind, config = (
-                "blackwell" if self.arch in BLACKWELL else option.kind,
-                pack(schedule.struct_of(option, problem)),
-            )
+            kind = "blackwell" if self.arch in BLACKWELL else option.kind
+            config = pack(schedule.struct_of(option, problem))
             records = option.selectors if isinstance(option, Decode) else option.tiles(tokens, experts)
+            if isinstance(option, Persistent) and problem.float32_weight:
+                workspace = experts * problem.terms * problem.steps * STEP // 2
+        launcher = with_defaults(
+            self._launchers.get(kind) or self._bind(kind),
+            x_stride=shape[-1],
+            weight_stride=call.width,
+            tokens=tokens,
+            hidden=call.width,
+            x_dtype=DTYPE_CODES[x_dtype],
+            rounding=DTYPE_CODES[call.x_dtype] if call.rule.round_logits else 0,
+            weights_dtype=DTYPE_CODES[call.weights_dtype],
+            logits_dtype=DTYPE_CODES[call.logits_dtype],
+            weighting=weighting(call.rule, call.index_dtype),
+            packed_schedule=config,
+        )
         if len(self.launches) >= _REMEMBERED_SHAPES:
             self.launches.clear()
-        launcher, strides = self._launchers.get(kind) or self._bind(kind), torch.empty(slots, device="meta").stride()
-        launch = self.launches[shape, replay] = _Launch(
-            launcher, config, option, records, halves, tokens, slots, strides
-        )
+        strides = torch.empty(slots, device="meta").stride()
+        launch = self.launches[shape, replay] = _Launch(launcher, option, workspace, records, tokens, slots, strides)
         return launch
 
     def _plan(self, shape: torch.Size, replay: bool) -> _Launch:
@@ -179,6 +170,9 @@ class Forward:
         if self.arch in BLACKWELL:  # The hardware deals out the tiles.
             return self.use(Persistent(schedule.blackwell_tiling(call.rule, call.selection_bias), ctas=0), shape)
         problem = call.problem(schedule.bucket(max(tokens, 1)), replay)
+        if not self._launchers:  # The likely choice can compile while the card is being asked.
+            likely = schedule.choose(problem, H100, _forced).kind
+            jit.build_in_background([source.builds_by_kind(call, self.arch)[likely]])
         return self.use(schedule.choose(problem, measure_card(call.device), _forced), shape, replay)
 
     def _bind(self, kind: str) -> Launcher:

@@ -17,7 +17,7 @@ from moe_gate.rule import Rule
 Signature = tuple[tuple[int, ...], torch.dtype, torch.device]
 
 _RULE_FIELDS = tuple(field.name for field in dataclasses.fields(Rule))
-_cached_rule = functools.lru_cache(maxsize=1024, typed=True)(Rule)
+cached_rule = functools.lru_cache(maxsize=1024, typed=True)(Rule)
 
 
 class Plan(NamedTuple):
@@ -43,7 +43,7 @@ class CallLog(str):
 
 def make_rule(*fields: Any) -> Rule:
     """`Rule(*fields)`, validated once for each value."""
-    return Rule(*static(fields)) if is_compiling() else _cached_rule(*fields)
+    return Rule(*static(fields)) if is_compiling() else cached_rule(*fields)
 
 
 def rule_fields(rule: Rule) -> tuple[Any, ...]:
@@ -67,6 +67,8 @@ def make_plan(
     index_dtype: torch.dtype,
     batch_invariant: bool,
     backend: str,
+    weights_dtype: torch.dtype,
+    logits_dtype: torch.dtype,
 ) -> Plan:
     others = [None if signature is None else Spec(*signature) for signature in (weight, bias, selection_bias)]
     experts = check_operands(Spec(*x), *others)
@@ -85,6 +87,8 @@ def make_plan(
         batch_invariant=bool(batch_invariant),
         logits=bool(return_logits),
         stats=bool(stats),
+        weights_dtype=weights_dtype,
+        logits_dtype=logits_dtype,
     )
     if isinstance(backend, CallLog):
         backend.calls.append(call)
@@ -100,7 +104,7 @@ def cached_plan(*arguments: Any) -> Plan:
     if not served:
         return plan
     dense = saves_all_logits(call)
-    saving = call._replace(logits=dense, picked=not dense)
+    saving = call._replace(logits=dense, picked=not dense, weights_dtype=torch.float32, logits_dtype=torch.float32)
     return plan._replace(forward=kernels.forward_for(call), saving_forward=kernels.forward_for(saving))
 
 

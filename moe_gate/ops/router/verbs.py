@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from moe_gate import reference
+from moe_gate.cuda.router import Call
 from moe_gate.operators import is_plain
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import check_tensor
@@ -13,7 +15,7 @@ from moe_gate.ops.router.checks import check_per_token, check_tensors
 from moe_gate.ops.router.gradient import route_with_gradient
 from moe_gate.ops.router.linear import run_forward
 from moe_gate.ops.router.operators import route_by_operator
-from moe_gate.ops.router.plan import cached_plan, make_plan, make_rule
+from moe_gate.ops.router.plan import cached_plan, cached_rule, make_plan, make_rule
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 from moe_gate.torch_internals import may_autocast
@@ -69,7 +71,7 @@ def route(
     if weight is None:
         check_tensor("weight", weight)
     try:
-        rule = make_rule(
+        rule = (make_rule if is_compiling() else cached_rule)(
             weight.shape[0], top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits
         )
     except (AttributeError, IndexError, ValueError):
@@ -114,7 +116,7 @@ def select(
 ) -> Routing:
     """`route` on given `[..., experts]` logits, with the same options."""
     try:
-        rule = make_rule(
+        rule = (make_rule if is_compiling() else cached_rule)(
             logits.shape[-1], top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits
         )
     except (AttributeError, IndexError, ValueError):
@@ -149,8 +151,13 @@ def route_by_rule(
     index_dtype: torch.dtype = torch.int64,
     batch_invariant: bool = False,
     backend: str = "auto",
+    weights_dtype: torch.dtype = torch.float32,
+    logits_dtype: torch.dtype = torch.float32,
 ) -> Routing:
-    """Both verbs, for a caller that has its `Rule`. Without a weight, `x` holds logits."""
+    """Both verbs, for a caller that has its `Rule`. Without a weight, `x` holds logits.
+
+    The last two may be 16-bit dtypes. An eager call without gradients then has the kernel write them, with no cast.
+    """
     if weight is not None and may_autocast():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     operands = x, weight, bias, selection_bias, mask, indices
@@ -166,6 +173,8 @@ def route_by_rule(
             index_dtype,
             batch_invariant,
             backend,
+            weights_dtype,
+            logits_dtype,
         )
     except AttributeError:
         check_tensors(x, weight, bias, selection_bias)
@@ -185,8 +194,8 @@ def route_by_rule(
             "batch_invariant": call.batch_invariant,
         }
         if weight is None:
-            return reference.select(x, rule, **options)
-        return reference.route(x, weight, bias, rule, **options)
+            return _narrowed(reference.select(x, rule, **options), call)
+        return _narrowed(reference.route(x, weight, bias, rule, **options), call)
 
     if indices is not None:
         reference.check_range(indices if mask is None else indices * mask.unsqueeze(-1), rule.experts)
@@ -201,4 +210,13 @@ def route_by_rule(
         outputs = run_forward(forward, x, weight, bias, selection_bias, mask, indices)
     weights, chosen, logits, counts, shares, balance, z, _ = outputs
     kept = None if mask is None else mask.unsqueeze(-1).expand_as(chosen)
-    return Routing(weights, chosen, rule.experts, kept, logits, counts, shares, balance, z)
+    routing = Routing(weights, chosen, rule.experts, kept, logits, counts, shares, balance, z)
+    return _narrowed(routing, call) if for_backward or forward is None else routing
+
+
+def _narrowed(routing: Routing, call: Call) -> Routing:
+    if call.weights_dtype != torch.float32:
+        routing = routing.replace(weights=routing.weights.to(call.weights_dtype))
+    if call.logits_dtype != torch.float32 and routing.logits is not None:
+        routing = routing.replace(logits=routing.logits.to(call.logits_dtype))
+    return routing
