@@ -1,8 +1,8 @@
 // One warpgroup's 64 queries against each tile's blocks of keys, from the last block to the first.
 //
 // The exponentials take half as long as the two GEMMs, and hide behind them in two ways. A warpgroup starts a block's
-// scores together with the previous block's P V, and takes the softmax while the second runs. And warpgroups start their
-// GEMMs in ping-pong order, so that the tensor cores work for one while the others are at their softmax.
+// scores together with the previous block's P V, and takes the softmax while the second runs. And warpgroups start
+// their GEMMs in ping-pong order, so that the tensor cores work for one while the others are at their softmax.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -177,7 +177,7 @@ class Mainloop {
 
   template <int LaterProducts>
   MOE_DEVICE void finish_scores(Scores& scores) {
-    cute::warpgroup_wait<LaterProducts>();
+    wgmma_wait<LaterProducts>();
     pin(scores);
     storage_.k_ring.release(at_);
   }
@@ -190,7 +190,7 @@ class Mainloop {
   }
 
   MOE_DEVICE void finish_values(Probabilities& probabilities, Result& result) {
-    cute::warpgroup_wait<0>();
+    wgmma_wait<0>();
     pin(result.sums);
     pin(probabilities);
     storage_.v_ring.release(at_.previous());
@@ -220,7 +220,9 @@ class Mainloop {
   }
 
   // Each warpgroup lets the next start its GEMMs. All take the same number of steps.
-  MOE_DEVICE void ping_pong_wait() const { asm volatile("bar.sync %0, 256;" ::"r"(kPingPongBarriers + warpgroup_) : "memory"); }
+  MOE_DEVICE void ping_pong_wait() const {
+    asm volatile("bar.sync %0, 256;" ::"r"(kPingPongBarriers + warpgroup_) : "memory");
+  }
 
   MOE_DEVICE void ping_pong_arrive() const {
     int next = warpgroup_ + 1 == Config::kWarpgroups ? 0 : warpgroup_ + 1;

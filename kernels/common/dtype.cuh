@@ -55,6 +55,12 @@ MOE_DEVICE uint32_t encode_pair(float first, float second) {
   return bits;
 }
 
+// The nearest value that a 16-bit type has.
+template <Dtype kDtype>
+MOE_DEVICE float rounded(float x) {
+  return Codec<kDtype>::decode(uint16_t(encode_pair<kDtype>(x, x)));
+}
+
 // Calls body(codec). Put loops inside the body, so that the branch is taken once.
 template <class Body>
 MOE_DEVICE void with_codec(Dtype dtype, Body body) {
@@ -76,5 +82,19 @@ template <class Codec>
 MOE_DEVICE void store(Codec, void* array, int64_t index, float x) {
   static_cast<typename Codec::Bits*>(array)[index] = Codec::encode(x);
 }
+
+// Stores `x` if `wanted`, with no branch, for a lone warp whose every cycle shows.
+MOE_DEVICE void store_if(bool wanted, Dtype dtype, void* array, int64_t index, float x) {
+  uint16_t bf16 = encode_pair<Dtype::kBFloat16>(x, x), f16 = encode_pair<Dtype::kFloat16>(x, x);
+  bool wide = dtype == Dtype::kFloat32;
+  asm volatile(
+      "{ .reg .pred wide, narrow; setp.ne.s32 wide, %0, 0; setp.ne.s32 narrow, %1, 0;\n"
+      "@wide st.global.f32 [%2], %3; @narrow st.global.b16 [%2], %4; }" ::"r"(int(wanted & wide)),
+      "r"(int(wanted & !wide)), "l"(static_cast<char*>(array) + index * (wide ? 4 : 2)), "f"(x),
+      "h"(dtype == Dtype::kBFloat16 ? bf16 : f16));
+}
+
+// Pulls an address into L2. That is coherent, so unlike a read it is safe while an earlier kernel may write there.
+MOE_DEVICE void prefetch_line(void const* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 }  // namespace moe_gate

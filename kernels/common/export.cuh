@@ -8,7 +8,7 @@
 #include "common/launch.cuh"
 
 // Holds a field of a struct to its type and place in the Python twin.
-#define MOE_FIELD(Struct, field, code, offset)                                                           \
+#define MOE_FIELD(Struct, field, code, offset)                                                             \
   static_assert(offsetof(Struct, field) == offset && moe_gate::kTypeCode<decltype(Struct::field)> == code, \
                 #Struct "::" #field " is not as Python packs it")
 

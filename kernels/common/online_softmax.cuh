@@ -72,9 +72,10 @@ struct OnlineSoftmax {
     return isinf(max) ? max : exponent.scaled(max) + logf(sum);
   }
 
- private:
+  // What the terms were taken against.
   MOE_DEVICE float finite_max() const { return max == -INFINITY ? 0.f : max; }
 
+ private:
   template <class Exponent>
   MOE_DEVICE float raise_max(float candidate, Exponent exponent) {
     float old_max = max;

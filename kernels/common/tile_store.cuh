@@ -1,4 +1,5 @@
-// Writing a wgmma accumulator to 16-bit rows anywhere in global memory. Each warp does its own 16, and waits for no other.
+// Writing a wgmma accumulator to 16-bit rows anywhere in global memory. Each warp does its own 16, and waits for no
+// other.
 #pragma once
 
 #include "common/barrier.cuh"

@@ -46,11 +46,6 @@ MOE_DEVICE void load_tile(void* tile, CUtensorMap const& map, int row, int colum
                : "memory");
 }
 
-// Pulls a tile into L2.
-MOE_DEVICE void prefetch_tile(CUtensorMap const& map, int row, int column) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
-}
-
 MOE_DEVICE void prefetch_map(CUtensorMap const& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // The wgmma descriptor of a tile that starts on a 1024-byte boundary. Adding 2 steps 16 elements along its rows.

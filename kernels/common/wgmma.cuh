@@ -1,69 +1,97 @@
-// CuTe's wgmma instructions on plain register arrays, without the cost of compiling its layout algebra.
+// Hopper's warpgroup-wide matrix instructions, on plain register arrays. CuTe's headers for them are 80,000 lines, and
+// would nearly double a small kernel's build.
 #pragma once
-
-#include <cute/arch/config.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
-#include <cute/arch/mma_sm90_gmma_ext.hpp>
-#include <utility>
 
 #include "common/dtype.cuh"
 
 namespace moe_gate {
-namespace detail {
 
-namespace gmma = cute::SM90::GMMA;
-
-template <Dtype kOperands, int N>
+// sums[64, N] = a[64, 16] b, plus what they held if `add`. `b` is the descriptor of a tile in shared memory, [N, 16],
+// or [16, N] if kTransposed. `a` is a descriptor too, or four registers as common/mma.cuh lays them out.
+template <Dtype kOperands, int N, bool kTransposed = false>
 struct Wgmma;
 
-// With `a` in registers.
-template <int N>
-struct BFloat16RegisterWgmma;
+// An asm statement must name each register, so every width lists eight more than the one before.
+#define MOE_EIGHT_SUMS(i)                                                                                     \
+  "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]), "+f"(s[i + 6]), \
+      "+f"(s[i + 7])
+#define MOE_SUMS_16 MOE_EIGHT_SUMS(0)
+#define MOE_SUMS_32 MOE_SUMS_16, MOE_EIGHT_SUMS(8)
+#define MOE_SUMS_48 MOE_SUMS_32, MOE_EIGHT_SUMS(16)
+#define MOE_SUMS_64 MOE_SUMS_48, MOE_EIGHT_SUMS(24)
+#define MOE_SUMS_80 MOE_SUMS_64, MOE_EIGHT_SUMS(32)
+#define MOE_SUMS_96 MOE_SUMS_80, MOE_EIGHT_SUMS(40)
+#define MOE_SUMS_112 MOE_SUMS_96, MOE_EIGHT_SUMS(48)
+#define MOE_SUMS_128 MOE_SUMS_112, MOE_EIGHT_SUMS(56)
+#define MOE_SUMS_144 MOE_SUMS_128, MOE_EIGHT_SUMS(64)
+#define MOE_SUMS_160 MOE_SUMS_144, MOE_EIGHT_SUMS(72)
+#define MOE_SUM_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define MOE_SUM_NAMES_32 MOE_SUM_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define MOE_SUM_NAMES_48 MOE_SUM_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define MOE_SUM_NAMES_64 MOE_SUM_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define MOE_SUM_NAMES_80 MOE_SUM_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define MOE_SUM_NAMES_96 MOE_SUM_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define MOE_SUM_NAMES_112 MOE_SUM_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define MOE_SUM_NAMES_128 MOE_SUM_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define MOE_SUM_NAMES_144 MOE_SUM_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define MOE_SUM_NAMES_160 MOE_SUM_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 
-#define MOE_WGMMA(N)                                                                                           \
-  template <>                                                                                                  \
-  struct BFloat16RegisterWgmma<N> : gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};   \
-  template <>                                                                                                  \
-  struct Wgmma<Dtype::kBFloat16, N> : gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K> {}; \
-  template <>                                                                                                  \
-  struct Wgmma<Dtype::kFloat16, N> : gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K> {};
-MOE_WGMMA(16)
-MOE_WGMMA(32)
-MOE_WGMMA(48)
-MOE_WGMMA(64)
-MOE_WGMMA(80)
-MOE_WGMMA(96)
-MOE_WGMMA(112)
-MOE_WGMMA(128)
-MOE_WGMMA(144)
-MOE_WGMMA(160)
-#undef MOE_WGMMA
+#define MOE_WGMMA_OF(N, types, add, rest, ...)                                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." types \
+               " {" MOE_SUM_NAMES_##N "}, " rest "; }"                                                            \
+               : MOE_SUMS_##N                                                                                     \
+               : __VA_ARGS__)
 
-template <class Atom, size_t... I, class... Operands>
-MOE_DEVICE void issue(float (&sums)[sizeof...(I)], std::index_sequence<I...>, bool add, Operands... operands) {
-  Atom::fma(operands..., sums[I]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+#define MOE_WGMMA_OF_EITHER(N, ...)                                                       \
+  if constexpr (kOperands == Dtype::kBFloat16) MOE_WGMMA_OF(N, "bf16.bf16", __VA_ARGS__); \
+  else MOE_WGMMA_OF(N, "f16.f16", __VA_ARGS__)
+
+// After N come the names of the operands that follow the sums.
+#define MOE_WGMMA(N, ADD, TRANSPOSED, B, A0, A1, A2, A3)                                                               \
+  template <Dtype kOperands, bool kTransposed>                                                                         \
+  struct Wgmma<kOperands, N, kTransposed> {                                                                            \
+    static MOE_DEVICE void issue(uint64_t a, uint64_t b, float (&s)[N / 2], bool add = true) {                         \
+      MOE_WGMMA_OF_EITHER(N, ADD, A0 ", " B ", p, 1, 1, 0, " TRANSPOSED, "r"(int(add)), "n"(int(kTransposed)), "l"(b), \
+                          "l"(a));                                                                                     \
+    }                                                                                                                  \
+    static MOE_DEVICE void issue(uint32_t const* a, uint64_t b, float (&s)[N / 2], bool add = true) {                  \
+      MOE_WGMMA_OF_EITHER(N, ADD, "{" A0 ", " A1 ", " A2 ", " A3 "}, " B ", p, 1, 1, " TRANSPOSED, "r"(int(add)),      \
+                          "n"(int(kTransposed)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                  \
+    }                                                                                                                  \
+  };
+MOE_WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
+MOE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+MOE_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
+MOE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+MOE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
+MOE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
+MOE_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
+MOE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+MOE_WGMMA(144, "%72", "%73", "%74", "%75", "%76", "%77", "%78")
+MOE_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
+
+// Comes before the first wgmma that uses registers which ordinary instructions have touched.
+MOE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+MOE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most `Pending` of the committed groups still run.
+template <int Pending>
+MOE_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
-
-}  // namespace detail
 
 // Keeps the compiler from moving reads or writes of wgmma's registers across this point.
-template <class T, int Values>
-MOE_DEVICE void pin(T (&sums)[Values]) {
-  MOE_UNROLL
-  for (int i = 0; i < Values; ++i) cute::warpgroup_fence_operand(sums[i]);
-}
-
-// sums[64, 2 * Values] += a[64, 16] b[2 * Values, 16]^T, from the descriptors of two tiles in shared memory.
-template <Dtype kOperands, int Values>
-MOE_DEVICE void wgmma(uint64_t a, uint64_t b, float (&sums)[Values]) {
-  detail::issue<detail::Wgmma<kOperands, 2 * Values>>(sums, std::make_index_sequence<Values>{}, true, a, b);
-}
-
-// The same in bfloat16, with `a` in registers as common/mma.cuh lays it out.
 template <int Values>
-MOE_DEVICE void wgmma(uint32_t const (&a)[4], uint64_t b, float (&sums)[Values]) {
-  using Atom = detail::BFloat16RegisterWgmma<2 * Values>;
-  detail::issue<Atom>(sums, std::make_index_sequence<Values>{}, true, a[0], a[1], a[2], a[3], b);
+MOE_DEVICE void pin(float (&sums)[Values]) {
+  MOE_UNROLL
+  for (int i = 0; i < Values; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int Values>
+MOE_DEVICE void pin(uint32_t (&pairs)[Values]) {
+  MOE_UNROLL
+  for (int i = 0; i < Values; ++i) asm volatile("" : "+r"(pairs[i])::"memory");
 }
 
 }  // namespace moe_gate

@@ -1,28 +1,10 @@
 // The two wgmma forms of chained GEMMs, in which one product stays in registers as the next one's left operand.
 #pragma once
 
-#include <type_traits>
-
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 
 namespace moe_gate {
-namespace detail {
-
-template <Dtype kOperands, int N>
-struct RegisterWgmma;
-
-#define MOE_WGMMA(N)                                                                                                  \
-  template <>                                                                                                         \
-  struct RegisterWgmma<Dtype::kBFloat16, N> : gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::MN> { \
-  };                                                                                                                  \
-  template <>                                                                                                         \
-  struct RegisterWgmma<Dtype::kFloat16, N> : gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::MN> {};
-MOE_WGMMA(64)
-MOE_WGMMA(128)
-#undef MOE_WGMMA
-
-}  // namespace detail
 
 // Moves a descriptor on. Its address field never carries, so the upper word stays a constant.
 MOE_DEVICE uint64_t advanced(uint64_t descriptor, int bytes) {
@@ -33,14 +15,13 @@ MOE_DEVICE uint64_t advanced(uint64_t descriptor, int bytes) {
 template <Dtype kOperands, int Slabs, int Values>
 MOE_DEVICE void start_product(uint64_t a, int a_slab, uint64_t b, int b_slab, float (&sums)[Values]) {
   pin(sums);
-  cute::warpgroup_arrive();
+  wgmma_fence();
   MOE_UNROLL
   for (int k = 0; k < 4 * Slabs; ++k) {
-    detail::issue<detail::Wgmma<kOperands, 2 * Values>>(sums, std::make_index_sequence<Values>{}, k > 0,
-                                                        advanced(a, k / 4 * a_slab + k % 4 * 32),
-                                                        advanced(b, k / 4 * b_slab + k % 4 * 32));
+    Wgmma<kOperands, 2 * Values>::issue(advanced(a, k / 4 * a_slab + k % 4 * 32),
+                                        advanced(b, k / 4 * b_slab + k % 4 * 32), sums, k > 0);
   }
-  cute::warpgroup_commit_batch();
+  wgmma_commit();
 }
 
 // Starts sums[64, 2 * Values] += a[64, 4 * Pairs] b, where `a` is an accumulator encoded pair by pair.
@@ -50,14 +31,12 @@ MOE_DEVICE void start_chained_product(uint32_t (&a)[Pairs], uint64_t b, int b_sl
   b |= uint64_t(b_slab / 16) << 16;
   pin(a);
   pin(sums);
-  cute::warpgroup_arrive();
+  wgmma_fence();
   MOE_UNROLL
   for (int k = 0; k < Pairs / 4; ++k) {
-    detail::issue<detail::RegisterWgmma<kOperands, 2 * Values>>(sums, std::make_index_sequence<Values>{}, true,
-                                                                a[4 * k], a[4 * k + 1], a[4 * k + 2], a[4 * k + 3],
-                                                                advanced(b, 16 * k * kTileRowBytes));
+    Wgmma<kOperands, 2 * Values, true>::issue(a + 4 * k, advanced(b, 16 * k * kTileRowBytes), sums);
   }
-  cute::warpgroup_commit_batch();
+  wgmma_commit();
 }
 
 }  // namespace moe_gate

@@ -180,13 +180,13 @@ template <class Weights>
 cudaError_t launch_few_rows_as(Queue queue, FewRowsArguments const& args) {
   Geometry geometry{dim3(ceil_div(args.outputs, Weights::kOutputs), least(args.experts, args.row_count)),
                     32 * Weights::kWarps};
-  if (args.dtype == Dtype::kFloat16)
-    return launch<few_rows_kernel<Weights, Dtype::kFloat16>>(geometry, queue, args);
+  if (args.dtype == Dtype::kFloat16) return launch<few_rows_kernel<Weights, Dtype::kFloat16>>(geometry, queue, args);
   return launch<few_rows_kernel<Weights, Dtype::kBFloat16>>(geometry, queue, args);
 }
 
 inline cudaError_t launch_few_rows(Queue queue, FewRowsArguments const& args) {
-  return args.transposed ? launch_few_rows_as<OutputsAdjacent>(queue, args) : launch_few_rows_as<InputsAdjacent>(queue, args);
+  return args.transposed ? launch_few_rows_as<OutputsAdjacent>(queue, args)
+                         : launch_few_rows_as<InputsAdjacent>(queue, args);
 }
 
 inline cudaError_t launch_few_rows_outer(Queue queue, FewRowsArguments const& args) {

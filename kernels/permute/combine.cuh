@@ -121,8 +121,7 @@ inline cudaError_t launch_combine(Queue queue, CombineArguments const& args) {
 inline cudaError_t launch_combine_backward(Queue queue, CombineBackwardArguments const& args) {
   Packing packing(args.width, args.dtype, args.d_y, args.rows, args.d_rows);
   Geometry geometry = Cell::geometry(args.tokens * args.top_k, 32);
-  return launch_packed<combine_backward_kernel<true>, combine_backward_kernel<false>>(geometry, queue, packing,
-                                                                                      args);
+  return launch_packed<combine_backward_kernel<true>, combine_backward_kernel<false>>(geometry, queue, packing, args);
 }
 
 }  // namespace moe_gate

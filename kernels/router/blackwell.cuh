@@ -8,18 +8,19 @@
 #include <cutlass/gemm/collective/collective_mma_decl.hpp>
 #include <cutlass/gemm/collective/builders/sm100_umma_builder.inl>
 #include <cutlass/gemm/collective/sm100_mma_warpspecialized.hpp>
+#include <cutlass/gemm/gemm_enumerated_types.h>
 #include <cutlass/gemm/kernel/gemm_universal_decl.h>
 #include <cutlass/gemm/kernel/tile_scheduler.hpp>
 #include <cutlass/gemm/kernel/sm100_gemm_tma_warpspecialized.hpp>
 
 #include "common/scheduler.cuh"
 #include "router/epilogue_rows.cuh"
-#include "router/gemm.cuh"
+#include "router/evt_node.cuh"
 
 namespace moe_gate {
 
-// CUTLASS's epilogue for Blackwell always stores a matrix D. It gets one of a single row of 16 bytes, at `sink`, and TMA
-// drops whatever falls outside that.
+// CUTLASS's epilogue for Blackwell always stores a matrix D. It gets one of a single row of 16 bytes, at `sink`, and
+// TMA drops whatever falls outside that.
 template <class Epilogue>
 typename Epilogue::Params epilogue_params(Arguments const& args, void* sink) {
   using Element = typename Epilogue::ElementD;
@@ -32,20 +33,39 @@ typename Epilogue::Params epilogue_params(Arguments const& args, void* sink) {
 
 static __device__ uint4 discarded;
 
+template <class Gemm>
+__global__ void __launch_bounds__(Gemm::MaxThreadsPerBlock, 1)
+    blackwell_kernel(__grid_constant__ typename Gemm::Params const params) {
+#ifdef __CUDA_ARCH__  // or the host's pass would instantiate the whole kernel too
+  extern __shared__ __align__(1024) char shared[];
+  Gemm{}(params, shared);
+#endif
+}
+
 // The grid has a CTA for each tile, and those that run take over the tiles of those that have not yet started.
 // So there is no use for a residency.
 template <class Rule, class Tiling, class Gemm>
 cudaError_t launch_blackwell(Queue queue, Arguments const& args, Residency const&) {
   void* sink;
   MOE_TRY(cudaGetSymbolAddress(&sink, discarded));
-  auto gemm = gemm_arguments<Rule, Gemm>(args);
+  using Element = typename Gemm::ElementA;
+  typename Gemm::Arguments gemm{cutlass::gemm::GemmUniversalMode::kGemm, {args.tokens, Rule::kExperts, args.hidden, 1}};
+  gemm.mainloop.ptr_A = static_cast<Element const*>(args.x);
+  gemm.mainloop.dA = {args.x_stride, cute::_1{}, int64_t(0)};
+  gemm.mainloop.ptr_B = static_cast<Element const*>(args.weight);
+  gemm.mainloop.dB = {args.weight_stride, cute::_1{}, int64_t(0)};
   gemm.scheduler.raster_order = Gemm::TileScheduler::RasterOrderOptions::AlongM;  // grid.y ends at 65,535
   // This first D is only to be a valid one, and is replaced at once.
   gemm.epilogue.ptr_D = static_cast<typename Gemm::ElementD*>(sink);
   gemm.epilogue.dD = {int64_t(Tiling::kExperts), cute::_1{}, int64_t(0)};
   auto params = Gemm::to_underlying_arguments(gemm, nullptr);
   params.epilogue = epilogue_params<typename Gemm::CollectiveEpilogue>(args, sink);
-  return launch_gemm<Rule, Tiling, Gemm>(queue, args, params);
+
+  static_assert(Gemm::SharedStorageSize <= 227 * 1024);
+  Geometry geometry{Gemm::get_grid_shape(params), Gemm::MaxThreadsPerBlock, Gemm::SharedStorageSize, Tiling::kAcross};
+  MOE_TRY(launch<blackwell_kernel<Gemm>>(geometry, queue, params));
+  // Tiles come in whole clusters, and each leaves a record, even one that lies past the last token.
+  return launch_totals<Rule>(queue, args, round_up(ceil_div(args.tokens, Tiling::kTokens), Tiling::kAcross));
 }
 
 }  // namespace moe_gate

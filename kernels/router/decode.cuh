@@ -13,13 +13,6 @@
 
 namespace moe_gate {
 
-// Chosen by moe_gate/cuda/router/schedule.py.
-struct DecodeSchedule {
-  int tile_tokens, tile_experts;  // one of the shapes in `decode_kernel`
-  int splits;                     // slices of the hidden dimension
-  int selectors;                  // CTAs
-};
-
 using DecodePool = WorkspacePool<16 << 20>;
 static __device__ DecodePool decode_pool;
 
@@ -46,6 +39,7 @@ struct DecodeSelector {
   static MOE_DEVICE void run(DecodeParams const& params, Shared& shared, int index) {
     Arguments const& args = params.args;
     ThreadGroup group{int(threadIdx.x), 32 * kDecodeWarps};
+    Tables::prefetch(args, group.thread);
     Alone alone;
     Select selector(args, shared.tables, shared.scratch, group, alone);
     int first = index + params.schedule.selectors * __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
@@ -121,28 +115,19 @@ struct DecodeSelector {
   }
 };
 
-constexpr int kDecodeSharedBytes = 96 << 10;
-
 template <class Rule, Dtype kOperands, int Tokens, int Experts>
 MOE_DEVICE bool multiply_if(DecodeParams const& params, Tile tile, char* shared) {
-  if constexpr (Rule::kFloat32Weight && Experts > 32) {
-    return false;  // Not even one stage would fit.
-  } else {
-    using Multiplier = DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, DecodeSelector<Rule>::kPitch,
-                                        Tokens, Experts>;
-    static_assert(kDecodeWarps * sizeof(typename Multiplier::Shared) <= kDecodeSharedBytes);
-    if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) return false;
-    Multiplier::run(params.args, params.grid, tile, params.partial,
-                    reinterpret_cast<typename Multiplier::Shared*>(shared));
-    return true;
-  }
+  using Multiplier =
+      DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, DecodeSelector<Rule>::kPitch, Tokens, Experts>;
+  if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) return false;
+  Multiplier::run(params.args, params.schedule, params.grid, tile, params.partial, shared);
+  return true;
 }
 
-// Two CTAs to an SM, so that the next launch's can prefetch their weights while ours run.
+// Registers for two CTAs to an SM, so that the next launch's can prefetch their weights while ours run.
 template <class Rule, Dtype kOperands>
 __global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_constant__ DecodeParams const params) {
   using Selector = DecodeSelector<Rule>;
-  static_assert(sizeof(typename Selector::Shared) <= kDecodeSharedBytes);
   extern __shared__ __align__(128) char shared[];
   if (int index = blockIdx.x - params.multipliers; index >= 0) {
     Selector::run(params, *reinterpret_cast<typename Selector::Shared*>(shared), index);
@@ -152,7 +137,8 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_con
                  multiply_if<Rule, kOperands, 16, 16>(params, tile, shared) ||
                  multiply_if<Rule, kOperands, 16, 32>(params, tile, shared) ||
                  multiply_if<Rule, kOperands, 32, 32>(params, tile, shared) ||
-                 multiply_if<Rule, kOperands, 32, 48>(params, tile, shared);
+                 multiply_if<Rule, kOperands, 32, 48>(params, tile, shared) ||
+                 (!Rule::kFloat32Weight && multiply_if<Rule, kOperands, 64, 32>(params, tile, shared));
     if (!known) __trap();
   }
 }
@@ -168,7 +154,8 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
   TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
                 schedule.splits};
   DecodeParams params{args, schedule, grid, SingleTileScheduler::ctas(grid, 0), static_cast<float*>(partial)};
-  Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, kDecodeSharedBytes};
+  int shared_bytes = most(kDecodeWarps * schedule.warp_bytes, sizeof(typename DecodeSelector<Rule>::Shared));
+  Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, shared_bytes};
   MOE_TRY((launch<decode_kernel<Rule, kOperands>>(geometry, queue, params)));
   return launch_totals<Rule>(queue, args, schedule.selectors);
 }

@@ -43,19 +43,9 @@ class RegisterEpilogue {
   using SharedStorage = TensorStorage;
   static constexpr bool RequiresTransactionBytes = false;
 
-  struct Arguments {
-    typename Node::Arguments thread;
-  };
+  using Arguments = typename Node::Arguments;
   using Params = Arguments;
 
-  template <class Problem>
-  static Params to_underlying_arguments(Problem const&, Arguments const& args, void*) {
-    return args;
-  }
-  template <class Problem>
-  static size_t get_workspace_size(Problem const&, Arguments const&) {
-    return 0;
-  }
   template <class Shape>
   static MOE_HOST_DEVICE constexpr int get_load_pipe_increment(Shape) {
     return 0;
@@ -66,7 +56,7 @@ class RegisterEpilogue {
   }
   static MOE_DEVICE void prefetch_tma_descriptors(Params const&) {}
 
-  MOE_DEVICE RegisterEpilogue(Params const& params, TensorStorage& shared) : node_(params.thread, shared) {}
+  MOE_DEVICE RegisterEpilogue(Params const& params, TensorStorage& shared) : node_(params, shared) {}
 
   MOE_DEVICE bool is_producer_load_needed() const { return false; }
   template <class... Ignored>

@@ -153,17 +153,21 @@ class TopKSoftmaxNode {
     Selector<Rule, typename Rows::Row, Tables, Peers> selector(args_, shared_.tables, shared_.scratch, group, peers_);
     Token owned{};  // part 0 finishes the threads' first rows, and part 1 their second
 
-    MOE_UNROLL
+    // Both rows run through one copy of the code, since two would not fit the instruction cache.
+    auto& z = rows[0];
+    MOE_NO_UNROLL
     for (int r = 0; r < Rows::kRows; ++r) {
       if constexpr (kParts == 1) {
-        selector.template route<false>(rows[r], first_token + Rows::kRowStep * r);
+        selector.template route<false>(z, first_token + Rows::kRowStep * r);
       } else {
-        Token token = selector.prepare(rows[r], first_token + Rows::kRowStep * r);
-        selector.choose(rows[r], token);
+        Token token = selector.prepare(z, first_token + Rows::kRowStep * r);
+        selector.choose(z, token);
         peers_.send_best(selector.chosen(), r);
-        selector.add_statistics(rows[r], token);
+        selector.add_statistics(z, token);
         if (r == part) owned = token;
       }
+      MOE_UNROLL
+      for (int i = 0; i < Rows::Row::kValues; ++i) z[i] = rows[Rows::kRows - 1][i];
     }
     if constexpr (kParts > 1) {
       if (part < 2) {

@@ -41,8 +41,8 @@ MOE_DEVICE float plain_logit(Operands const& args, int64_t token, int expert) {
   float sum = 0.f;
 #pragma unroll 4
   for (int k = threadIdx.x % 32; k < args.hidden; k += 32) {
-    float value = args.x_dtype == Dtype::kBFloat16 ? Codec<Dtype::kBFloat16>::decode(x[k])
-                                                   : Codec<Dtype::kFloat16>::decode(x[k]);
+    float value =
+        args.x_dtype == Dtype::kBFloat16 ? Codec<Dtype::kBFloat16>::decode(x[k]) : Codec<Dtype::kFloat16>::decode(x[k]);
     sum = __fmaf_rn(value, expert < 0 ? copysignf(1.f, value) : weight[k], sum);
   }
   return StridedRow<32, 32>::sum(sum);

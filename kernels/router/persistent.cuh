@@ -1,73 +1,112 @@
-// Large batches on Hopper: the persistent CUTLASS GEMM.
+// Large batches on Hopper: the emitted CUTLASS GEMM, with tokens on M and experts on N, and our node as its epilogue.
+//
+// Only the device's pass of the compiler instantiates it, since the host's would spend a third of the build on its
+// types. So the host fills `PersistentParams`, which the device's pass holds to the layout of the GEMM's own `Params`.
 #pragma once
 
-// Only Hopper's mainloop and kernels: the umbrella headers bring every architecture's, and lengthen each build.
-#include <cute/tensor.hpp>
-#include <cutlass/gemm/collective/builders/sm90_gmma_builder.inl>
-#include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
-#include <cutlass/gemm/kernel/sm90_gemm_tma_warpspecialized_cooperative.hpp>
-#include <cutlass/gemm/kernel/sm90_gemm_tma_warpspecialized_pingpong.hpp>
+#include <cutlass/gemm/kernel/tile_scheduler_params.h>
+
+#include <cute/layout.hpp>  // for its device constants, which both passes must declare
 
 #include "common/scheduler.cuh"
-#include "router/epilogue.cuh"
-#include "router/gemm.cuh"
+#include "common/tma.cuh"
+#include "router/scores.cuh"
+#include "router/stats.cuh"
 #include "router/terms.cuh"
+
+#ifdef __CUDA_ARCH__
+#include "router/persistent_gemm.cuh"
+#endif
 
 namespace moe_gate {
 
-// CUTLASS's mainloop over the terms of a float32 weight, [experts, kTerms * pitch]. Only the order of its tiles is
-// ours: each tile of x comes three times running, and so from L2, to meet the same columns of each term.
-template <class Mainloop>
-struct TermsMainloop : Mainloop {
-  struct Arguments : Mainloop::Arguments {
-    int hidden;
+constexpr int kPersistentThreads = 384, kPersistentSharedBytes = 227 * 1024;
+// The parts of a wide row stay in step only through a mainloop that is longer than its pipeline.
+constexpr int kMostPartStages = 6;
+
+struct PersistentParams {
+  struct Copy {
+    CUtensorMap map;
+    char static_layouts;
+  };
+  struct Mainloop {
+    Copy x, weight;
+    uint32_t stage_bytes, unused[2];
   };
 
-  template <class Problem>
-  static typename Mainloop::Params to_underlying_arguments(Problem problem, Arguments const& args, void*) {
-    auto params = Mainloop::to_underlying_arguments(problem, args, nullptr);
-    cute::get<2>(problem) = args.hidden;
-    params.tma_load_a = Mainloop::to_underlying_arguments(problem, args, nullptr).tma_load_a;
-    return params;
-  }
-
-  template <class Problem>
-  MOE_DEVICE auto load_init(Problem const& problem, typename Mainloop::Params const& params) const {
-    using namespace cute;
-    auto [x, weight] = Mainloop::load_init(problem, params);  // coordinates, as (rows, columns, row, step, batch)
-    int steps = size<3>(x) / kTerms;
-    auto by_term = [steps](auto const& tiles, auto term_stride) {
-      auto order = make_layout(make_shape(Int<kTerms>{}, steps), make_stride(term_stride, stride<3>(tiles)));
-      return make_tensor(tiles.data(), replace<3>(tiles.layout(), order));
-    };
-    return make_tuple(by_term(x, 0 * stride<3>(x)), by_term(weight, steps * stride<3>(weight)));
-  }
+  int mode;
+  struct {
+    int tokens, experts, depth, batch;
+  } problem;
+  Mainloop mainloop;
+  Arguments epilogue;
+  cutlass::KernelHardwareInfo card;
+  cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90Params scheduler;
+  void* workspace;
 };
 
+template <class Rule, class Emitted>
+__global__ void __launch_bounds__(kPersistentThreads, 1)
+    persistent_kernel(__grid_constant__ PersistentParams const params) {
+#ifdef __CUDA_ARCH__
+  using Gemm = GemmFor<Rule, Emitted>;
+  using Theirs = typename Gemm::Params;
+  using Mainloop = typename Gemm::MainloopParams;
+  using Ours = PersistentParams;
+  static_assert(Gemm::MaxThreadsPerBlock == kPersistentThreads && Gemm::SharedStorageSize <= kPersistentSharedBytes);
+  static_assert(Gemm::DispatchPolicy::Stages <= kMostPartStages || cute::size<1>(typename Gemm::ClusterShape{}) == 1);
+  static_assert(offsetof(Theirs, problem_shape) == offsetof(Ours, problem) &&
+                offsetof(Theirs, mainloop) == offsetof(Ours, mainloop) &&
+                offsetof(Theirs, epilogue) == offsetof(Ours, epilogue) &&
+                offsetof(Theirs, scheduler) == offsetof(Ours, scheduler) && sizeof(Theirs) <= sizeof(Ours));
+  static_assert(offsetof(Mainloop, tma_load_b) == offsetof(Ours::Mainloop, weight) &&
+                offsetof(Mainloop, tma_transaction_bytes) == offsetof(Ours::Mainloop, stage_bytes));
+  static_assert(cute::is_static_v<decltype(Mainloop::TMA_A::aux_params_.g_stride_)>);
+  extern __shared__ __align__(1024) char shared[];
+  Gemm{}(reinterpret_cast<Theirs const&>(params), shared);
+#endif
+}
+
+// CUTLASS copies tiles of [batch, rows, columns]. Each CTA of a multicast copies its share of the rows.
+inline cudaError_t encode_operand(CUtensorMap& map, Matrix matrix, int tile_rows) {
+  cuuint64_t shape[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows), 1};
+  cuuint64_t strides[] = {cuuint64_t(matrix.stride) * 2, 0};
+  cuuint32_t tile[] = {kTileDepth, cuuint32_t(tile_rows), 1};
+  return encode_map(map, matrix.data, shape, strides, tile, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+}
+
+// `Tiling` is the node's, and also has kAcross, the tiles of tokens in a cluster.
 template <class Rule, class Tiling, class Emitted>
 cudaError_t launch_persistent(Queue queue, Arguments const& args, Residency const& schedule) {
-  using Mainloop = typename Emitted::CollectiveMainloop;
-  using Gemm = std::conditional_t<Rule::kFloat32Weight,
-                                  cutlass::gemm::kernel::GemmUniversal<typename Emitted::ProblemShape, TermsMainloop<Mainloop>,
-                                                                       typename Emitted::CollectiveEpilogue>,
-                                  Emitted>;
-  using Raster = typename Gemm::TileScheduler::RasterOrderOptions;
-  constexpr int kCluster = cute::size(typename Gemm::ClusterShape{}), kParts = Tiling::kParts;
-  // Parts stay in step only through a mainloop that is longer than its pipeline.
-  if (kParts > 1 && args.hidden <= 64 * Gemm::DispatchPolicy::Stages) return cudaErrorInvalidValue;
-
-  auto gemm = gemm_arguments<Rule, Gemm>(args);
-  gemm.hw_info = {queue.device, schedule.ctas, schedule.ctas / kCluster};
-  gemm.scheduler.raster_order = kParts > 1 ? Raster::AlongM : Raster::AlongN;
+  constexpr int kAcross = Tiling::kAcross, kParts = Tiling::kParts;
+  if (kParts > 1 && args.hidden <= kTileDepth * kMostPartStages) return cudaErrorInvalidValue;
+  Matrix x{args.x, args.tokens, args.hidden, args.x_stride};
+  Matrix weight{args.weight, Rule::kExperts, args.hidden, args.weight_stride};
   if constexpr (Rule::kFloat32Weight) {
-    int pitch = round_up(args.hidden, 64);
-    auto const* weight = static_cast<float const*>(args.weight);
-    MOE_TRY(launch_terms(queue, {weight, args.weight_stride, args.workspace, Rule::kExperts, args.hidden, pitch, true}));
-    gemm.mainloop.ptr_B = static_cast<typename Gemm::ElementB const*>(args.workspace);
-    gemm.mainloop.hidden = args.hidden;
-    cute::get<0>(gemm.mainloop.dB) = cute::get<2>(gemm.problem_shape) = kTerms * pitch;
+    int pitch = round_up(args.hidden, kTileDepth);
+    auto const* matrix = static_cast<float const*>(args.weight);
+    MOE_TRY(launch_terms(queue, {matrix, args.weight_stride, args.workspace, weight.rows, args.hidden, pitch, true}));
+    weight = {args.workspace, weight.rows, kTerms * pitch, kTerms * pitch};
   }
-  return launch_gemm<Rule, Tiling, Gemm>(queue, args, Gemm::to_underlying_arguments(gemm, nullptr));
+
+  PersistentParams params{};
+  params.problem = {args.tokens, weight.rows, weight.columns, 1};
+  params.epilogue = args;
+  params.mainloop.stage_bytes = (Tiling::kTokens + Tiling::kExperts) * kTileRowBytes;
+  MOE_TRY(encode_operand(params.mainloop.x.map, x, Tiling::kTokens / kParts));
+  MOE_TRY(encode_operand(params.mainloop.weight.map, weight, Tiling::kExperts / kAcross));
+
+  // Tiles come in whole clusters, and each leaves a record, even one that lies past the last token.
+  using Scheduler = decltype(params.scheduler);
+  auto order = kParts > 1 ? Scheduler::RasterOrderOptions::AlongM : Scheduler::RasterOrderOptions::AlongN;
+  dim3 tiles(round_up(ceil_div(args.tokens, Tiling::kTokens), kAcross), kParts);
+  cutlass::gemm::GemmCoord cluster{kAcross, kParts, 1};
+  params.card = {queue.device, schedule.ctas, schedule.ctas / (kAcross * kParts)};
+  params.scheduler.initialize(tiles, cluster, params.card, 1, order);
+  dim3 ctas = Scheduler::get_grid_shape(tiles, cluster, params.card, 1, order);
+  Geometry geometry{ctas, kPersistentThreads, kPersistentSharedBytes, {kAcross, kParts}};
+  MOE_TRY((launch<persistent_kernel<Rule, Emitted>>(geometry, queue, params)));
+  return launch_totals<Rule>(queue, args, tiles.x * tiles.y);
 }
 
 }  // namespace moe_gate

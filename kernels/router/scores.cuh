@@ -60,19 +60,15 @@ MOE_DEVICE void weigh(float const (&z)[Slots::kValues], float (&weights)[Slots::
   for (int j = 0; j < Slots::kValues; ++j) max = Slots::within(j, 0, K) ? max_nan(max, z[j]) : max;
   max = Slots::max(max);
 
-  float factor = 1.f;
-  if (renormalize) {
-    float sum = 0.f;
-    MOE_UNROLL
-    for (int j = 0; j < Slots::kValues; ++j) {
-      weights[j] = Slots::within(j, 0, K) ? Score::scaled(z[j], max) : 0.f;
-      sum = __fadd_rn(sum, weights[j]);
-    }
-    factor = reciprocal(Slots::sum(sum));
-  } else {
-    MOE_UNROLL
-    for (int j = 0; j < Slots::kValues; ++j) weights[j] = Slots::within(j, 0, K) ? score<Score>(z[j], row) : 0.f;
+  // Both cases in one stream, since a branch costs a lone warp more than the sum does.
+  float shift = renormalize ? max : Score::kNeedsRow ? row.finite_max() : 0.f, sum = 0.f;
+  MOE_UNROLL
+  for (int j = 0; j < Slots::kValues; ++j) {
+    weights[j] = Slots::within(j, 0, K) ? Score::scaled(z[j], shift) : 0.f;
+    sum = __fadd_rn(sum, weights[j]);
   }
+  sum = Slots::sum(sum);
+  float factor = reciprocal(renormalize ? sum : Score::kNeedsRow ? row.sum : 1.f);
   // One NaN logit reaches all of the token's weights.
   MOE_UNROLL
   for (int j = 0; j < Slots::kValues; ++j) weights[j] = isnan(max) ? max : __fmul_rn(weights[j], factor);

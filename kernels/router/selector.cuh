@@ -21,6 +21,16 @@ struct alignas(16) ExpertTables {
   float selection_bias[Rule::kSelectionBias ? Columns * Parts : 4];
   int counts[Rule::kExperts];
 
+  // Starts the biases on their way, ahead of the weight's much longer stream.
+  static MOE_DEVICE void prefetch(Arguments const& args, int thread) {
+    auto pull = [&](void const* vector, Dtype dtype) {
+      int bytes = Rule::kExperts * (dtype == Dtype::kFloat32 ? 4 : 2);
+      if (vector && 32 * thread < bytes) prefetch_line(static_cast<char const*>(vector) + 32 * thread);
+    };
+    pull(args.bias, args.bias_dtype);
+    if (Rule::kSelectionBias) pull(args.selection_bias, args.selection_bias_dtype);
+  }
+
   // The group must synchronise before selecting.
   MOE_DEVICE void fill(Arguments const& args, int first_expert, ThreadGroup group) {
     auto copy = [&](float* table, int size, void const* vector, Dtype dtype, int first) {
@@ -90,7 +100,11 @@ class Selector {
         scratch_(scratch),
         group_(group),
         peers_(peers),
-        list_(scratch[group.thread / 32].lists[Row::row_in_warp()].entries) {}
+        list_(scratch[group.thread / 32].lists[Row::row_in_warp()].entries),
+        changes_logits_(!Rule::kPlainLogits && (bool(args.bias) | (args.rounding != Dtype::kFloat32))),
+        wants_softmax_((Score::kNeedsRow & !args.weighting.renormalize) | bool(args.stats.records) | bool(args.replay)),
+        is_bare_(!(changes_logits_ | wants_softmax_ | bool(args.mask) | bool(args.logits))),
+        for_training_(bool(args.picked) | bool(args.stats.records)) {}
 
   // Routes one token for each row of the warp, overwriting `z`. Tokens past the end of the batch are ignored.
   template <bool kMayReplay = true>
@@ -106,29 +120,40 @@ class Selector {
   MOE_DEVICE Token prepare(float (&z)[N], int64_t index) {
     Token token{index, index < args_.tokens};
     token.real = token.present;
-    if (args_.mask) token.real = token.present && args_.mask[index];
+    auto read_mask = [&] {
+      if (args_.mask) token.real = token.present && args_.mask[index];
+    };
+    auto cap = [&] {
+      float cap = args_.weighting.softcap, inverse = 1.f / cap;
+      each([&](int i) { z[i] = __fmul_rn(cap, tanhf(z[i] * inverse)); });
+    };
+    auto hide_padding = [&] { each([&](int i) { z[i] = is_expert(i) ? z[i] : -INFINITY; }); };
+    constexpr bool kRanksBySoftmax = Score::kNeedsRow && kScoresChoose;
+
     if constexpr (Rule::kFloat32Weight) {
+      read_mask();
       auto expert_of = [&](int i) { return is_expert(i) ? first_expert() + Row::column(i) : -1; };
       recompute_nans(args_, z, index, token.real, expert_of);
     }
-    if (!Rule::kPlainLogits && args_.bias) each([&](int i) { z[i] = __fadd_rn(z[i], tables_.bias[Row::column(i)]); });
-    if (!Rule::kPlainLogits && args_.rounding != Dtype::kFloat32) {
-      with_codec(args_.rounding, [&](auto codec) { each([&](int i) { z[i] = codec.decode(codec.encode(z[i])); }); });
+    if (Rule::kPlainLogits && Rule::kSoftcap) cap();
+    if (Rule::kPlainLogits) hide_padding();
+    if (kRanksBySoftmax || Rule::kSoftcap || !is_bare_) {
+      if (!Rule::kFloat32Weight) read_mask();
+      if constexpr (!Rule::kPlainLogits) {
+        if (args_.bias) each([&](int i) { z[i] = __fadd_rn(z[i], tables_.bias[Row::column(i)]); });
+        if (args_.rounding == Dtype::kBFloat16) each([&](int i) { z[i] = rounded<Dtype::kBFloat16>(z[i]); });
+        if (args_.rounding == Dtype::kFloat16) each([&](int i) { z[i] = rounded<Dtype::kFloat16>(z[i]); });
+        if (Rule::kSoftcap) cap();
+        hide_padding();
+      }
+      if (args_.logits && token.present) store_logits(z, token);
+      if (kRanksBySoftmax || wants_softmax_) {
+        token.softmax.template update<Row>(z, [](int, float) {});
+        token.softmax.template finish<Row>();
+        peers_.merge(token.softmax);
+      }
     }
-    if constexpr (Rule::kSoftcap) {
-      float cap = args_.weighting.softcap, inverse = 1.f / cap;
-      each([&](int i) { z[i] = __fmul_rn(cap, tanhf(z[i] * inverse)); });
-    }
-    if (args_.logits && token.present) store_logits(z, token);
-    each([&](int i) { z[i] = is_expert(i) ? z[i] : -INFINITY; });
-
-    // Under replay, the row's maximum is how a NaN among the other experts is noticed.
-    bool asked = (Score::kNeedsRow & !args_.weighting.renormalize) | bool(args_.stats.records) | bool(args_.replay);
-    if ((Score::kNeedsRow && kScoresChoose) || asked) {
-      token.softmax.template update<Row>(z, [](int, float) {});
-      token.softmax.template finish<Row>();
-      peers_.merge(token.softmax);
-    }
+    if (!Rule::kPlainLogits) hide_padding();
     return token;
   }
 
@@ -161,25 +186,28 @@ class Selector {
       ids[j] = token.real ? entry.id : Slots::column(j);
     }
     __syncwarp();
-    int64_t first = token.index * K + Slots::lane();
+    weigh<Score, Slots, K>(z, weights, args_.weighting.renormalize, token.softmax);
     auto each_slot = [&](auto body) {
       MOE_UNROLL
       for (int j = 0; j < Slots::kValues; ++j) {
-        if (token.present && Row::lane() < Slots::kLanes && Slots::within(j, 0, K)) body(j, Slots::first_column(j));
+        bool ours = token.present && Row::lane() < Slots::kLanes && Slots::within(j, 0, K);
+        body(j, ours, token.index * K + Slots::column(j));
       }
     };
-    if (args_.weighting.int64_ids)
-      each_slot([&](int j, int at) { (static_cast<int64_t*>(args_.ids) + first)[at] = ids[j]; });
-    else each_slot([&](int j, int at) { (static_cast<int*>(args_.ids) + first)[at] = ids[j]; });
-
-    weigh<Score, Slots, K>(z, weights, args_.weighting.renormalize, token.softmax);
-    MOE_UNROLL
-    for (int j = 0; j < Slots::kValues; ++j) weights[j] = token.real ? weights[j] * args_.weighting.scale : 0.f;
-    with_codec(args_.weights_dtype, [&](auto codec) {
-      each_slot([&](int j, int at) { store(codec, args_.weights, first + at, weights[j]); });
+    each_slot([&](int j, bool ours, int64_t at) {
+      bool wide = args_.weighting.int64_ids;
+      int* id = static_cast<int*>(args_.ids) + at * (1 + wide);
+      asm volatile(
+          "{ .reg .pred wide, narrow; setp.ne.s32 wide, %0, 0; setp.ne.s32 narrow, %1, 0;\n"
+          "@wide st.global.v2.s32 [%2], {%3, 0}; @narrow st.global.s32 [%2], %3; }" ::"r"(int(ours & wide)),
+          "r"(int(ours & !wide)), "l"(id), "r"(ids[j]));
+      store_if(ours, args_.weights_dtype, args_.weights, at, token.real ? weights[j] * args_.weighting.scale : 0.f);
     });
-    if (args_.picked) each_slot([&](int j, int at) { (args_.picked + first)[at] = token.real ? z[j] : 0.f; });
-    if (args_.stats.records && token.real) each_slot([&](int j, int) { atomicAdd(&tables_.counts[ids[j]], 1); });
+    if (!for_training_) return;
+    each_slot([&](int j, bool ours, int64_t at) {
+      if (ours && args_.picked) args_.picked[at] = token.real ? z[j] : 0.f;
+      if (ours && args_.stats.records && token.real) atomicAdd(&tables_.counts[ids[j]], 1);
+    });
   }
 
   // Adds the token to the statistics, overwriting `z`.
@@ -282,6 +310,10 @@ class Selector {
   ThreadGroup group_;
   Peers& peers_;
   Entry* list_;
+  // A lone warp pays some 40 cycles for each branch around an option, so they are tested in bunches.
+  bool changes_logits_;
+  bool wants_softmax_;  // also under replay, where the row's maximum is how a NaN among the other experts is noticed
+  bool is_bare_, for_training_;
   RunningSums<Row> sums_;
 };
 

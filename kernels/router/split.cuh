@@ -19,9 +19,9 @@ struct SplitSchedule {
   int tile_experts;  // 64, 128 or 192
   int splits;        // slices of the hidden dimension
   int stages;
-  int warps;   // four for each 64 experts, one that loads, and up to 16 in all: every warp selects
-  int packed;  // several tokens to a warp, for throughput; else one, for latency
-  int weight_rows;                   // of a stage
+  int warps;        // four for each 64 experts, one that loads, and up to 16 in all: every warp selects
+  int packed;       // several tokens to a warp, for throughput; else one, for latency
+  int weight_rows;  // of a stage
   int inbox_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
   int shared_bytes;
 };
@@ -34,7 +34,7 @@ struct SplitParams {
   SplitSchedule schedule;
   TileGrid grid;
   Divisor tile_experts, batch_tokens;
-  int cluster, block_tokens;
+  int cluster, block_tokens, prefetched_steps;
   Arguments args;
 };
 
@@ -71,7 +71,7 @@ struct SplitKernel {
     else __syncthreads();
     if (Packed::kLanes < 32 && params.schedule.packed) select<Packed>();
     else select<WholeWarp>();
-    if (params.cluster > 1) cluster::arrive(), cluster::wait();  // our shared memory must outlive the copies from it
+    if (params.cluster > 1) cluster::wait();  // our shared memory must outlive the copies from it
   }
 
  private:
@@ -97,10 +97,12 @@ struct SplitKernel {
     auto const& schedule = params.schedule;
     int steps = ceil_div(params.args.hidden, kTileDepth);
     int first_step = steps * tile.split / params.grid.splits, end_step = steps * (tile.split + 1) / params.grid.splits;
-    Mainloop mainloop{
-        params.weight,   params.x,           shared.ring,      buffers,
-        schedule.stages, schedule.weight_rows, schedule.tile_tokens, tile.column * schedule.tile_experts,
-        first_token(),   first_step,         end_step - first_step};
+    Mainloop mainloop{params.weight,        params.x,
+                      shared.ring,          buffers,
+                      schedule.stages,      schedule.weight_rows,
+                      schedule.tile_tokens, tile.column * schedule.tile_experts,
+                      first_token(),        first_step,
+                      end_step - first_step};
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,
         math_warpgroups = schedule.tile_experts / 64;
     if (warp == schedule.warps - 1) {
@@ -114,7 +116,9 @@ struct SplitKernel {
       return;
     }
     if (threadIdx.x < params.cluster) shared.blocks[threadIdx.x] = block_offset(threadIdx.x, rank());
-    if (threadIdx.x == 0) mainloop.prefetch_weight(tile.row, params.grid.rows);
+    Tables::prefetch(params.args, threadIdx.x);
+    mainloop.prefetch_weight(params.args, kExperts, params.prefetched_steps, tile.row, params.grid.rows,
+                             blockDim.x - 32);
     wait_for_previous_kernel();
     shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
     sync_threads<1>(blockDim.x);
@@ -164,11 +168,17 @@ struct SplitKernel {
     auto* scratch = reinterpret_cast<typename Select::Scratch*>(buffers + params.schedule.scratch_offset);
     Select selector(params.args, shared.tables, scratch, {int(threadIdx.x), int(blockDim.x)}, alone);
     int owned = tokens_of(rank()), warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    // A warp tells the cluster as soon as it has all that it needs, so that the last wait costs nothing.
+    int step = blockDim.x / Row::kLanes;
+    if (params.cluster > 1 && warp * Row::kRowsPerWarp >= owned) cluster::arrive();
     MOE_NO_UNROLL
-    for (int first = warp * Row::kRowsPerWarp; first < owned; first += blockDim.x / Row::kLanes) {
+    for (int first = warp * Row::kRowsPerWarp; first < owned; first += step) {
       int row = first + Row::row_in_warp();
       float z[Row::kValues] = {};
-      if (params.cluster > 1) shared.arrived[first / params.batch_tokens].wait(0);
+      if (params.cluster > 1) {
+        shared.arrived[first / params.batch_tokens].wait(0);
+        if (first + step >= owned) cluster::arrive();
+      }
       sum_slices<Row>(least(row, owned - 1), z);
       selector.route(z, row < owned ? first_token() + rank() * params.block_tokens + row : params.args.tokens);
     }
@@ -201,11 +211,13 @@ struct SplitKernel {
 
 template <class Rule, class Config>
 __global__ void __launch_bounds__(512, 1) split_kernel(__grid_constant__ SplitParams const params) {
+#ifdef __CUDA_ARCH__  // or the host's pass would instantiate the whole kernel too
   using Kernel = SplitKernel<Rule, Config>;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
   typename Kernel::Scheduler work(params.grid, blockIdx.x, gridDim.x);
   Kernel{params, shared, memory + sizeof(shared), work.tile()}.run();
+#endif
 }
 
 template <class Rule, class Config>
@@ -219,6 +231,7 @@ cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
   constexpr int kHalves = Kernel::Mainloop::kWeightTiles;
+  params.prefetched_steps = (1 << 20) / (Rule::kExperts * kHalves * kTileRowBytes * schedule.splits);
   Matrix weight{args.weight, Rule::kExperts, kHalves * args.hidden, kHalves * args.weight_stride};
   MOE_TRY(encode_tiles(params.weight, weight, schedule.weight_rows));
   MOE_TRY(encode_tiles(params.x, {args.x, args.tokens, args.hidden, args.x_stride}, schedule.tile_tokens));

@@ -35,13 +35,22 @@ struct SplitMainloop {
     __syncwarp();
   }
 
-  // Pulls the weight into L2, sharing the steps among `tiles` tiles of tokens. L2 is coherent, so unlike a read this
-  // is safe while the previous kernel may still be writing the weight.
-  MOE_DEVICE void prefetch_weight(int tile, int tiles) const {
+  // By `threads` threads. Pulls the weight's first steps into L2 while the TMA engine is still fetching its
+  // descriptors, and shares them among the `tiles` tiles of tokens. More than a megabyte or so would delay the first
+  // stage.
+  MOE_DEVICE void prefetch_weight(Arguments const& args, int experts, int most_steps, int tile, int tiles,
+                                  int threads) const {
+    constexpr int kElementBytes = 2 * kWeightTiles;
+    int rows = least(weight_rows, experts - first_expert);
+    int64_t row_bytes = args.weight_stride * kElementBytes;
     MOE_NO_UNROLL
-    for (int step = tile; step < steps; step += tiles) {
-      MOE_UNROLL
-      for (int t = 0; t < kWeightTiles; ++t) prefetch_tile(weight, first_expert, weight_column(step, t));
+    for (int step = tile; step < least(steps, most_steps); step += tiles) {
+      int at = weight_column(step, threadIdx.x % kWeightTiles) * 2;
+      auto* first = static_cast<char const*>(args.weight) + first_expert * row_bytes + at;
+      MOE_NO_UNROLL
+      for (int row = threadIdx.x / kWeightTiles; row < rows; row += threads / kWeightTiles) {
+        if (at < args.hidden * kElementBytes) prefetch_line(first + row * row_bytes);
+      }
     }
   }
 
@@ -93,15 +102,15 @@ struct SplitMainloop {
           if (k == 0) release_previous();
         }
       } else {
-        cute::warpgroup_arrive();
+        wgmma_fence();
         MOE_UNROLL
-        for (int k = 0; k < kTileDepth / 16; ++k) wgmma<kOperands>(a + 2 * k, b + 2 * k, sums);
-        cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<1>();
+        for (int k = 0; k < kTileDepth / 16; ++k) Wgmma<kOperands, Tokens>::issue(a + 2 * k, b + 2 * k, sums);
+        wgmma_commit();
+        wgmma_wait<1>();
         release_previous();
       }
     }
-    cute::warpgroup_wait<0>();
+    wgmma_wait<0>();
     pin(sums);
   }
 
@@ -114,18 +123,19 @@ struct SplitMainloop {
     MOE_UNROLL
     for (int i = 0; i < 4; ++i) {
       int chunk = (4 * half + i / 2 * 2 + lane % 4 / 2) ^ row % 8;
-      float2 pair = *reinterpret_cast<float2 const*>(rows + (row + i % 2 * 8) * kTileRowBytes + chunk * 16 + lane % 2 * 8);
+      float2 pair =
+          *reinterpret_cast<float2 const*>(rows + (row + i % 2 * 8) * kTileRowBytes + chunk * 16 + lane % 2 * 8);
       TermPairs split(pair.x, pair.y);
       MOE_UNROLL
       for (int t = 0; t < kTerms; ++t) terms[t][i] = split.marked(t);
     }
     MOE_UNROLL
     for (int t = 0; t < kTerms; ++t) pin(terms[t]);
-    cute::warpgroup_arrive();
+    wgmma_fence();
     MOE_UNROLL
-    for (int t = 0; t < kTerms; ++t) wgmma(terms[t], b, sums);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
+    for (int t = 0; t < kTerms; ++t) Wgmma<kOperands, 2 * Values>::issue(terms[t], b, sums);
+    wgmma_commit();
+    wgmma_wait<1>();
   }
 
   MOE_DEVICE int weight_column(int step, int tile) const {

@@ -10,7 +10,7 @@ struct TermsArguments {
   int64_t stride;
   void* terms;  // [rows, kTerms, pitch] of bfloat16, and zero past `columns`
   int rows, columns;
-  int pitch;  // a multiple of 8
+  int pitch;   // a multiple of 8
   int marked;  // with NaN, where bits were lost; else those are dropped, and what is not finite has one term
 };
 
@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kTermsThreads) terms_kernel(__grid_constant__ 
     auto word = [&](int p) {
       if (args.marked) return pairs[p].marked(term);
       auto kept = [&](float value) { return term == 0 || !isinf(value); };
-      return pairs[p].words[term] & ((kept(values[2 * p]) ? 0xffffu : 0u) | (kept(values[2 * p + 1]) ? 0xffff0000u : 0u));
+      return pairs[p].words[term] &
+             ((kept(values[2 * p]) ? 0xffffu : 0u) | (kept(values[2 * p + 1]) ? 0xffff0000u : 0u));
     };
     auto* target = static_cast<uint16_t*>(args.terms) + (row * kTerms + term) * args.pitch + column;
     *reinterpret_cast<uint2*>(target) = {word(0), word(1)};

@@ -97,7 +97,7 @@ struct TopK {
     }
     int length, slot = Row::template prefix_sum<N>(found.size(), length);
     if constexpr (Eligible > kRoom) {
-      if (__any_sync(kWholeWarp, length > kRoom)) {
+      if (in_any_row(length > kRoom)) {
         found = scan(keys, found);
         slot = Row::template prefix_sum<N>(found.size(), length);
       }
@@ -125,7 +125,7 @@ struct TopK {
     __syncwarp();
     MOE_UNROLL
     for (int first = 0; first < Room; first += 4) {
-      if (first > kSure && !__any_sync(kWholeWarp, first < length)) break;
+      if (first > kSure && !in_any_row(first < length)) break;
       Priority others[4];
       memcpy(others, __builtin_assume_aligned(list + first, 16), sizeof(others));
       MOE_UNROLL
@@ -141,6 +141,10 @@ struct TopK {
   }
 
  private:
+  static MOE_DEVICE bool in_any_row(bool condition) {
+    return Row::kLanes == 32 ? condition : __any_sync(kWholeWarp, condition);
+  }
+
   // Some lanes seldom hold much more than their share of the best K. Cutting a list short only loosens the bound.
   struct Depth {
     static MOE_HOST_DEVICE constexpr int of(int lanes) {
@@ -150,7 +154,8 @@ struct TopK {
 
   // With 3K chunks to a row, few of the best K share one. Chunks are strided, so that each meets every group.
   static MOE_DEVICE float lower_bound(Values const& keys, Subset<N> const& eligible) {
-    constexpr int kChunks = least(N, ceil_pow2(ceil_div(3 * K * Sparsity, Row::kLanes)));
+    constexpr bool kByLane = Row::kLanes == 32 && K <= 12 && K * Sparsity <= 16;
+    constexpr int kChunks = kByLane ? 1 : least(N, ceil_pow2(ceil_div(3 * K * Sparsity, Row::kLanes)));
     Keys<kChunks> maxima;
     MOE_UNROLL
     for (int i = 0; i < N; ++i) {
@@ -158,8 +163,16 @@ struct TopK {
       if (i < kChunks) max = eligible.has(i) ? keys[i] : -INFINITY;
       else max = eligible.has(i) ? max_nan(max, keys[i]) : max;
     }
-    Keys<K> best = merged_across<Row::kLanes, Depth>(best_of<Depth::of(1)>(maxima));
-    return best.at[K - 1];
+    if constexpr (kByLane) {
+      // A whole warp has a one-instruction maximum. Lanes that tie drop out together, which only loosens the bound.
+      int mine = to_ordered(maxima.at[0]), best = Row::max(mine);
+      MOE_UNROLL
+      for (int k = 1; k < K; ++k) best = Row::max(mine = mine == best ? INT_MIN : mine);
+      return from_ordered(best);
+    } else {
+      Keys<K> best = merged_across<Row::kLanes, Depth>(best_of<Depth::of(1)>(maxima));
+      return best.at[K - 1];
+    }
   }
 
   // The keys that are not below the bound, which a NaN on either side is not.

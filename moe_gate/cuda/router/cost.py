@@ -87,7 +87,7 @@ def _decode(option: Decode, problem: Problem, card: Card) -> float:
     tokens, experts, steps = problem.tokens, problem.rule.experts, ceil_div(problem.steps, option.splits)
     ctas = option.tiles(tokens, experts) + option.selectors
     load = 2 * STEP * steps * (min(tokens, option.tile_tokens) + min(experts, option.tile_experts)) / _LOADS
-    load += ceil_div(steps, 8) * _DECODE_ROUND + option.tile_tokens * option.tile_experts / 128 * _DECODE_BLOCK
+    load += ceil_div(ceil_div(steps, 8), option.stages) * 0.2 + ceil_div(steps, 8) * _DECODE_ROUND + option.tile_tokens * option.tile_experts / 128 * _DECODE_BLOCK
     multiply = _overlapped(ceil_div(ctas, card.resident()) * load, _DECODE_STREAM * _stream(problem))
     return _DECODE_START + ctas * _DECODE_CTA + multiply + option.splits * experts * _DECODE_COLLECT
 

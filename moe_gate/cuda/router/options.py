@@ -77,13 +77,6 @@ class Residency(NamedTuple):
     ctas: Int
 
 
-class DecodeSchedule(NamedTuple):
-    tile_tokens: Int
-    tile_experts: Int
-    splits: Int
-    selectors: Int
-
-
 @dataclass(frozen=True)
 class Persistent:
     """Large batches on Hopper, and all on Blackwell: kernels/router/persistent.cuh and blackwell.cuh."""
@@ -126,6 +119,7 @@ class Decode(_Grid):
     """A few tokens: kernels/router/decode.cuh."""
 
     kind: ClassVar[str] = "decode"
+    stages: int
     selectors: int
 
     def workspace(self, tokens: int, experts: int) -> int:

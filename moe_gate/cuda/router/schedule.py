@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from moe_gate.cuda.integers import ceil_div, round_up
-from moe_gate.cuda.router import split
+from moe_gate.cuda.router import decode, split
 from moe_gate.cuda.router.cost import microseconds
 from moe_gate.cuda.router.options import (
     HALF_SHARED_BYTES,
@@ -13,7 +13,6 @@ from moe_gate.cuda.router.options import (
     SHARED_BYTES,
     Card,
     Decode,
-    DecodeSchedule,
     Option,
     Persistent,
     Problem,
@@ -31,8 +30,6 @@ SMALL_CTAS_PER_SM = 8
 """Of the select and backward kernels."""
 
 _MAX_WORKSPACE = 2**18
-_DECODE_LINES = 96  # of a warp's shared memory
-_DECODE_TILES = (16, 8), (16, 16), (16, 32), (32, 32), (32, 48)
 
 
 def persistent_tiling(rule: Rule) -> Tiling | None:
@@ -89,13 +86,15 @@ def candidates(problem: Problem, card: Card) -> Iterator[Option]:
 
 def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
     tokens, experts = problem.tokens, problem.rule.experts
-    for tile, splits in itertools.product(_DECODE_TILES, range(1, min(8, problem.steps) + 1)):
-        bare = Decode(*tile, splits, 0)
-        if bare.tile_tokens + bare.tile_experts * problem.weight_lines > _DECODE_LINES:
-            continue
-        if bare.workspace(tokens, experts) <= _MAX_WORKSPACE and bare.tile_experts < 2 * max(8, experts):
+    for tile, splits in itertools.product(decode.TILES, range(1, min(8, problem.steps) + 1)):
+        bare = Decode(*tile, splits, stages=0, selectors=0)
+        is_half_full = bare.tile_experts < 2 * max(8, experts) and bare.tile_tokens < 2 * max(16, tokens)
+        has_registers = not problem.float32_weight or bare.tile_tokens < 64
+        if is_half_full and has_registers and bare.workspace(tokens, experts) <= _MAX_WORKSPACE:
             idle = card.resident() - bare.tiles(tokens, experts)
-            yield Decode(*tile, splits, selectors=max(ceil_div(tokens, 8), min(idle, ceil_div(tokens, 2))))
+            selectors = max(ceil_div(tokens, 8), min(idle, ceil_div(tokens, 2)))
+            depths = {decode.most_stages(bare, problem, room) for room in (HALF_SHARED_BYTES, SHARED_BYTES)}
+            yield from (Decode(*tile, splits, stages, selectors) for stages in sorted(depths - {0}))
 
 
 def _splits(problem: Problem, card: Card) -> Iterator[Split]:
@@ -128,4 +127,4 @@ def struct_of(option: Option, problem: Problem) -> tuple[int, ...]:
     """The option as its kernel takes it."""
     if isinstance(option, Split):
         return split.lay_out(option, problem)
-    return DecodeSchedule(**vars(option)) if isinstance(option, Decode) else Residency(option.ctas)
+    return decode.lay_out(option, problem) if isinstance(option, Decode) else Residency(option.ctas)

@@ -7,10 +7,10 @@ import torch
 
 from moe_gate.cuda.card import BLACKWELL, HALVES, HOPPER
 from moe_gate.cuda.kernel import Kernel, config_struct
-from moe_gate.cuda.router import clusters, split, terms
+from moe_gate.cuda.router import clusters, decode, split, terms
 from moe_gate.cuda.router.arguments import Arguments, BackwardArguments
 from moe_gate.cuda.router.call import Call
-from moe_gate.cuda.router.options import DecodeSchedule, Residency, Tiling
+from moe_gate.cuda.router.options import Residency, Tiling
 from moe_gate.cuda.router.schedule import MAX_BLACKWELL_EXPERTS, MAX_FUSED_EXPERTS, blackwell_tiling, persistent_tiling
 from moe_gate.cuda.structs import DTYPE_NAMES
 from moe_gate.jit import Build
@@ -20,7 +20,7 @@ KERNELS = {
     "persistent": Kernel("router/persistent.cuh", persistent=(Arguments, Residency)),
     "blackwell": Kernel("router/blackwell.cuh", blackwell=(Arguments, Residency)),
     "split": Kernel("router/split.cuh", split=(Arguments, split.SplitSchedule)),
-    "decode": Kernel("router/decode.cuh", decode=(Arguments, DecodeSchedule)),
+    "decode": Kernel("router/decode.cuh", decode=(Arguments, decode.DecodeSchedule)),
     "select": Kernel("router/select.cuh", select=(Arguments, Residency)),
     "backward": Kernel("router/backward.cuh", backward=(BackwardArguments, Residency)),
 }
@@ -108,12 +108,16 @@ def _gemm_source(kind: str, call: Call, tiling: Tiling) -> str:
         "Tiling",
         kTokens=tiling.tokens,
         kExperts=tiling.experts,
+        kAcross=tiling.across,
         kParts=tiling.parts,
         kThreads=tiling.threads,
         kLanes=tiling.lanes,
     )
-    config = _fused_rule(call, plain) + shape + '#include "generated.cuh"\n'
-    return KERNELS[kind].source(config, "<Rule, Tiling, Gemm>")
+    config = _fused_rule(call, plain) + shape
+    if kind == "blackwell":
+        return KERNELS[kind].source(config + '#include "generated.cuh"\n', "<Rule, Tiling, Gemm>")
+    on_device = '#ifdef __CUDA_ARCH__\n#include "generated.cuh"\nstruct Emitted : Gemm {};\n#endif\n'
+    return KERNELS[kind].source(f"{config}struct Emitted;\n{on_device}", "<Rule, Tiling, Emitted>")
 
 
 def _generator(dtype: torch.dtype, tiling: Tiling, schedule: str) -> str:

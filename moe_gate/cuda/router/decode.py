@@ -1,0 +1,45 @@
+"""The decode kernel's shared memory, laid out here so that a schedule can be known to fit before anything is built.
+
+Each warp has its own stages. A stage is a line of 128 bytes for each expert, or two in float32, and one for each token.
+The warp's float32 sums then take their place.
+"""
+
+from typing import NamedTuple
+
+from moe_gate.cuda.integers import ceil_div
+from moe_gate.cuda.router.options import STEP, Decode, Problem
+from moe_gate.cuda.structs import Int
+
+WARPS = 8
+TILES = (16, 8), (16, 16), (16, 32), (32, 32), (32, 48), (64, 32)
+"""Of tokens by experts."""
+
+_MAX_STAGES = 8
+
+
+class DecodeSchedule(NamedTuple):
+    tile_tokens: Int
+    tile_experts: Int
+    splits: Int
+    stages: Int
+    selectors: Int
+    token_lines: Int
+    stage_bytes: Int
+    warp_bytes: Int
+
+
+def lay_out(option: Decode, problem: Problem) -> DecodeSchedule:
+    tokens = min(option.tile_tokens, problem.tokens)
+    stage = 2 * STEP * (option.tile_experts * problem.weight_lines + tokens)
+    warp = max(option.stages * stage, 4 * option.tile_tokens * option.tile_experts)
+    return DecodeSchedule(**vars(option), token_lines=tokens, stage_bytes=stage, warp_bytes=warp)
+
+
+def rounds(option: Decode, problem: Problem) -> int:
+    """The steps that each warp takes."""
+    return ceil_div(ceil_div(problem.steps, option.splits), WARPS)
+
+
+def most_stages(option: Decode, problem: Problem, shared_bytes: int) -> int:
+    """How many stages fit in `shared_bytes`, and are of use."""
+    return min(shared_bytes // (WARPS * lay_out(option, problem).stage_bytes), rounds(option, problem), _MAX_STAGES)
