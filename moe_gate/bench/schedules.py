@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,13 +26,18 @@ TOKENS = 1, 4, 16, 48, 128, 320, 1024, 2304, 4096, 9216, 16384, 40960
 
 _INPUT_BYTES = 2**29
 _MOST_LAYERS = 16
-_REPLAYS = 3
+_REPLAYS = 5
 
 
 class Timing(NamedTuple):
     problem: Problem
     option: Option
     microseconds: float
+
+    def as_json(self) -> dict[str, Any]:
+        problem = self.problem._asdict() | {"rule": dataclasses.asdict(self.problem.rule)}
+        option = {"kind": self.option.kind} | dataclasses.asdict(self.option)
+        return {"problem": problem, "option": option, "microseconds": self.microseconds}
 
 
 def measure_schedules(

@@ -14,9 +14,11 @@ from moe_gate.presets import Preset
 __all__ = ["Case", "Outcome", "Target", "build", "builds", "cases", "run"]
 
 
-def cases(gates: dict[str, Preset], dtype: torch.dtype, arch: str) -> list[Case]:
+def cases(
+    gates: dict[str, Preset], dtype: torch.dtype, arch: str, weight_dtype: torch.dtype | None = None
+) -> list[Case]:
     """The rows of the table, those of kernels that `arch` does not get included. It needs no GPU."""
-    rows = [case for name, gate in gates.items() for case in router.cases(name, gate, dtype, arch)]
+    rows = [case for name, gate in gates.items() for case in router.cases(name, gate, dtype, arch, weight_dtype)]
     return [*rows, *permute.cases(arch), *experts.cases(dtype, arch), *attention.cases(dtype, arch)]
 
 

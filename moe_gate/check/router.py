@@ -17,8 +17,8 @@ from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 
 
-def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str) -> Iterator[Case]:
-    rule, call = gate.rule, Call.of_preset(gate, dtype, torch.device("cuda"))
+def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str, weight_dtype: torch.dtype | None) -> Iterator[Case]:
+    rule, call = gate.rule, Call.of_preset(gate, dtype, torch.device("cuda"), weight_dtype)
     if reason := support.rule_obstacle(call):
         yield Case("router", name, reason)
         return
@@ -33,13 +33,18 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str) -> Iterator[Ca
             yield Case(kernel, name, _why_not(kind, rule, dtype, arch))
             continue
         for label, extras in ("ties", False), ("mask, logits, losses", True):
-            compare = partial(compare_route, gate=gate, kind=kind, tokens=tokens, extras=extras)
+            compare = partial(compare_route, gate=gate, kind=kind, tokens=tokens, extras=extras, dtype=weight_dtype)
             yield Case(kernel, f"{name}: {label}", compare, of_route)
     yield Case("select", f"{name}: ties", partial(compare_select, gate=gate, tokens=199, extras=False), of_select)
     yield Case("statistics", f"{name}: mask", partial(compare_select, gate=gate, tokens=many, extras=True), of_select)
     for label, losses in ("weights", False), ("weights, losses", True):
         yield Case("backward", f"{name}: {label}", partial(compare_backward, gate=gate, losses=losses), of_select)
-    yield Case("backward", f"{name}: through the GEMM", partial(compare_route_backward, gate=gate), of_route)
+    yield Case(
+        "backward",
+        f"{name}: through the GEMM",
+        partial(compare_route_backward, gate=gate, dtype=weight_dtype),
+        of_route,
+    )
 
 
 def _why_not(kind: str, rule: Rule, dtype: torch.dtype, arch: str) -> str:
@@ -50,8 +55,11 @@ def _why_not(kind: str, rule: Rule, dtype: torch.dtype, arch: str) -> str:
     return f"it does not take this rule, of {rule.experts} experts in {dtype}"
 
 
-def compare_route(target: Target, gate: Preset, kind: str, tokens: int, extras: bool) -> Iterator[Gap]:
+def compare_route(
+    target: Target, gate: Preset, kind: str, tokens: int, extras: bool, dtype: torch.dtype | None = None
+) -> Iterator[Gap]:
     inputs = draw(target, gate, tokens, integers=not extras, masked=extras)
+    inputs = inputs._replace(weight=inputs.weight.to(dtype or target.dtype))
     options: dict[str, Any] = inputs.options | {"stats": extras, "return_logits": extras}
     with cuda.force_schedule(kind):
         # The second call meets what the first left in the kernel's workspace.
@@ -81,9 +89,10 @@ def compare_backward(target: Target, gate: Preset, losses: bool) -> Iterator[Gap
     yield close("the logits' gradient", ours, expected, _allowed(gate.rule), _gradient_floor(gate.rule))
 
 
-def compare_route_backward(target: Target, gate: Preset) -> Iterator[Gap]:
+def compare_route_backward(target: Target, gate: Preset, dtype: torch.dtype | None = None) -> Iterator[Gap]:
     """Here the forward kernel saves the logits, and the backward kernel writes the operands' dtype."""
     inputs = draw(target, gate, 1031, masked=True)
+    inputs = inputs._replace(weight=inputs.weight.to(dtype or target.dtype))
     x, z, d_weights = inputs.x.requires_grad_(), inputs.logits.requires_grad_(), target.normal(1031, gate.rule.top_k)
     options = inputs.options
     ours = _gradient(ops.route(x, inputs.weight, bias=inputs.bias, backend=target.backend, **options), d_weights, x)
@@ -120,6 +129,8 @@ def _gradient_floor(rule: Rule) -> float:
 
 def _kind_that_ran(inputs: Inputs, gate: Preset, extras: bool) -> str:
     """A forced schedule is only a preference, so a row asks the launcher before it credits a kernel."""
-    call = Call.of_preset(gate, inputs.x.dtype, inputs.x.device)._replace(logits=extras, stats=extras)
+    call = Call.of_preset(gate, inputs.x.dtype, inputs.x.device, inputs.weight.dtype)._replace(
+        logits=extras, stats=extras
+    )
     (launch,) = forward_for(call).launches.values()
     return launch.option.kind if launch.option else "select"

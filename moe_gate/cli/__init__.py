@@ -1,4 +1,4 @@
-"""The `moe-gate` command. Each of `info`, `check`, `build` and `bench` has a module."""
+"""The `moe-gate` command. Each of `info`, `check`, `build`, `bench` and `fit` has a module."""
 
 import argparse
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from moe_gate import jit
-from moe_gate.cli import bench, build, check, info
+from moe_gate.cli import bench, build, check, fit, info
 from moe_gate.cli.flags import add_gate_flags, output_file, positive
 
 
@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--train", action="store_true", help="time forward and backward, with the balance loss and the z-loss")
     flag("--batch-invariant", action="store_true", help="time moe_gate with batch_invariant=True")
     flag("--compile", action="store_true", help="time torch.compile of the PyTorch router too")
+    flag("--back-to-back", action="store_true", help="time routers one after another, and not each behind a norm")
     flag("--host", action="store_true", help="wall-clock time without a CUDA graph, Python included")
     flag("--layer", action="store_true", help="time a whole MoE layer and its parts, at 16 and 16,384 tokens")
     flag("--attention", action="store_true", help="time attend beside PyTorch's kernels, and its schedulers")
@@ -59,4 +60,12 @@ def _parser() -> argparse.ArgumentParser:
     flag("--cpu", action="store_true", help="time on the CPU even if there is a GPU")
     flag("--json", type=output_file, metavar="FILE", help="write the measurements here")
     flag("--plot", type=output_file, metavar="FILE", help="draw time against tokens here; needs the [plot] extra")
+
+    summary = "time the router's schedules on this GPU, and fit the constants of its cost model"
+    subparser = commands.add_parser("fit", help=summary, description=summary)
+    subparser.set_defaults(run=fit.run)
+    flag = subparser.add_argument
+    flag("--tokens", type=positive, nargs="+", metavar="N", help="default: twelve counts from 1 to 40,960")
+    flag("--options", type=positive, default=24, metavar="N", help="to time for each problem (default: %(default)s)")
+    flag("--json", type=output_file, metavar="FILE", help="write the timings here")
     return parser

@@ -5,7 +5,7 @@ import argparse
 from rich.console import Console
 
 from moe_gate import bench, cuda
-from moe_gate.cli.flags import DTYPES, chosen_gates
+from moe_gate.cli.flags import DTYPES, chosen_gates, weight_dtype
 from moe_gate.cli.terminal import describe_device, find_device, progress_bar
 from moe_gate.cuda import attention
 from moe_gate.presets import Preset
@@ -36,14 +36,20 @@ def _bench_attention(args: argparse.Namespace) -> None:
 def _bench_gates(args: argparse.Namespace) -> None:
     gates, device, dtype = chosen_gates(args), find_device(cpu=args.cpu), DTYPES[args.dtype]
     token_counts = sorted(set(args.tokens or (_LAYER_TOKENS if args.layer else _TOKENS)[device.type]))
-    method = bench.Method(device, dtype, args.train, args.batch_invariant, args.host, args.compile)
-    for flag in ("train", "batch_invariant", "compile", "plot") if args.layer else ("intermediate",):
+    method = bench.Method(
+        device, dtype, args.train, args.batch_invariant, args.host, args.compile, weight_dtype(args), args.back_to_back
+    )
+    for flag in (
+        ("train", "batch_invariant", "compile", "plot", "float32_weight", "back_to_back")
+        if args.layer
+        else ("intermediate",)
+    ):
         if getattr(args, flag):
             raise ValueError(f"--{flag.replace('_', '-')} has no meaning {'with' if args.layer else 'without'} --layer")
     if args.plot:
         bench.check_plot(args.plot)
     for name, gate in gates.items():
-        reason = cuda.router.obstacle(cuda.router.Call.of_preset(gate, dtype, device))
+        reason = cuda.router.obstacle(cuda.router.Call.of_preset(gate, dtype, device, method.weight_dtype))
         if reason and device.type == "cuda":
             raise ValueError(f"the kernels cannot serve {name}: {reason}")
     (_bench_layers if args.layer else _bench_routers)(args, gates, token_counts, method)

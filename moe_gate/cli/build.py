@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from moe_gate import check, jit
-from moe_gate.cli.flags import DTYPES, chosen_gates
+from moe_gate.cli.flags import DTYPES, chosen_gates, weight_dtype
 from moe_gate.cli.terminal import find_device, progress_bar
 from moe_gate.cuda import attention, experts, permute, router
 from moe_gate.hf import patch
@@ -33,9 +33,8 @@ def _gate_builds(args: argparse.Namespace, arch: str) -> list[jit.Build]:
     if args.patch_experts or args.autocast:
         raise ValueError("--patch-experts and --autocast need --model")
     gates, dtype, device = chosen_gates(args), DTYPES[args.dtype or "bfloat16"], find_device()
-    builds = [
-        each for gate in gates.values() for each in router.builds(router.Call.of_preset(gate, dtype, device), arch)
-    ]
+    calls = [router.Call.of_preset(gate, dtype, device, weight_dtype(args)) for gate in gates.values()]
+    builds = [each for call in calls for each in router.builds(call, arch)]
     if args.layer:
         builds += permute.builds(arch) + experts.builds(dtype, arch)
     if args.attention:
@@ -44,13 +43,13 @@ def _gate_builds(args: argparse.Namespace, arch: str) -> list[jit.Build]:
             raise ValueError(f"the attention kernel is for sm_90a and 16-bit dtypes, not {arch} and {name}")
         builds += attention.builds([dtype]) + attention.heads.builds(arch)
     if args.check:
-        builds += check.builds(check.cases(gates, dtype, arch))
+        builds += check.builds(check.cases(gates, dtype, arch, weight_dtype(args)))
     return builds
 
 
 def _model_builds(args: argparse.Namespace, arch: str) -> list[jit.Build]:
     has_gate = any(getattr(args, name, None) is not None for name in _GATE_FLAGS - {"round_logits"})
-    if has_gate or args.layer or args.attention or args.check:
+    if has_gate or args.float32_weight or args.layer or args.attention or args.check:
         raise ValueError(
             "--model describes the gates, and takes only --arch, --dtype, --autocast, --patch-experts and "
             "--no-round-logits beside it"

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from moe_gate import check, cuda
 from moe_gate.check.case import Gap
-from moe_gate.cli.flags import DTYPES, chosen_gates
+from moe_gate.cli.flags import DTYPES, chosen_gates, weight_dtype
 from moe_gate.cli.terminal import describe_device, find_device, progress_bar
 from moe_gate.cuda.card import card_obstacle
 from moe_gate.cuda.router import support
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"there is nothing to check, because {reason}")
     arch = cuda.device_arch(target.device)
     print(f"{describe_device(target.device)}, {args.dtype}: each kernel against the definition in float64", flush=True)
-    report(check.cases(gates, target.dtype, arch), target, support.advice(arch))
+    report(check.cases(gates, target.dtype, arch, weight_dtype(args)), target, support.advice(arch))
 
 
 def report(cases: list[check.Case], target: check.Target, advice: str | None) -> None:

@@ -21,6 +21,7 @@ def add_gate_flags(parser: argparse.ArgumentParser) -> None:
     switch = argparse.BooleanOptionalAction
     flag("--preset", nargs="+", choices=[*PRESETS, "all"], metavar="NAME", help="one or more of %(choices)s")
     flag("--dtype", choices=DTYPES, default="bfloat16", help="of the operands (default: bfloat16)")
+    flag("--float32-weight", action="store_true", help="keep the gate's weight in float32 beside such tokens")
     flag("--hidden", dest="hidden_size", type=positive, metavar="N", help="hidden size")
     flag("--experts", type=positive, metavar="N", help="number of experts")
     flag("--top-k", type=positive, metavar="K", help="experts for each token")
@@ -56,6 +57,11 @@ def chosen_gates(args: argparse.Namespace) -> dict[str, Preset]:
         name + suffix: dataclasses.replace(PRESETS[name], rule=dataclasses.replace(PRESETS[name].rule, **rule), **rest)
         for name in (PRESETS if "all" in names else names)
     }
+
+
+def weight_dtype(args: argparse.Namespace) -> torch.dtype | None:
+    """None for that of the tokens."""
+    return torch.float32 if args.float32_weight else None
 
 
 def positive(text: str) -> int:

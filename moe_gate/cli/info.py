@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from moe_gate import cuda, jit
-from moe_gate.cli.flags import DTYPES, chosen_gates
+from moe_gate.cli.flags import DTYPES, chosen_gates, weight_dtype
 from moe_gate.cli.terminal import describe_device, find_device
 from moe_gate.cuda.router import Call, support
 from moe_gate.jit import cache, toolchain
@@ -24,12 +24,12 @@ def run(args: argparse.Namespace) -> None:
         ("cache", _fact_or_reason(_describe_cache)),
     ]
     for name, gate in chosen_gates(args).items():
-        call = Call.of_preset(gate, dtype, device)
+        call = Call.of_preset(gate, dtype, device, weight_dtype(args))
         if reason := support.obstacle(call):
             backend = f"torch, because {reason}"
         else:
             backend = f"cutlass: {support.describe(call)}"
-        facts += [("gate", f"{name}, {args.dtype}"), ("backend", backend)]
+        facts += [("gate", f"{name}, {args.dtype}" + ", float32 weight" * args.float32_weight), ("backend", backend)]
     if device.type == "cuda" and (advice := support.advice(cuda.device_arch(device))):
         facts.append(("opt-in", advice))
 

@@ -1,11 +1,13 @@
-"""How long an option should take, in microseconds.
+"""How long an option should take behind a norm, in microseconds.
 
-Each term stands for something that the card does. The constants are effective values, fitted together to timings of
-every promising option on an H100, for eleven shapes and fifteen token counts. On those, the option with the lowest
-estimate is 2% slower than the best in the geometric mean.
+Each term stands for something that the card does. The constants are effective values, which `moe-gate fit` finds
+together from timings on an H100.
 """
 
+from typing import NamedTuple
+
 from moe_gate.cuda.integers import ceil_div
+from moe_gate.cuda.router import decode
 from moe_gate.cuda.router.options import (
     HALF_SHARED_BYTES,
     STEP,
@@ -18,94 +20,130 @@ from moe_gate.cuda.router.options import (
     packed_rows,
 )
 
-# Rates, per microsecond.
-_MEMORY = 3.0e6  # bytes, for the card
-_L2 = 17.7e6  # bytes, for the card
-_TENSOR = 3.75e6  # multiply-adds, for an SM
-_TMA = 182e3  # bytes into an SM, through the TMA engine
-_LOADS = 108e3  # bytes into an SM, by its own loads
-_PEERS = 32.2e3  # bytes from an SM to its cluster
-
-# Times.
-_TMA_STEP = 0.12  # to issue a step's two copies
-_PERSISTENT_START = 3.7
-_PERSISTENT_SELECT = 0.035  # per expert of a tile
-_SPLIT_START = 3
-_SPLIT_WAVE = 1.2
-_EARLY_START = 0.33  # saved by a CTA small enough to set up beside the previous kernel's
-_CLUSTER = 0.084
-_PEER = 0.088
-_SELECT_PASS = 0.12  # a warp's latency
-_SELECT_PACKED = 0.29  # more, when packed
-_SELECT_WARP = 2.89e-3  # an SM's throughput, per pass of a warp
-_SELECT_LOGIT = 0.298e-3  # and per logit
-_DECODE_START = 2.6
-_DECODE_ROUND = 0.055  # each 512 hidden elements
-_DECODE_BLOCK = 0.091  # each 128 logits of a tile
-_DECODE_STREAM = 0.61  # the share of the memory's time that prefetching does not hide
-_DECODE_CTA = 3.47e-3
-_DECODE_COLLECT = 0.378e-3  # per partial logit of a token
+_L2_BYTES = 20e6  # what stays of the norm's output, which both halves of the cache may hold
 
 
-def microseconds(option: Option, problem: Problem, card: Card) -> float:
+class Constants(NamedTuple):
+    """Rates are per microsecond, and the rest are microseconds."""
+
+    memory: float = 3.66e6  # bytes, for the card
+    l2: float = 1.89e7  # bytes, for the card
+    tensor: float = 3.68e6  # multiply-adds, for an SM
+    tma: float = 183000  # bytes into an SM, through the TMA engine
+    loads: float = 351000  # bytes into an SM, by its own loads
+    peers: float = 36900  # bytes from an SM to its cluster
+    tma_step: float = 0.0933  # to issue a step's copies
+    cached_tokens: float = 0.544  # the share of their time that tokens take from L2
+    persistent_start: float = 2.51
+    persistent_select: float = 0.0384  # per expert of a tile
+    persistent_terms: float = 6.69  # to store those of a float32 weight
+    split_start: float = 0.518
+    split_wave: float = 2.49
+    split_stream: float = 2.11  # the share of the weight's time in memory that comes before all else
+    split_latency: float = 0.0128  # for each lap of the pipeline
+    split_terms: float = 0.234  # for a warpgroup to make those of a step
+    split_terms_latency: float = 0.23  # of a step
+    cluster: float = 0.0427
+    peer: float = 0.0706
+    select_pass: float = 0.0905  # a warp's latency
+    select_packed: float = 0.512  # more, when packed
+    select_warp: float = 0.0545  # an SM's throughput, per pass of a warp
+    select_logit: float = 2.5e-05  # and per logit
+    decode_start: float = 2.57
+    decode_wave: float = 0.813
+    decode_round: float = 0.24  # each 512 hidden elements
+    decode_latency: float = 0.0632  # for each lap of a warp's stages
+    decode_multiply: float = 0.0495  # each 128 logits of a tile, in each round and term
+    decode_terms: float = 0.01  # to make those of eight experts, in each round
+    decode_block: float = 0.0821  # to sum each 128 logits of a tile
+    decode_stream: float = 0.989  # the share of the memory's time that nothing hides
+    decode_cta: float = 0.00114
+    decode_collect: float = 0.000519  # per partial logit of a token
+    decode_selector: float = 0.0324  # for each further token of a selector
+
+
+FITTED = Constants()
+
+
+def microseconds(option: Option, problem: Problem, card: Card, c: Constants = FITTED) -> float:
     if isinstance(option, Persistent):
-        return _persistent(option, problem)
-    return _split(option, problem, card) if isinstance(option, Split) else _decode(option, problem, card)
+        return _persistent(option, problem, c)
+    return _split(option, problem, card, c) if isinstance(option, Split) else _decode(option, problem, card, c)
 
 
-def _persistent(option: Persistent, problem: Problem) -> float:
+def _persistent(option: Persistent, problem: Problem, c: Constants) -> float:
     tiling, tiles = option.tiling, option.tiles(problem.tokens, problem.rule.experts)
-    multiply = problem.terms * problem.steps * _step(tiling.tokens, tiling.experts, tiling.experts)
-    select = tiling.experts * _PERSISTENT_SELECT
+    step = _step(2 * STEP * (tiling.tokens + tiling.experts), tiling.tokens * tiling.experts, c)
+    multiply, select = problem.terms * problem.steps * step, tiling.experts * c.persistent_select
+    start = c.persistent_start + problem.float32_weight * c.persistent_terms
     if tiling.cooperative:
-        return _PERSISTENT_START + _waves(problem, tiles, option.ctas, multiply, select)
-    return _PERSISTENT_START + _waves(problem, tiles, option.ctas, multiply, 0) + select  # Only the last tile's shows.
+        return start + _waves(problem, tiles, option.ctas, multiply, select, c)
+    return start + _waves(problem, tiles, option.ctas, multiply, 0, c) + select  # Only the last tile's shows.
 
 
-def _split(option: Split, problem: Problem, card: Card) -> float:
+def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     experts, cluster = problem.rule.experts, option.per_tile_of_tokens(problem.rule.experts)
-    tiles, weight_rows = option.tiles(problem.tokens, experts), min(option.tile_experts, experts)
-    step_bytes = 2 * STEP * (option.tile_tokens + weight_rows * problem.weight_lines)
-    step = _step(option.tile_tokens, option.tile_experts * problem.terms, weight_rows * problem.weight_lines)
-    multiply = ceil_div(problem.steps, option.splits) * _overlapped(
-        step, min(tiles, card.resident()) * step_bytes / _L2
-    )
+    tiles, steps = option.tiles(problem.tokens, experts), ceil_div(problem.steps, option.splits)
+    step_bytes = 2 * STEP * (option.tile_tokens + min(option.tile_experts, experts) * problem.weight_lines)
+    # Two small CTAs share an SM, each at half the speed, where there are too many clusters for one to an SM.
+    is_small = option.warps <= 8 and option.stages * step_bytes < HALF_SHARED_BYTES
+    sharing = 2 if is_small and tiles > card.resident(cluster) else 1
+    step = _step(step_bytes, option.tile_tokens * option.tile_experts * problem.terms, c)
+    if problem.float32_weight:
+        step = _overlapped(step, option.tile_experts // 64 * c.split_terms) + c.split_terms_latency / sharing
+    step = _overlapped(sharing * step, min(tiles, sharing * card.resident()) * step_bytes / c.l2)
+    multiply = steps * step + steps / option.stages * c.split_latency
 
-    owned, rows = (
-        min(problem.tokens, ceil_div(option.tile_tokens, cluster)),
-        packed_rows(experts) if option.packed else 1,
-    )
-    exchange = (cluster > 1) * _CLUSTER + (cluster - 1) * (_PEER + owned * 4 * option.tile_experts / _PEERS)
-    select = ceil_div(owned, rows * option.warps) * (_SELECT_PASS + option.packed * _SELECT_PACKED)
-    select += owned * (_SELECT_WARP / rows + experts * _SELECT_LOGIT)
-    early = option.warps <= 8 and option.stages * step_bytes < HALF_SHARED_BYTES
-    waves = _waves(problem, tiles, card.resident(cluster), multiply, _SPLIT_WAVE + exchange + select)
-    return _SPLIT_START - _SPLIT_WAVE - early * _EARLY_START + waves
+    owned = min(problem.tokens, ceil_div(option.tile_tokens, cluster))
+    rows = packed_rows(experts) if option.packed else 1
+    exchange = (cluster > 1) * c.cluster + (cluster - 1) * (c.peer + owned * 4 * option.tile_experts / c.peers)
+    select = ceil_div(owned, rows * option.warps) * (c.select_pass + option.packed * c.select_packed)
+    select += owned * (c.select_warp / rows + experts * c.select_logit)
+    waves = _waves(problem, tiles, sharing * card.resident(cluster), multiply, c.split_wave + exchange + select, c)
+    return c.split_start + c.split_stream * _weight_bytes(problem) / c.memory + waves
 
 
-def _decode(option: Decode, problem: Problem, card: Card) -> float:
+def _decode(option: Decode, problem: Problem, card: Card, c: Constants) -> float:
     tokens, experts, steps = problem.tokens, problem.rule.experts, ceil_div(problem.steps, option.splits)
-    ctas = option.tiles(tokens, experts) + option.selectors
-    load = 2 * STEP * steps * (min(tokens, option.tile_tokens) + min(experts, option.tile_experts)) / _LOADS
-    load += ceil_div(ceil_div(steps, 8), option.stages) * 0.2 + ceil_div(steps, 8) * _DECODE_ROUND + option.tile_tokens * option.tile_experts / 128 * _DECODE_BLOCK
-    multiply = _overlapped(ceil_div(ctas, card.resident()) * load, _DECODE_STREAM * _stream(problem))
-    return _DECODE_START + ctas * _DECODE_CTA + multiply + option.splits * experts * _DECODE_COLLECT
+    tiles, rounds, layout = (
+        option.tiles(tokens, experts),
+        decode.rounds(option, problem),
+        decode.lay_out(option, problem),
+    )
+    blocks, per_sm = option.tile_tokens * option.tile_experts / 128, ceil_div(tiles, card.resident())
+    resident = card.resident() * (2 if decode.WARPS * layout.warp_bytes <= HALF_SHARED_BYTES else 1)
+
+    arithmetic = blocks * problem.terms * c.decode_multiply
+    arithmetic += problem.float32_weight * option.tile_experts / 8 * c.decode_terms
+    busy = per_sm * (steps * layout.stage_bytes / c.loads + rounds * arithmetic + blocks * c.decode_block)
+    latency = rounds * c.decode_round + ceil_div(rounds, option.stages) * c.decode_latency
+    multiply = _overlapped(busy + ceil_div(tiles, resident) * latency, c.decode_stream * _stream(problem, c))
+    waves = (ceil_div(tiles + option.selectors, resident) - 1) * c.decode_wave
+    per_selector = tokens / option.selectors
+    collect = (1 + per_selector / 8) * option.splits * experts * c.decode_collect + per_selector * c.decode_selector
+    return c.decode_start + (tiles + option.selectors) * c.decode_cta + multiply + waves + collect
 
 
-def _waves(problem: Problem, tiles: int, resident: int, multiply: float, after: float) -> float:
+def _waves(problem: Problem, tiles: int, resident: int, multiply: float, after: float, c: Constants) -> float:
     """Tiles run `resident` at a time, and share the memory's bandwidth with those of their wave."""
     full, rest = divmod(tiles, resident)
-    per_tile = _stream(problem) / tiles
+    per_tile = _stream(problem, c) / tiles
     last = _overlapped(multiply, rest * per_tile) + after if rest else 0
     return full * (_overlapped(multiply, resident * per_tile) + after) + last
 
 
-def _step(tokens: int, experts: int, weight_rows: int) -> float:
-    return max(2 * STEP * (tokens + weight_rows) / _TMA, STEP * tokens * experts / _TENSOR, _TMA_STEP)
+def _step(size: int, logits: int, c: Constants) -> float:
+    return max(size / c.tma, STEP * logits / c.tensor, c.tma_step)
 
 
-def _stream(problem: Problem) -> float:
-    return 2 * problem.hidden * (problem.tokens + problem.rule.experts) / _MEMORY
+def _stream(problem: Problem, c: Constants) -> float:
+    tokens = 2 * problem.hidden * problem.tokens
+    cached = min(tokens, _L2_BYTES**2 / tokens)  # A larger batch pushes its own first rows out.
+    return (_weight_bytes(problem) + tokens - cached * (1 - c.cached_tokens)) / c.memory
+
+
+def _weight_bytes(problem: Problem) -> int:
+    return 2 * problem.weight_lines * problem.hidden * problem.rule.experts
 
 
 def _overlapped(a: float, b: float) -> float:
