@@ -114,3 +114,12 @@ _HIDES_HOOKS = not vars(nn.Module()).keys() >= set(_HOOKS)
 def may_have_hooks(module: nn.Module) -> bool:
     """It is safe to say "true": the module is then called, and not bypassed."""
     return _HIDES_HOOKS or any(map(vars(module).get, _HOOKS))
+
+
+def module_attribute(module: nn.Module, name: str) -> Any:
+    """`getattr`, which takes a microsecond to reach a parameter, a buffer or a child."""
+    state = module.__dict__
+    for registry in "_parameters", "_buffers", "_modules":
+        if registry in state and name in state[registry]:
+            return state[registry][name]
+    return getattr(module, name)

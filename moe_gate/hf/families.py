@@ -7,46 +7,62 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_gate.hf.recipe import Recipe
+from moe_gate.hf.recipe import Recipe, RuleFields
+from moe_gate.hf.swap import is_hooked
 from moe_gate.ops import route, select
 from moe_gate.ops.autocast import is_autocasting
+from moe_gate.torch_internals import module_attribute
 
 _SCORES = {"Sigmoid": "sigmoid", "SqrtSoftplusActivation": "sqrt_softplus"}
 
 
-def _softmax(router: Any, **options: Any) -> dict[str, Any]:
-    return {"top_k": router.top_k, **options}
+def _rule(
+    top_k: int,
+    score: str = "softmax",
+    renormalize: bool = True,
+    scale: float = 1.0,
+    groups: tuple[int, int] = (1, 1),
+    group_top: int = 2,
+    softcap: float | None = None,
+) -> RuleFields:
+    return top_k, score, renormalize, scale, groups[0], groups[1], group_top, softcap
 
 
-def _sigmoid(router: Any, **options: Any) -> dict[str, Any]:
-    return {"top_k": router.top_k, "score": "sigmoid", **options}
+def _softmax(router: Any) -> RuleFields:
+    return _rule(router.top_k)
 
 
-def _scaled(router: Any, **options: Any) -> dict[str, Any]:
-    return {"top_k": router.top_k, "scale": router.routed_scaling_factor, **options}
+def _sigmoid(router: Any) -> RuleFields:
+    return _rule(router.top_k, "sigmoid")
 
 
-def _groups(router: Any) -> dict[str, Any]:
-    return {} if router.num_group is None else {"num_groups": router.num_group, "top_groups": router.topk_group}
+def _scaled(router: Any, score: str = "softmax", renormalize: bool = True, grouped: bool = False) -> RuleFields:
+    return _rule(router.top_k, score, renormalize, router.routed_scaling_factor, _groups(router) if grouped else (1, 1))
 
 
-def _correction(router: Any, x: Tensor) -> Tensor:
-    return router.e_score_correction_bias
+def _groups(router: Any) -> tuple[int, int]:
+    return (1, 1) if router.num_group is None else (router.num_group, router.topk_group)
 
 
-def _deepseek_v2(router: Any) -> dict[str, Any]:
-    groups = {} if router.topk_method == "greedy" else _groups(router)
-    return _scaled(router, renormalize=False, group_top=1, **groups)
+def _correction(router: Any, x: Tensor, _: Any) -> Tensor:
+    return module_attribute(router, "e_score_correction_bias")
 
 
-def _cohere(router: Any) -> dict[str, Any]:
+def _ernie_bias(router: Any, x: Tensor, _: None) -> Tensor:
+    statics = module_attribute(router, "moe_statics")
+    if is_hooked(statics):  # It may be offloaded, so it has to be called.
+        return statics(x.new_zeros(router.num_experts, dtype=torch.float32))
+    return _correction(statics, x, None).squeeze()
+
+
+def _deepseek_v2(router: Any) -> RuleFields:
+    groups = (1, 1) if router.topk_method == "greedy" else _groups(router)
+    return _rule(router.top_k, "softmax", False, router.routed_scaling_factor, groups, group_top=1)
+
+
+def _cohere(router: Any) -> RuleFields:
     score = router.expert_selection_fn
-    return {"top_k": router.top_k, "score": score, "renormalize": score == "softmax" or router.norm_topk_prob}
-
-
-def _lfm2(router: Any) -> dict[str, Any]:
-    unbiased = {} if router.use_expert_bias else {"selection_bias": None}
-    return _scaled(router, score="sigmoid", renormalize=router.norm_topk_prob, **unbiased)
+    return _rule(router.top_k, score, score == "softmax" or router.norm_topk_prob)
 
 
 def _best_biased_logits(router: Any, x: Tensor, _: None) -> Tensor:
@@ -57,11 +73,11 @@ def _best_biased_logits(router: Any, x: Tensor, _: None) -> Tensor:
 
 
 _MIXTRAL = Recipe(_softmax, weights="float32")
-_QWEN = Recipe(lambda m: _softmax(m, renormalize=m.norm_topk_prob))
+_QWEN = Recipe(lambda m: _rule(m.top_k, renormalize=m.norm_topk_prob))
 _GRANITE = Recipe(_softmax, logits="float32", weights="input", flattens=False)
 _FLOAT32 = Recipe(_softmax, product="float32")
 _BIASED = replace(_FLOAT32, selection_bias=_correction)
-_DEEPSEEK_V3 = replace(_BIASED, rule=lambda m: _scaled(m, score="sigmoid", renormalize=m.norm_topk_prob, **_groups(m)))
+_DEEPSEEK_V3 = replace(_BIASED, rule=lambda m: _scaled(m, "sigmoid", m.norm_topk_prob, grouped=True))
 _DEEPSEEK_V4 = Recipe(lambda m: _scaled(m, score=_SCORES[type(m.score_fn).__name__]), selection_bias=_correction)
 
 _TABLE = {
@@ -76,17 +92,17 @@ _TABLE = {
     "GraniteMoeTopKRouter GraniteMoeHybridTopKRouter GraniteMoeSharedTopKRouter GraniteMoeSWATopKRouter": replace(
         _GRANITE, layouts=(("logits", "weights", "indices"), ("indices", "weights", "logits"))
     ),
-    "JambaTopKRouter": Recipe(lambda m: _softmax(m, renormalize=False), weights="input", flattens=False),
+    "JambaTopKRouter": Recipe(lambda m: _rule(m.top_k, renormalize=False), weights="input", flattens=False),
     "Cohere2MoeTopKRouter": Recipe(_cohere, weights="input", flattens=False),
     "LaraMiniTopKRouter": replace(_QWEN, product="float32", weights="input"),
     "OpenAIPrivacyFilterTopKRouter": replace(
-        _FLOAT32, rule=lambda m: _softmax(m, scale=1 / m.top_k), flattens=False, bias=True
+        _FLOAT32, rule=lambda m: _rule(m.top_k, scale=1 / m.top_k), flattens=False, bias=True
     ),
     "HunYuanMoEV1Gate": Recipe(
-        _softmax, linear="wg", prepare=lambda m, x: x.float() if m.wg.weight.dtype == torch.float32 else x
+        _softmax, linear="wg", before_linear=lambda m, x: x.float() if m.wg.weight.dtype == torch.float32 else x
     ),
     "Gemma4TextRouter DiffusionGemmaTextRouter": Recipe(
-        lambda m: {"top_k": m.config.top_k_experts},
+        lambda m: _rule(m.config.top_k_experts),
         weights="float32",
         layouts=(("probabilities", "weights", "indices"),),
         flattens=False,
@@ -96,7 +112,7 @@ _TABLE = {
     ),
     "JetMoeTopKGating": replace(_GRANITE, linear="layer", layouts=(("slots", "tokens", "gates", "sizes", "logits"),)),
     "DbrxFFN": Recipe(
-        lambda m: _softmax(m, renormalize=m.moe_normalize_expert_weights is not None),
+        lambda m: _rule(m.top_k, renormalize=m.moe_normalize_expert_weights is not None),
         layouts=(("weights", "indices"),),
         flattens=False,
     ),
@@ -104,15 +120,14 @@ _TABLE = {
     "DeepseekV2TopkRouter DeepseekOcr2TextTopkRouter UnlimitedOcrTextTopkRouter": Recipe(
         _deepseek_v2, product="float32", weights="float32"
     ),
-    "Mistral4TopkRouter": Recipe(lambda m: _scaled(m, renormalize=m.norm_topk_prob, **_groups(m))),
-    "MistralLarge4TextTopkRouter": replace(_FLOAT32, rule=lambda m: _scaled(m, **_groups(m))),
+    "Mistral4TopkRouter": Recipe(lambda m: _scaled(m, renormalize=m.norm_topk_prob, grouped=True)),
+    "MistralLarge4TextTopkRouter": replace(_FLOAT32, rule=lambda m: _scaled(m, grouped=True)),
     "Ernie4_5_MoeTopKRouter Ernie4_5_VLMoeMoeTopKRouter": Recipe(
         _softmax,
         product="float32_always",
         weights="input",
         flattens=False,
-        # The child that adds the bias may be offloaded, so it has to be called.
-        selection_bias=lambda m, x: m.moe_statics(x.new_zeros(m.num_experts, dtype=torch.float32)),
+        selection_bias=_ernie_bias,
         stored_bias="moe_statics.e_score_correction_bias",
     ),
     "LongcatFlashTopkRouter": replace(
@@ -131,24 +146,32 @@ _TABLE = {
         _DEEPSEEK_V3,
         obstacle=lambda m: "experts outside its chosen groups can still win" if m.num_group != m.topk_group else None,
     ),
-    "BeamTopKRouter": replace(_BIASED, rule=lambda m: _sigmoid(m, renormalize=m.norm_topk_prob, **_groups(m))),
-    "FlintTopKRouter": Recipe(lambda m: _sigmoid(m, renormalize=m.norm_topk_prob), product="float32_always"),
+    "BeamTopKRouter": replace(_BIASED, rule=lambda m: _rule(m.top_k, "sigmoid", m.norm_topk_prob, groups=_groups(m))),
+    "FlintTopKRouter": Recipe(
+        lambda m: _rule(m.top_k, "sigmoid", renormalize=m.norm_topk_prob), product="float32_always"
+    ),
     "MiniMaxM3VLTopKRouter Step3p7TopKRouter": Recipe(_sigmoid, weights="float32", selection_bias=_correction),
     "MiniMaxM2TopKRouter": Recipe(_sigmoid, weights="float32", argument="selection_bias"),
     "HYV3TopKRouter Dots3NoteVisionTopKRouter": replace(
-        _FLOAT32, rule=lambda m: _sigmoid(m, scale=m.router_scaling_factor), argument="selection_bias"
+        _FLOAT32, rule=lambda m: _rule(m.top_k, "sigmoid", scale=m.router_scaling_factor), argument="selection_bias"
     ),
     "AfmoeTokenChoiceRouter": Recipe(
-        lambda m: _sigmoid(m, scale=m.route_scale),
+        lambda m: _rule(m.top_k, "sigmoid", scale=m.route_scale),
         logits="float32",
         weights="float32",
         argument="selection_bias",
         stored_bias="expert_bias",
         linear="gate",
     ),
-    "Lfm2MoeTopKRouter": Recipe(_lfm2, flattens=False, argument="selection_bias", stored_bias="expert_bias"),
+    "Lfm2MoeTopKRouter": Recipe(
+        lambda m: _scaled(m, "sigmoid", m.norm_topk_prob),
+        flattens=False,
+        argument="selection_bias",
+        selection_bias=lambda m, x, given: given if m.use_expert_bias else None,
+        stored_bias="expert_bias",
+    ),
     "LagunaTopKRouter": Recipe(
-        lambda m: _sigmoid(m, softcap=m.router_logit_softcapping or None),
+        lambda m: _rule(m.top_k, "sigmoid", softcap=m.router_logit_softcapping or None),
         logits="float32",
         weights="input",
         selection_bias=_correction,
@@ -164,9 +187,11 @@ _TABLE = {
         finish=lambda m, weights, indices: weights.float(),
     ),
     "Kolibri1TopKRouter Kolibri1_1TopKRouter": replace(
-        _FLOAT32, rule=lambda m: _sigmoid(m, renormalize=m.norm_topk_prob), choose=_best_biased_logits
+        _FLOAT32, rule=lambda m: _rule(m.top_k, "sigmoid", renormalize=m.norm_topk_prob), choose=_best_biased_logits
     ),
-    "Llama4Router": Recipe(lambda m: _sigmoid(m, renormalize=False), layouts=(("dense", "logits"),), flattens=False),
+    "Llama4Router": Recipe(
+        lambda m: _rule(m.top_k, "sigmoid", renormalize=False), layouts=(("dense", "logits"),), flattens=False
+    ),
     # A score of the configuration's choice.
     "DeepseekV4TopKRouter": _DEEPSEEK_V4,
     "DeepseekV4HashRouter": replace(

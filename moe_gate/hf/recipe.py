@@ -6,15 +6,18 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from moe_gate.torch_internals import module_attribute
+
 Layout = tuple[str, ...]
+# The fields of a `Rule` from `top_k` to `softcap`. A tuple is made and looked up faster than any named form.
+RuleFields = tuple[int, str, bool, float, int, int, int, float | None]
 
 
 @dataclass(frozen=True)
 class Recipe:
     """One router's arithmetic. The functions take the router and run on every call, so they follow changes to it."""
 
-    rule: Callable[[Any], dict[str, Any]]
-    """`top_k` and the other keywords of `route`."""
+    rule: Callable[[Any], RuleFields]
     product: Literal["native", "float32", "float32_always"] = "native"
     """The dtype of the matrix product: the weight's, or float32. Autocast overrides all but the last."""
     logits: Literal["product", "float32"] = "product"
@@ -29,13 +32,15 @@ class Recipe:
     """The second argument of `forward`."""
     linear: str | None = None
     """The child that makes the logits. Without one, `weight` and `bias` do."""
-    weight: Callable[[Any], Tensor] = lambda router: router.weight
+    weight: Callable[[Any], Tensor] = lambda router: module_attribute(router, "weight")
     bias: bool = False
     """Whether the router's own `bias` is added to the logits."""
     prepare: Callable[[Any, Tensor], Tensor] | None = None
     """Changes the tokens before the product."""
-    selection_bias: Callable[[Any, Tensor], Tensor] | None = None
-    """Gives the selection bias, from the router and the tokens."""
+    before_linear: Callable[[Any, Tensor], Tensor] | None = None
+    """Changes them further where `linear` has to be called. The kernels take tokens of any dtype as they are."""
+    selection_bias: Callable[[Any, Tensor, Any], Tensor | None] | None = None
+    """Gives the selection bias, from the router, the tokens and the second argument."""
     stored_bias: str = "e_score_correction_bias"
     """Where a selection bias is kept: in the block if it is the second argument, and else in the router."""
     choose: Callable[[Any, Tensor, Any], Tensor] | None = None

@@ -5,21 +5,24 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from moe_gate.hf.families import RECIPES
 from moe_gate.hf.recipe import Layout, Recipe
 from moe_gate.hf.swap import Patched, is_hooked
 from moe_gate.nn.router import Router, attribute_at
-from moe_gate.ops import route, select
 from moe_gate.ops.autocast import is_autocasting
+from moe_gate.ops.router.plan import cached_rule, make_rule
+from moe_gate.ops.router.verbs import route_by_rule
 from moe_gate.routing import Routing
+from moe_gate.torch_internals import may_autocast, module_attribute
 
-_OUTPUTS: dict[str, Callable[[Any], Tensor]] = {
-    "logits": lambda routing: routing.logits,
-    "weights": lambda routing: routing.weights,
-    "indices": lambda routing: routing.indices,
-    "probabilities": lambda routing: routing.logits.softmax(-1, dtype=torch.float32),
-    "dense": Routing.dense,
+_OUTPUTS: dict[Layout, Callable[[Any], tuple[Tensor, ...]]] = {
+    ("logits", "weights", "indices"): lambda r: (r.logits, r.weights, r.indices),
+    ("indices", "weights", "logits"): lambda r: (r.indices, r.weights, r.logits),
+    ("probabilities", "weights", "indices"): lambda r: (r.logits.softmax(-1, torch.float32), r.weights, r.indices),
+    ("weights", "indices"): lambda r: (r.weights, r.indices),
+    ("dense", "logits"): lambda r: (r.dense(), r.logits),
 }
 
 
@@ -37,10 +40,7 @@ class RecipeRouter(Patched, Router):
 
     def is_given_logits(self) -> bool:
         """Whether another module has to make the logits: one with an adapter, say, or offloaded or quantised."""
-        if self.recipe.linear is None:
-            return False
-        linear = getattr(self, self.recipe.linear)
-        return type(linear) is not nn.Linear or is_hooked(linear) or type(linear.weight) not in (nn.Parameter, Tensor)
+        return self.recipe.linear is not None and _must_be_called(getattr(self, self.recipe.linear))
 
     def stored_selection_bias(self, block: nn.Module | None) -> Tensor | None:
         owner = block if self.recipe.argument == "selection_bias" else self
@@ -61,71 +61,70 @@ class RecipeRouter(Patched, Router):
 class PatchedRouter(RecipeRouter):
     """A router that takes tokens."""
 
-    bias: Tensor
-
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         # Families name their second argument differently.
         argument = args[0] if args else kwargs.popitem()[1] if kwargs else None
-        routing = self._route(hidden_states, argument)
-        return tuple([_OUTPUTS[name](routing) for name in self.layout])
+        return _OUTPUTS[self.layout](self._route(hidden_states, argument))
 
     def _route(self, x: Tensor, argument: Tensor | None = None) -> Routing:
         """The routing, with its logits and weights in the dtypes that the original returns."""
         recipe = self.recipe
-        if recipe.flattens and x.ndim != 2:
-            x = x.reshape(-1, x.shape[-1])
-        autocasting = is_autocasting(x)
+        if x.ndim != 2 and recipe.flattens:
+            x = x.flatten(0, -2) if x.ndim > 2 else x[None]
+        autocasting = may_autocast() and is_autocasting(x)
         if autocasting and recipe.product == "float32_always":
             with torch.autocast(x.device.type, enabled=False):
                 return self._route(x, argument)
 
-        options = self._options(x, argument)
-        tokens = x if recipe.prepare is None else recipe.prepare(self, x)
-        routing, product = self._apply_rule(tokens, autocasting, options)
-        weights, logits = self.observe(routing).weights, routing.logits
-        assert logits is not None
-        if recipe.weights == "float32":
-            weights = weights.float()
-        else:
-            weights = weights.to(dtype=product if recipe.weights == "product" else x.dtype)
-        if recipe.finish is not None:
-            weights = recipe.finish(self, weights, routing.indices)
-        logits = logits.to(dtype=product) if recipe.logits == "product" else logits.float()
-        return Routing(weights, routing.indices, routing.num_experts, None, logits)
-
-    def _options(self, x: Tensor, argument: Tensor | None) -> dict[str, Any]:
-        recipe = self.recipe
-        indices = self.replayed(x)
+        indices = None if self._replayer is None else self.replayed(x)
         if indices is None and recipe.choose is not None:
             indices = recipe.choose(self, x, argument)
-        options: dict[str, Any] = {"indices": indices, "return_logits": True, "backend": self.backend}
         if recipe.selection_bias is not None:
-            options["selection_bias"] = recipe.selection_bias(self, x)
-        elif recipe.argument == "selection_bias":
-            options["selection_bias"] = argument
-        options.update(recipe.rule(self))
-        return options
+            selection_bias = recipe.selection_bias(self, x, argument)
+        else:
+            selection_bias = argument if recipe.argument == "selection_bias" else None
+        tokens, weight, bias = self._operands(x)
 
-    def _apply_rule(self, x: Tensor, autocasting: bool, options: dict[str, Any]) -> tuple[Routing, torch.dtype]:
-        """The routing, and the dtype of the original's matrix product."""
+        # `product` is the dtype of the original's matrix product.
+        if weight is None:
+            experts, product, rounds = tokens.shape[-1], tokens.dtype, False
+        else:
+            if autocasting:
+                product = torch.get_autocast_dtype(x.device.type)
+            else:
+                product = weight.dtype if recipe.product == "native" else torch.float32
+            experts, narrow = weight.shape[0], product.itemsize < 4
+            rounds = narrow and self.round_logits
+            if narrow and tokens.dtype != product:
+                tokens = tokens.to(product)
+        kind = recipe.weights
+        weights_dtype = product if kind == "product" else x.dtype if kind == "input" else torch.float32
+        logits_dtype = product if recipe.logits == "product" else torch.float32
+
+        rule = (make_rule if is_compiling() else cached_rule)(experts, *recipe.rule(self), rounds)
+        routing = route_by_rule(
+            tokens, weight, bias, rule, selection_bias, None, indices,
+            True, False, torch.int64, False, self.backend, weights_dtype, logits_dtype,
+        )  # fmt: skip
+        self.observe(routing)
+        if routing.weights.dtype != weights_dtype or x.dtype == torch.float64:  # Float64 operands give float64.
+            assert routing.logits is not None
+            routing = routing.replace(weights=routing.weights.to(weights_dtype), logits=routing.logits.to(logits_dtype))
+        if recipe.finish is not None:
+            routing = routing.replace(weights=recipe.finish(self, routing.weights, routing.indices))
+        return routing
+
+    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The tokens, the weight and the bias. Where a child has to make the logits, those alone."""
         recipe = self.recipe
+        if recipe.prepare is not None:
+            x = recipe.prepare(self, x)
         if recipe.linear is None:
-            weight, bias = recipe.weight(self), self.bias if recipe.bias else None
-        else:
-            linear = getattr(self, recipe.linear)
-            if self.is_given_logits():
-                logits = linear(x)
-                return select(logits, **options), logits.dtype
-            weight, bias = linear.weight, linear.bias
-
-        if autocasting:
-            product = torch.get_autocast_dtype(x.device.type)
-        else:
-            product = weight.dtype if recipe.product == "native" else torch.float32
-        narrow = product.itemsize < 4
-        if narrow and x.dtype != product:
-            x = x.to(product)
-        return route(x, weight, bias=bias, round_logits=narrow and self.round_logits, **options), product
+            return x, recipe.weight(self), module_attribute(self, "bias") if recipe.bias else None
+        linear = module_attribute(self, recipe.linear)
+        if _must_be_called(linear):
+            return linear(x if recipe.before_linear is None else recipe.before_linear(self, x)), None, None
+        return x, module_attribute(linear, "weight"), module_attribute(linear, "bias")
 
 
 class PatchedDbrx(RecipeRouter):
@@ -135,9 +134,12 @@ class PatchedDbrx(RecipeRouter):
         return True
 
     def route_tokens_to_experts(self, router_logits: Tensor) -> tuple[Tensor, Tensor]:
-        indices = self.replayed(router_logits)
-        routing = self.observe(select(router_logits, indices=indices, backend=self.backend, **self.recipe.rule(self)))
-        return routing.weights.to(router_logits.dtype), routing.indices
+        rule = make_rule(router_logits.shape[-1], *self.recipe.rule(self), False)
+        indices, dtype = self.replayed(router_logits), router_logits.dtype
+        routing = route_by_rule(
+            router_logits, None, None, rule, indices=indices, backend=self.backend, weights_dtype=dtype
+        )
+        return self.observe(routing)[:2]
 
 
 class PatchedJetMoeGating(PatchedRouter):
@@ -152,6 +154,12 @@ class PatchedJetMoeGating(PatchedRouter):
         slots = experts.argsort(stable=True)
         sizes = experts.bincount(minlength=routing.num_experts).tolist()
         return slots, slots // routing.indices.shape[-1], routing.weights.flatten()[slots], sizes, routing.logits
+
+
+def _must_be_called(linear: nn.Module) -> bool:
+    if type(linear) is not nn.Linear or is_hooked(linear):
+        return True
+    return type(module_attribute(linear, "weight")) not in (nn.Parameter, Tensor)
 
 
 def router_mixin(original: type[nn.Module]) -> type[RecipeRouter]:

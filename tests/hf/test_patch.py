@@ -9,6 +9,7 @@ import torch
 from test_patch_models import IDS, assert_close, calls_our_routers, tiny, transformers
 
 import moe_gate
+from moe_gate.ops.router.plan import CallLog
 
 GATES = ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
 
@@ -143,13 +144,14 @@ class Doubled(torch.Tensor):
         return 2 * result.as_subclass(torch.Tensor) if func is torch.nn.functional.linear else result
 
 
-def test_a_linear_layer_with_a_quantised_weight_is_called(monkeypatch):
+def test_a_linear_layer_with_a_quantised_weight_is_called():
     router, x = tiny("jetmoe").model.layers[0].mlp.router, torch.randn(5, 32)
     router.layer.weight = torch.nn.Parameter(router.layer.weight.detach().as_subclass(Doubled))
     expected = router(x)[-1]
     assert moe_gate.patch(router).patched
-    monkeypatch.delattr("moe_gate.hf.router.route")  # Its kernels would read the weight's storage.
+    router.backend = log = CallLog()
     assert_close(router(x)[-1], expected)
+    assert [call.weight_dtype for call in log.calls] == [None]  # A fused kernel would read the weight's storage.
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "deepseek_v3"])
