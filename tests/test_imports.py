@@ -36,7 +36,7 @@ def test_every_package_has_a_floor():
     assert {path.parent.name for path in (ROOT / "moe_gate").glob("*/__init__.py")} == HEIGHT.keys() - {""}
 
 
-@pytest.mark.parametrize("floor", HEIGHT, ids=lambda name: name or "top")
+@pytest.mark.parametrize("floor", sorted(HEIGHT), ids=lambda name: name or "top")
 def test_a_floor_imports_only_from_below(floor):
     allowed = {floor, *(name for name in HEIGHT if HEIGHT[name] < HEIGHT[floor])}
     allowed -= {"jit"} if floor == "reference" else {""} if floor == "jit" else set()
