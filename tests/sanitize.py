@@ -11,6 +11,7 @@ import moe_gate
 from moe_gate.cuda import force_schedule
 from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
 from moe_gate.cuda.experts.swiglu import swiglu
+from moe_gate.cuda.router import terms
 from moe_gate.ops.attention.heads import arrange_heads
 from moe_gate.ops.experts.few_tokens import routed_swiglu
 from moe_gate.ops.experts.grouped import grouped_linear
@@ -22,7 +23,9 @@ for variant in "8_of_60", "deepseek_v3", "qwen3_next":
     p = make_problem(CUDA, variant, 141, hidden=520, integers=True, masked=True)
     for kind in "decode", "split", "persistent":
         with force_schedule(kind):
-            oracle.check(moe_gate.route(p.x, p.weight, stats=True, backend="cutlass", **p.options), p)
+            for weight in p.weight, p.weight.float():
+                oracle.check(moe_gate.route(p.x, weight, stats=True, backend="cutlass", **p.options), p)
+    terms.split(p.weight.float(), marked=True)
     p = make_problem(CUDA, variant, 141, integers=True, masked=True, given_logits=True)
     routing = moe_gate.select(p.x.requires_grad_(), stats=True, backend="cutlass", **p.options)
     (routing.weights.square().sum() + routing.balance_loss() + routing.z_loss()).backward()

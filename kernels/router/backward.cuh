@@ -9,7 +9,7 @@
 
 namespace moe_gate {
 
-// moe_gate/cuda/backward.py packs the same fields in the same order. Absent gradients are null.
+// Absent gradients are null.
 struct BackwardArguments {
   float const* saved;  // the logits: [tokens, experts] if `dense`, else the chosen ones, [tokens, K]
   void const* ids;     // [tokens, K]

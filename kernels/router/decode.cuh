@@ -115,17 +115,29 @@ struct DecodeSelector {
   }
 };
 
-template <class Rule, Dtype kOperands, int Tokens, int Experts>
-MOE_DEVICE bool multiply_if(DecodeParams const& params, Tile tile, char* shared) {
+template <int Tokens, int Experts>
+struct DecodeTile {};
+
+template <class... Tiles>
+struct DecodeTiles {};
+
+// Runs the multiplier of the schedule's shape, which is one of those listed.
+template <class Rule, Dtype kOperands, int Tokens, int Experts, class... Others>
+MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>, DecodeParams const& params, Tile tile,
+                            char* shared) {
+  if constexpr (sizeof...(Others) > 0) {
+    if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) {
+      return multiply_as<Rule, kOperands>(DecodeTiles<Others...>{}, params, tile, shared);
+    }
+  }
   using Multiplier =
       DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, DecodeSelector<Rule>::kPitch, Tokens, Experts>;
-  if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) return false;
   Multiplier::run(params.args, params.schedule, params.grid, tile, params.partial, shared);
-  return true;
 }
 
+// `Config` has kOperands, and the `DecodeTiles` to compile, as Tiles.
 // Registers for two CTAs to an SM, so that the next launch's can prefetch their weights while ours run.
-template <class Rule, Dtype kOperands>
+template <class Rule, class Config>
 __global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_constant__ DecodeParams const params) {
   using Selector = DecodeSelector<Rule>;
   extern __shared__ __align__(128) char shared[];
@@ -133,18 +145,12 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_con
     Selector::run(params, *reinterpret_cast<typename Selector::Shared*>(shared), index);
   } else {
     Tile tile = SingleTileScheduler(params.grid, blockIdx.x, params.multipliers).tile();
-    bool known = multiply_if<Rule, kOperands, 16, 8>(params, tile, shared) ||
-                 multiply_if<Rule, kOperands, 16, 16>(params, tile, shared) ||
-                 multiply_if<Rule, kOperands, 16, 32>(params, tile, shared) ||
-                 multiply_if<Rule, kOperands, 32, 32>(params, tile, shared) ||
-                 multiply_if<Rule, kOperands, 32, 48>(params, tile, shared) ||
-                 (!Rule::kFloat32Weight && multiply_if<Rule, kOperands, 64, 32>(params, tile, shared));
-    if (!known) __trap();
+    multiply_as<Rule, Config::kOperands>(typename Config::Tiles{}, params, tile, shared);
   }
 }
 
 // Without `args.workspace`, it borrows one from the pool.
-template <class Rule, Dtype kOperands>
+template <class Rule, class Config>
 cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule const& schedule) {
   void* partial = args.workspace;
   int bytes = args.tokens * schedule.splits * DecodeSelector<Rule>::kPitch * sizeof(float);
@@ -156,7 +162,7 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
   DecodeParams params{args, schedule, grid, SingleTileScheduler::ctas(grid, 0), static_cast<float*>(partial)};
   int shared_bytes = most(kDecodeWarps * schedule.warp_bytes, sizeof(typename DecodeSelector<Rule>::Shared));
   Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, shared_bytes};
-  MOE_TRY((launch<decode_kernel<Rule, kOperands>>(geometry, queue, params)));
+  MOE_TRY((launch<decode_kernel<Rule, Config>>(geometry, queue, params)));
   return launch_totals<Rule>(queue, args, schedule.selectors);
 }
 

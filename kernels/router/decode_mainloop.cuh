@@ -18,7 +18,7 @@ constexpr unsigned kNegativeZero = 0x80000000u;
 
 // Chosen by moe_gate/cuda/router/schedule.py. The shared memory is laid out by decode.py beside it.
 struct DecodeSchedule {
-  int tile_tokens, tile_experts;  // one of the shapes in `decode_kernel`
+  int tile_tokens, tile_experts;  // one of the kernel's `DecodeTiles`
   int splits;                     // slices of the hidden dimension
   int stages;                     // up to kMostDecodeStages
   int selectors;                  // CTAs
@@ -54,17 +54,16 @@ class DecodeMultiplier {
     };
     auto sums_of = [&](int w) -> Sums& { return *reinterpret_cast<Sums*>(shared + w * schedule.warp_bytes); };
 
-    auto fetch = [&](Line* stage, int k) {
-      if (k < end) {
+    auto fetch = [&](int index, int k) {
+      if (Line* stage = stage_at(index); k < end) {
         weight.template fetch<Experts>(stage, k, end);
         if constexpr (kFloat32Weight) weight.template fetch<Experts>(stage + Experts, k + 32, end);
         x.template fetch<Tokens>(stage + kWeightLines, k, end);
       }
-      // The wait takes only a constant, so empty groups make up for the stages that there are not.
-      int groups = 0;
+      // The wait takes only a constant, so after the last stage, empty groups stand for those that there are not.
       MOE_NO_UNROLL
       do asm volatile("cp.async.commit_group;" ::: "memory");
-      while ((groups += schedule.stages) < kMostDecodeStages);
+      while (++index >= schedule.stages && index < kMostDecodeStages);
     };
     // Pulls up to `limit` of the slice into L2, a row to a lane. L2 is coherent, so this is safe before the wait.
     auto prefetch = [&](auto const* matrix, int64_t stride, int first, int last, int limit) {
@@ -85,7 +84,7 @@ class DecodeMultiplier {
 
     int stages = schedule.stages;
     MOE_NO_UNROLL
-    for (int stage = 0; stage < stages; ++stage) fetch(stage_at(stage), begin + stage * kRound);
+    for (int stage = 0; stage < stages; ++stage) fetch(stage, begin + stage * kRound);
     if (tile.column == 0 && slice + stages * kRound < end) {
       prefetch(static_cast<uint16_t const*>(args.x), args.x_stride, first_token,
                least(first_token + Tokens, args.tokens), INT_MAX);
@@ -96,7 +95,7 @@ class DecodeMultiplier {
       __syncwarp();
       multiply(stage_at(stage), schedule.token_lines, sums);
       __syncwarp();
-      if (k + kRound < end) fetch(stage_at(stage), k + stages * kRound);
+      if (k + kRound < end) fetch(stage, k + stages * kRound);
     }
 
     MOE_UNROLL

@@ -96,8 +96,7 @@ class TopKSoftmaxNode {
   struct Callbacks : cutlass::epilogue::fusion::EmptyConsumerStoreCallbacks {
     TopKSoftmaxNode& node;
     ThreadGroup group;
-    int64_t first_token;
-    int tile, part;
+    int first_token, tile, part;
     float rows[Rows::kRows][Rows::Row::kValues];
 
     MOE_DEVICE void begin() {
@@ -123,7 +122,7 @@ class TopKSoftmaxNode {
 
   MOE_DEVICE auto get_consumer_store_callbacks(WgmmaTile tile) {
     int thread = unsigned(tile.thread) % kThreads, part = kParts == 1 ? 0 : tile.column;
-    int64_t first_token = int64_t(tile.row) * Tiling::kTokens + thread / 32 * 16 + thread % 32 / 4;
+    int first_token = tile.row * Tiling::kTokens + thread / 32 * 16 + thread % 32 / 4;
     return Callbacks<WgmmaRows<Tiling::kExperts>>{{}, *this, {thread, kThreads}, first_token, tile.row, part};
   }
 
@@ -135,7 +134,7 @@ class TopKSoftmaxNode {
                   "shared memory is sized for these");
     static_assert(kParts == 1, "parts keep in step through Hopper's mainloop");
     ThreadGroup group{int(unsigned(store.thread_idx) % kThreads), kThreads};
-    int64_t first_token = args_.tokens - int64_t(cute::get<0>(store.residue_tCcD));
+    int first_token = args_.tokens - int(cute::get<0>(store.residue_tCcD));
     return Callbacks<Rows>{{}, *this, group, first_token, int(cute::get<0>(store.tile_coord_mnkl)), 0};
   }
 
@@ -147,7 +146,7 @@ class TopKSoftmaxNode {
   static MOE_DEVICE int consumer_warp() { return cutlass::canonical_warp_idx_sync() - cutlass::NumWarpsPerWarpGroup; }
 
   template <class Rows>
-  MOE_DEVICE void route(float (&rows)[Rows::kRows][Rows::Row::kValues], int64_t first_token, int tile, int part,
+  MOE_DEVICE void route(float (&rows)[Rows::kRows][Rows::Row::kValues], int first_token, int tile, int part,
                         ThreadGroup group) {
     if constexpr (kParts > 1) peers_.bind(shared_.mailboxes[consumer_warp()], part);
     Selector<Rule, typename Rows::Row, Tables, Peers> selector(args_, shared_.tables, shared_.scratch, group, peers_);

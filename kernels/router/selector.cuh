@@ -137,7 +137,7 @@ class Selector {
     }
     if (Rule::kPlainLogits && Rule::kSoftcap) cap();
     if (Rule::kPlainLogits) hide_padding();
-    if (kRanksBySoftmax || Rule::kSoftcap || !is_bare_) {
+    if (kRanksBySoftmax || Rule::kSoftcap || N > 32 || !is_bare_) {
       if (!Rule::kFloat32Weight) read_mask();
       if constexpr (!Rule::kPlainLogits) {
         if (args_.bias) each([&](int i) { z[i] = __fadd_rn(z[i], tables_.bias[Row::column(i)]); });
@@ -203,7 +203,7 @@ class Selector {
           "r"(int(ours & !wide)), "l"(id), "r"(ids[j]));
       store_if(ours, args_.weights_dtype, args_.weights, at, token.real ? weights[j] * args_.weighting.scale : 0.f);
     });
-    if (!for_training_) return;
+    if (N <= 32 && !for_training_) return;
     each_slot([&](int j, bool ours, int64_t at) {
       if (ours && args_.picked) args_.picked[at] = token.real ? z[j] : 0.f;
       if (ours && args_.stats.records && token.real) atomicAdd(&tables_.counts[ids[j]], 1);
@@ -310,7 +310,8 @@ class Selector {
   ThreadGroup group_;
   Peers& peers_;
   Entry* list_;
-  // A lone warp pays some 40 cycles for each branch around an option, so they are tested in bunches.
+  // A lone warp pays some 40 cycles for each branch around an option, so they are tested in bunches. A thread with
+  // more than 32 logits has no registers to spare for that.
   bool changes_logits_;
   bool wants_softmax_;  // also under replay, where the row's maximum is how a NaN among the other experts is noticed
   bool is_bare_, for_training_;

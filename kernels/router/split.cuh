@@ -22,6 +22,8 @@ struct SplitSchedule {
   int warps;        // four for each 64 experts, one that loads, and up to 16 in all: every warp selects
   int packed;       // several tokens to a warp, for throughput; else one, for latency
   int weight_rows;  // of a stage
+  int stage_bytes;
+  int pitch;                         // floats in a row of partial logits
   int inbox_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
   int shared_bytes;
 };
@@ -77,7 +79,7 @@ struct SplitKernel {
  private:
   MOE_DEVICE int rank() const { return tile.column * params.schedule.splits + tile.split; }
   MOE_DEVICE int first_token() const { return tile.row * params.schedule.tile_tokens; }
-  MOE_DEVICE int pitch() const { return params.schedule.tile_experts + 4; }  // transposes without bank conflicts
+  MOE_DEVICE int pitch() const { return params.schedule.pitch; }
   MOE_DEVICE int row_bytes() const { return pitch() * sizeof(float); }
   MOE_DEVICE float* partial() const { return reinterpret_cast<float*>(buffers); }
 
@@ -100,7 +102,7 @@ struct SplitKernel {
     Mainloop mainloop{params.weight,        params.x,
                       shared.ring,          buffers,
                       schedule.stages,      schedule.weight_rows,
-                      schedule.tile_tokens, tile.column * schedule.tile_experts,
+                      schedule.stage_bytes, tile.column * schedule.tile_experts,
                       first_token(),        first_step,
                       end_step - first_step};
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,

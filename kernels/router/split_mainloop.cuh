@@ -24,7 +24,7 @@ struct SplitMainloop {
   CUtensorMap const& x;
   SplitRing& ring;
   char* buffers;
-  int stages, weight_rows, tokens;
+  int stages, weight_rows, stage_bytes;
   int first_expert, first_token;
   int first_step, steps;  // of 64 hidden elements
 
@@ -60,8 +60,8 @@ struct SplitMainloop {
     MOE_NO_UNROLL
     for (int step = 0; step < steps; ++step, at.advance(stages)) {
       Barrier& full = step < stages ? ring.full[step] : ring.acquire(at);
-      char* buffer = buffers + at.stage() * stage_bytes();
-      full.arrive_expecting(stage_bytes());
+      char* buffer = buffers + at.stage() * stage_bytes;
+      full.arrive_expecting(stage_bytes);
       load_tile(buffer + kWeightTiles * weight_bytes(), x, first_token, (first_step + step) * kTileDepth, full);
       MOE_UNROLL
       for (int t = 0; t < kWeightTiles; ++t) {
@@ -88,7 +88,7 @@ struct SplitMainloop {
     [[maybe_unused]] uint32_t terms[2][kTerms][4];  // one set is made while the tensor cores read the other
     MOE_NO_UNROLL
     for (int step = 0; step < steps; ++step, previous = at, at.advance(stages)) {
-      char* buffer = buffers + at.stage() * stage_bytes();
+      char* buffer = buffers + at.stage() * stage_bytes;
       char* rows = buffer + warpgroup * 64 * kTileRowBytes;
       uint64_t a = tile_descriptor(rows), b = tile_descriptor(buffer + kWeightTiles * weight_bytes());
       auto release_previous = [&] {
@@ -142,7 +142,6 @@ struct SplitMainloop {
     return ((first_step + step) * kWeightTiles + tile) * kTileDepth;
   }
   MOE_DEVICE int weight_bytes() const { return weight_rows * kTileRowBytes; }
-  MOE_DEVICE int stage_bytes() const { return kWeightTiles * weight_bytes() + tokens * kTileRowBytes; }
 };
 
 }  // namespace moe_gate

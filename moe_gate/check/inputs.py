@@ -29,8 +29,10 @@ class Inputs(NamedTuple):
     """The keywords of `route` and `select`."""
 
 
-def draw(target: Target, gate: Preset, tokens: int, *, integers: bool = False, masked: bool = False) -> Inputs:
-    """Logits of a few units, which with `integers` tie everywhere. Masked tokens hold NaN."""
+def draw(
+    target: Target, gate: Preset, tokens: int, *, integers: bool = False, masked: bool = False, wide: bool = False
+) -> Inputs:
+    """Logits of a few units, which with `integers` tie everywhere. Masked tokens hold NaN. `wide`: a float32 weight."""
     rule, hidden = gate.rule, gate.hidden_size
 
     def on_grid(step: float, spread: float, *shape: int) -> Tensor:
@@ -42,6 +44,11 @@ def draw(target: Target, gate: Preset, tokens: int, *, integers: bool = False, m
         weight = on_grid(1, 1, rule.experts, hidden) * (torch.rand(rule.experts, hidden) < 3 / hidden).to(x.device)
     else:
         weight = on_grid(2.0 ** -round(math.log2(12 * hidden**0.5)), 16, rule.experts, hidden)
+    weight = weight.float() if wide else weight
+    if wide and integers and hidden > 1:  # Two columns of 20 bits, which cancel only if every bit of both is used.
+        x[:, 0] = x[:, 1] = x[:, 0].sign()
+        large = torch.randint(2**19, 2**20, (rule.experts, 1)).to(weight)
+        weight[:, :2] += torch.cat([large, -large], 1)
     # Not a round step, so that keys tie only where both the logit and the bias do.
     selection_bias = 0.0137 * on_grid(step, spread, rule.experts).float() if gate.selection_bias else None
 

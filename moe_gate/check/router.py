@@ -22,7 +22,7 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str, weight_dtype: 
     if reason := support.rule_obstacle(call):
         yield Case("router", name, reason)
         return
-    kinds = source.builds_by_kind(call, arch)
+    kinds, wide = source.builds_by_kind(call, arch), call.weight_dtype == torch.float32
     of_select = tuple(source.builds(call._replace(weight_dtype=None), arch))
     of_route = (*kinds.values(), *of_select)
     many = min(40_000, 2**23 // rule.experts) + 37  # more tiles than any card has SMs
@@ -33,18 +33,13 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str, weight_dtype: 
             yield Case(kernel, name, _why_not(kind, rule, dtype, arch))
             continue
         for label, extras in ("ties", False), ("mask, logits, losses", True):
-            compare = partial(compare_route, gate=gate, kind=kind, tokens=tokens, extras=extras, dtype=weight_dtype)
+            compare = partial(compare_route, gate=gate, kind=kind, tokens=tokens, extras=extras, wide=wide)
             yield Case(kernel, f"{name}: {label}", compare, of_route)
     yield Case("select", f"{name}: ties", partial(compare_select, gate=gate, tokens=199, extras=False), of_select)
     yield Case("statistics", f"{name}: mask", partial(compare_select, gate=gate, tokens=many, extras=True), of_select)
     for label, losses in ("weights", False), ("weights, losses", True):
         yield Case("backward", f"{name}: {label}", partial(compare_backward, gate=gate, losses=losses), of_select)
-    yield Case(
-        "backward",
-        f"{name}: through the GEMM",
-        partial(compare_route_backward, gate=gate, dtype=weight_dtype),
-        of_route,
-    )
+    yield Case("backward", f"{name}: through the GEMM", partial(compare_route_backward, gate=gate, wide=wide), of_route)
 
 
 def _why_not(kind: str, rule: Rule, dtype: torch.dtype, arch: str) -> str:
@@ -56,10 +51,9 @@ def _why_not(kind: str, rule: Rule, dtype: torch.dtype, arch: str) -> str:
 
 
 def compare_route(
-    target: Target, gate: Preset, kind: str, tokens: int, extras: bool, dtype: torch.dtype | None = None
+    target: Target, gate: Preset, kind: str, tokens: int, extras: bool, wide: bool = False
 ) -> Iterator[Gap]:
-    inputs = draw(target, gate, tokens, integers=not extras, masked=extras)
-    inputs = inputs._replace(weight=inputs.weight.to(dtype or target.dtype))
+    inputs = draw(target, gate, tokens, integers=not extras, masked=extras, wide=wide)
     options: dict[str, Any] = inputs.options | {"stats": extras, "return_logits": extras}
     with cuda.force_schedule(kind):
         # The second call meets what the first left in the kernel's workspace.
@@ -89,10 +83,9 @@ def compare_backward(target: Target, gate: Preset, losses: bool) -> Iterator[Gap
     yield close("the logits' gradient", ours, expected, _allowed(gate.rule), _gradient_floor(gate.rule))
 
 
-def compare_route_backward(target: Target, gate: Preset, dtype: torch.dtype | None = None) -> Iterator[Gap]:
+def compare_route_backward(target: Target, gate: Preset, wide: bool = False) -> Iterator[Gap]:
     """Here the forward kernel saves the logits, and the backward kernel writes the operands' dtype."""
-    inputs = draw(target, gate, 1031, masked=True)
-    inputs = inputs._replace(weight=inputs.weight.to(dtype or target.dtype))
+    inputs = draw(target, gate, 1031, masked=True, wide=wide)
     x, z, d_weights = inputs.x.requires_grad_(), inputs.logits.requires_grad_(), target.normal(1031, gate.rule.top_k)
     options = inputs.options
     ours = _gradient(ops.route(x, inputs.weight, bias=inputs.bias, backend=target.backend, **options), d_weights, x)

@@ -103,8 +103,8 @@ class PatchedRouter(RecipeRouter):
 
         rule = (make_rule if is_compiling() else cached_rule)(experts, *recipe.rule(self), rounds)
         routing = route_by_rule(
-            tokens, weight, bias, rule, selection_bias, None, indices,
-            True, False, torch.int64, False, self.backend, weights_dtype, logits_dtype,
+            tokens, weight, bias, rule, selection_bias, indices=indices, return_logits=True, backend=self.backend,
+            weights_dtype=weights_dtype, logits_dtype=logits_dtype,
         )  # fmt: skip
         self.observe(routing)
         if routing.weights.dtype != weights_dtype or x.dtype == torch.float64:  # Float64 operands give float64.

@@ -104,8 +104,9 @@ def _nvcc_candidates() -> Iterator[tuple[str, Path]]:
         ("the [cuda] extra", os.pathsep.join(os.path.join(entry, "nvidia/cu13/bin") for entry in sys.path)),
     ]
     for origin, search_path in places:
-        if found := shutil.which("nvcc", path=search_path):
-            yield origin, Path(found).absolute()
+        for folder in dict.fromkeys(search_path.split(os.pathsep)):
+            if found := shutil.which("nvcc", path=folder):
+                yield origin, Path(found).absolute()
 
 
 @functools.cache

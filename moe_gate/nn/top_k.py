@@ -157,8 +157,10 @@ class TopKGate(Gate):
         return self.observe(routing)
 
     def _route(self, x: Tensor, mask: Tensor | None, indices: Tensor | None, logits: bool, stats: bool) -> Routing:
+        if (weight := self.weight) is None:  # It would make `route_by_rule` take the tokens for logits.
+            raise ValueError("the gate's weight is None, but must be a tensor")
         return route_by_rule(
-            x, self.weight, self.bias, self.rule, self.selection_bias, mask, indices,
+            x, weight, self.bias, self.rule, self.selection_bias, mask, indices,
             logits, stats, self.index_dtype, self.batch_invariant, self.backend,
         )  # fmt: skip
 

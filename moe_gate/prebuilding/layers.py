@@ -77,7 +77,7 @@ def router_builds(calls: Iterable[Call], arch: str) -> list[Build]:
 
 
 def layer_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> list[Build]:
-    """Of all but the gates."""
+    """What the model's `MoE` and attention layers need, their gates apart."""
     builds = []
     for layer in model.modules():
         if isinstance(layer, MoE | SwiGLUExperts | ExpertAttention) and (dtype := kernel_dtype(layer, autocast)):

@@ -42,7 +42,7 @@ def router_calls(model: nn.Module, autocast: torch.dtype | None) -> list[Call]:
 
 
 def expert_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> list[Build]:
-    """Of all that `patch(model, experts=True)` adds."""
+    """What the modules that `patch(model, experts=True)` swaps need, the routers apart."""
     builds = []
     for layer in model.modules():
         kinds = PatchedExperts | PatchedMoE | PatchedMoA | PatchedAttention

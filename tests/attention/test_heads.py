@@ -12,7 +12,7 @@ def tables(place, *shape, dtype):
     return place.normal(*shape, dtype=dtype, seed=7), place.normal(*shape, dtype=dtype, seed=8)
 
 
-def turned(heads, rotary):
+def rotated(heads, rotary):
     if rotary is None:
         return heads
     (x, y), (cos, sin) = heads.double().chunk(2, -1), (table.double().unsqueeze(-2).chunk(2, -1) for table in rotary)
@@ -30,31 +30,31 @@ def assert_same_function(place, ours, expected, leaves, roundings):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("head_dim", [2, 24, 128])
 @pytest.mark.parametrize("table_batch", [1, 3])
-def test_keys_are_turned_where_they_lie(place, dtype, head_dim, table_batch):
+def test_keys_are_rotated_where_they_lie(place, dtype, head_dim, table_batch):
     both = place.normal(3, 37, 10 * head_dim, dtype=dtype).requires_grad_()
     rotary = tables(place, table_batch, 37, head_dim, dtype=dtype)
     k, v = keys_and_values(both, head_dim, rotary, place.backend)
     plain_k, plain_v = (half.unflatten(-1, (5, head_dim)) for half in both.chunk(2, -1))
     assert torch.equal(v, plain_v)
-    assert_rows_close(k, turned(plain_k, rotary))
-    assert_same_function(place, k, turned(plain_k, rotary), [both], 1)
+    assert_rows_close(k, rotated(plain_k, rotary))
+    assert_same_function(place, k, rotated(plain_k, rotary), [both], 1)
 
 
 @everywhere
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("head_dim", "turns"), [(16, True), (16, False), (6, True), (5, False)])
+@pytest.mark.parametrize(("head_dim", "rotates"), [(16, True), (16, False), (6, True), (5, False)])
 @pytest.mark.parametrize("length", [0, 1, 37])
-def test_queries_and_outputs(place, dtype, head_dim, turns, length):
+def test_queries_and_outputs(place, dtype, head_dim, rotates, length):
     flat = place.routing(2 * length, 3, 4, keep=0.7)
     routing = flat.replace(**{name: getattr(flat, name).view(2, length, 3) for name in ("weights", "indices", "kept")})
-    rotary, kept = tables(place, 1, length, head_dim, dtype=dtype) if turns else None, kept_of(routing)
+    rotary, kept = tables(place, 1, length, head_dim, dtype=dtype) if rotates else None, kept_of(routing)
     x = place.normal(2, length, 24, dtype=dtype).requires_grad_()
     q_proj = place.normal(4, 4 * head_dim, 24, dtype=dtype, seed=1).requires_grad_()
     o_proj = place.normal(4, 24, 4 * head_dim, dtype=dtype, seed=2).requires_grad_()
 
     q, plan = expert_queries(x, routing, q_proj, head_dim, rotary, place.backend)
     slots = torch.einsum("bti,btkoi->btko", x.double(), q_proj.double()[routing.indices]) * kept[..., None]
-    expected = turned(slots.unflatten(-1, (4, head_dim)).transpose(2, 3).flatten(2, 3), rotary)
+    expected = rotated(slots.unflatten(-1, (4, head_dim)).transpose(2, 3).flatten(2, 3), rotary)
     assert_same_function(place, q, expected, [x, q_proj], 4)
 
     heads = place.normal(*q.shape, dtype=dtype, seed=3).requires_grad_()
@@ -67,7 +67,7 @@ def test_queries_and_outputs(place, dtype, head_dim, turns, length):
 def test_learned_tables_get_their_gradient(place):
     heads, rotary = place.normal(2, 5, 3, 16, dtype=torch.float32), tables(place, 1, 5, 16, dtype=torch.float32)
     leaves = [table.requires_grad_() for table in rotary]
-    assert_same_function(place, rotate(heads, rotary, place.backend), turned(heads, rotary), leaves, 1)
+    assert_same_function(place, rotate(heads, rotary, place.backend), rotated(heads, rotary), leaves, 1)
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 16), (3, 4, 16), (3, 5, 8), (5, 16)])

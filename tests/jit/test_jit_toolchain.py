@@ -45,6 +45,16 @@ def test_an_old_nvcc_is_passed_over(toolkits):
         jit.build([BUILD])
 
 
+def test_an_old_nvcc_hides_no_later_one_on_the_path(tmp_path, monkeypatch):
+    for version in "12.4.131", "13.0.88":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "nvcc").write_text(f"#!/bin/sh\necho V{version}\n")
+        (tmp_path / version / "nvcc").chmod(0o755)
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.setenv("PATH", f"{tmp_path / '12.4.131'}:{tmp_path / '13.0.88'}")
+    assert toolchain.find_nvcc().path == tmp_path / "13.0.88" / "nvcc"
+
+
 def test_a_missing_host_compiler_is_named(nvcc, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("NVCC_CCBIN", raising=False)

@@ -24,7 +24,7 @@ def tokens(mask=None):
     return x if mask is None else x.masked_fill(~mask[..., None], torch.nan)
 
 
-def turned(heads, position):
+def rotated(heads, position):
     half = heads.shape[-1] // 2
     angles = position * 10000 ** (-torch.arange(half, dtype=torch.float64) / half)
     result = torch.complex(heads[:, :half], heads[:, half:]) * torch.exp(1j * angles)
@@ -41,7 +41,7 @@ def loop(layer, x):
             q, k, v = (torch.cat([layer.q_proj[expert], layer.kv_proj]) @ x[t]).view(3, 2, size)
         else:
             q, k, v = (layer.qkv_proj[expert] @ x[t]).view(4, size).split([2, 1, 1])
-        return turned(q, t), turned(k, t).expand(2, -1), v.expand(2, -1)
+        return rotated(q, t), rotated(k, t).expand(2, -1), v.expand(2, -1)
 
     for t in range(len(x)):
         row = layer.bias if shared else 0

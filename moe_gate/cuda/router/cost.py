@@ -7,7 +7,7 @@ together from timings on an H100.
 from typing import NamedTuple
 
 from moe_gate.cuda.integers import ceil_div
-from moe_gate.cuda.router import decode
+from moe_gate.cuda.router import decode, split
 from moe_gate.cuda.router.options import (
     HALF_SHARED_BYTES,
     STEP,
@@ -36,13 +36,13 @@ class Constants(NamedTuple):
     cached_tokens: float = 0.544  # the share of their time that tokens take from L2
     persistent_start: float = 2.51
     persistent_select: float = 0.0384  # per expert of a tile
-    persistent_terms: float = 6.69  # to store those of a float32 weight
+    persistent_terms: float = 6.69  # to store the bfloat16 terms of a float32 weight
     split_start: float = 0.518
     split_wave: float = 2.49
     split_stream: float = 2.11  # the share of the weight's time in memory that comes before all else
     split_latency: float = 0.0128  # for each lap of the pipeline
-    split_terms: float = 0.234  # for a warpgroup to make those of a step
-    split_terms_latency: float = 0.23  # of a step
+    split_terms: float = 0.234  # for a warpgroup to cut a step of a float32 weight into terms
+    split_terms_latency: float = 0.23  # what that adds to a step
     cluster: float = 0.0427
     peer: float = 0.0706
     select_pass: float = 0.0905  # a warp's latency
@@ -54,7 +54,7 @@ class Constants(NamedTuple):
     decode_round: float = 0.24  # each 512 hidden elements
     decode_latency: float = 0.0632  # for each lap of a warp's stages
     decode_multiply: float = 0.0495  # each 128 logits of a tile, in each round and term
-    decode_terms: float = 0.01  # to make those of eight experts, in each round
+    decode_terms: float = 0.01  # to cut eight experts' float32 weights into terms, in each round
     decode_block: float = 0.0821  # to sum each 128 logits of a tile
     decode_stream: float = 0.989  # the share of the memory's time that nothing hides
     decode_cta: float = 0.00114
@@ -84,7 +84,7 @@ def _persistent(option: Persistent, problem: Problem, c: Constants) -> float:
 def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     experts, cluster = problem.rule.experts, option.per_tile_of_tokens(problem.rule.experts)
     tiles, steps = option.tiles(problem.tokens, experts), ceil_div(problem.steps, option.splits)
-    step_bytes = 2 * STEP * (option.tile_tokens + min(option.tile_experts, experts) * problem.weight_lines)
+    step_bytes = split.lay_out(option, problem).stage_bytes
     # Two small CTAs share an SM, each at half the speed, where there are too many clusters for one to an SM.
     is_small = option.warps <= 8 and option.stages * step_bytes < HALF_SHARED_BYTES
     sharing = 2 if is_small and tiles > card.resident(cluster) else 1

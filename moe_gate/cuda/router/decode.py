@@ -11,8 +11,6 @@ from moe_gate.cuda.router.options import STEP, Decode, Problem
 from moe_gate.cuda.structs import Int
 
 WARPS = 8
-TILES = (16, 8), (16, 16), (16, 32), (32, 32), (32, 48), (64, 32)
-"""Of tokens by experts."""
 
 _MAX_STAGES = 8
 
@@ -26,6 +24,11 @@ class DecodeSchedule(NamedTuple):
     token_lines: Int
     stage_bytes: Int
     warp_bytes: Int
+
+
+def tiles(float32_weight: bool) -> list[tuple[int, int]]:
+    """The kernel's shapes, as tokens by experts. A float32 weight's terms leave no registers for the largest."""
+    return [(16, 8), (16, 16), (16, 32), (32, 32), (32, 48), *([] if float32_weight else [(64, 32)])]
 
 
 def lay_out(option: Decode, problem: Problem) -> DecodeSchedule:

@@ -10,7 +10,7 @@ from moe_gate.rule import Rule
 STEP = 64
 """Hidden elements that a kernel takes at a time: one 128-byte line of each row."""
 TERMS = 3
-"""Of bfloat16, in a float32."""
+"""The bfloat16 values that sum to a float32."""
 MAX_CLUSTER = 16
 SHARED_BYTES = 227 * 1024
 HALF_SHARED_BYTES = 112 * 1024
@@ -44,7 +44,7 @@ class Problem(NamedTuple):
 
     @property
     def weight_lines(self) -> int:
-        """Of 128 bytes, in a step of one expert."""
+        """The lines of 128 bytes that one expert's weights take in a step."""
         return 2 if self.float32_weight else 1
 
 
@@ -60,7 +60,7 @@ class Tiling(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """Of the epilogue."""
+        """How many threads run the epilogue."""
         return self.tokens * (1 if self.lanes == 1 else 2)
 
     @property
@@ -123,7 +123,7 @@ class Decode(_Grid):
     selectors: int
 
     def workspace(self, tokens: int, experts: int) -> int:
-        """In floats."""
+        """How many floats the partial logits take."""
         return tokens * self.splits * round_up(experts, 8)
 
 

@@ -27,7 +27,7 @@ KINDS = ("select", "decode", "split", "persistent")
 MAX_FUSED_EXPERTS = 1024
 MAX_BLACKWELL_EXPERTS = 256
 SMALL_CTAS_PER_SM = 8
-"""Of the select and backward kernels."""
+"""How many CTAs of the select kernel, or of the backward kernel, an SM gets."""
 
 _MAX_WORKSPACE = 2**18
 
@@ -86,11 +86,10 @@ def candidates(problem: Problem, card: Card) -> Iterator[Option]:
 
 def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
     tokens, experts = problem.tokens, problem.rule.experts
-    for tile, splits in itertools.product(decode.TILES, range(1, min(8, problem.steps) + 1)):
+    for tile, splits in itertools.product(decode.tiles(problem.float32_weight), range(1, min(8, problem.steps) + 1)):
         bare = Decode(*tile, splits, stages=0, selectors=0)
         is_half_full = bare.tile_experts < 2 * max(8, experts) and bare.tile_tokens < 2 * max(16, tokens)
-        has_registers = not problem.float32_weight or bare.tile_tokens < 64
-        if is_half_full and has_registers and bare.workspace(tokens, experts) <= _MAX_WORKSPACE:
+        if is_half_full and bare.workspace(tokens, experts) <= _MAX_WORKSPACE:
             idle = card.resident() - bare.tiles(tokens, experts)
             selectors = max(ceil_div(tokens, 8), min(idle, ceil_div(tokens, 2)))
             depths = {decode.most_stages(bare, problem, room) for room in (HALF_SHARED_BYTES, SHARED_BYTES)}

@@ -96,8 +96,9 @@ def _split(call: Call) -> Build:
 
 
 def _decode(call: Call) -> Build:
-    template = f"<Rule, {DTYPE_NAMES[call.x_dtype]}>"
-    source = KERNELS["decode"].source(_fused_rule(call), template)
+    shapes = ", ".join(f"moe_gate::DecodeTile<{m}, {n}>" for m, n in decode.tiles(call.float32_weight))
+    config = config_struct("Config", kOperands=DTYPE_NAMES[call.x_dtype], Tiles=f"moe_gate::DecodeTiles<{shapes}>")
+    source = KERNELS["decode"].source(_fused_rule(call) + config, "<Rule, Config>")
     return Build(_name("decode", call.rule), source, HOPPER)
 
 

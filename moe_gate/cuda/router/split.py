@@ -23,6 +23,8 @@ class SplitSchedule(NamedTuple):
     warps: Int
     packed: Int
     weight_rows: Int
+    stage_bytes: Int
+    pitch: Int
     inbox_offset: Int
     scratch_offset: Int
     shared_bytes: Int
@@ -39,14 +41,16 @@ def scratch_bytes(rule: Rule) -> int:
 
 def lay_out(option: Split, problem: Problem) -> SplitSchedule:
     rule = problem.rule
-    cluster, row_bytes = option.per_tile_of_tokens(rule.experts), 4 * (option.tile_experts + 4)
+    pitch = option.tile_experts + 4  # Transposes the accumulator without bank conflicts.
+    cluster, row_bytes = option.per_tile_of_tokens(rule.experts), 4 * pitch
     inbox = option.tile_tokens * row_bytes
     scratch = inbox + (cluster - 1) * ceil_div(option.tile_tokens, cluster) * row_bytes
     weight_rows, stage, overrun = _stage(option, problem)
     total = header_bytes(rule) + max(option.stages * stage + overrun, scratch + option.warps * scratch_bytes(rule))
     return SplitSchedule(
-        **vars(option), weight_rows=weight_rows, inbox_offset=inbox, scratch_offset=scratch, shared_bytes=total
-    )
+        **vars(option), weight_rows=weight_rows, stage_bytes=stage, pitch=pitch, inbox_offset=inbox,
+        scratch_offset=scratch, shared_bytes=total,
+    )  # fmt: skip
 
 
 def most_stages(option: Split, problem: Problem, shared_bytes: int) -> int:
