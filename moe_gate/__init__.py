@@ -24,7 +24,17 @@ from moe_gate.nn import (
     set_auxiliary_loss_scale,
     update_selection_bias,
 )
-from moe_gate.ops import DispatchPlan, attend, combine, dispatch, route, select, swiglu_experts
+from moe_gate.ops import (
+    Activation,
+    DispatchPlan,
+    apply_experts,
+    attend,
+    combine,
+    dispatch,
+    route,
+    select,
+    swiglu_experts,
+)
 from moe_gate.prebuilding import prebuild
 from moe_gate.presets import PRESETS, Preset
 from moe_gate.routing import Routing
@@ -32,6 +42,7 @@ from moe_gate.rule import Rule
 
 __all__ = [
     "PRESETS",
+    "Activation",
     "DispatchPlan",
     "ExpertChoiceGate",
     "KeyValueCache",
@@ -47,6 +58,7 @@ __all__ = [
     "SwiGLUExperts",
     "TopKGate",
     "add_auxiliary_losses",
+    "apply_experts",
     "attend",
     "auxiliary_losses",
     "combine",

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from moe_gate.torch_internals import any_requires_grad, may_have_dispatch_mode
 
 _library = torch.library.Library("moe_gate", "DEF")
-_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, torch.dtype})
 
 
 def define(

@@ -12,8 +12,8 @@ from moe_gate.cuda import force_schedule
 from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
 from moe_gate.cuda.experts.swiglu import swiglu
 from moe_gate.cuda.router import terms
+from moe_gate.ops import apply_experts
 from moe_gate.ops.attention.heads import arrange_heads
-from moe_gate.ops.experts.few_tokens import routed_swiglu
 from moe_gate.ops.experts.grouped import grouped_linear
 
 CUDA = torch.device("cuda")
@@ -47,7 +47,7 @@ for weight in torch.randn(5, 200, 584, **BF16), torch.randn(5, 584, 200, **BF16)
     grouped_linear(rows, weight.requires_grad_(), offsets, "cutlass").sum().backward()
 routing = moe_gate.select(torch.randn(5, 16, device=CUDA), 3, backend="torch")
 x, gate_up, down = (torch.randn(s, **BF16, requires_grad=True) for s in ((5, 40), (16, 48, 40), (16, 40, 24)))
-routed_swiglu(x, routing, gate_up, down, "cutlass").sum().backward()
+apply_experts(x, routing, gate_up, down, backend="cutlass").sum().backward()
 for head_dim in 6, 64:
     rows, table = torch.randn(18, 2, head_dim, **BF16, requires_grad=True), torch.randn(3, head_dim, **BF16)
     arrange_heads(rows, table, table, torch.randperm(18, device=CUDA).int().view(6, 3), offsets, False).sum().backward()

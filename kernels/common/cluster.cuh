@@ -24,6 +24,11 @@ MOE_DEVICE void send(T value, T* slot, Barrier const* barrier, int rank) {
                : "memory");
 }
 
+// Arrives on the twin of `barrier` in CTA `rank`.
+MOE_DEVICE void arrive_on(Barrier const& barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin(&barrier, rank)) : "memory");
+}
+
 MOE_DEVICE void arrive() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");

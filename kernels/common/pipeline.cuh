@@ -31,9 +31,10 @@ template <int Stages>
 struct Ring {
   Barrier full[Stages], empty[Stages];
 
-  // Follow it with `Barrier::publish`. A stage is free again once `consumers` threads have released it.
-  MOE_DEVICE void initialize_stage(int stage, int consumers) {
-    full[stage].initialize(1), empty[stage].initialize(consumers);
+  // Follow it with `Barrier::publish`. A stage is full once `producers` threads have arrived, and free again once
+  // `consumers` threads have released it.
+  MOE_DEVICE void initialize_stage(int stage, int consumers, int producers = 1) {
+    full[stage].initialize(producers), empty[stage].initialize(consumers);
   }
 
   MOE_DEVICE void initialize(int consumers) {

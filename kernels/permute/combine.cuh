@@ -3,11 +3,12 @@
 
 #include "common/row.cuh"
 #include "common/pack.cuh"
+#include "common/slots.cuh"
 
 namespace moe_gate {
 
 struct CombineArguments {
-  void const* rows;      // [tokens * K, width]
+  void const* rows;      // [at least `end`, width]
   void const* weights;   // [tokens, K], or null for a plain sum: the gradient of the gather
   int const* positions;  // [tokens, K]
   int const* end;        // the last offset
@@ -24,7 +25,7 @@ struct CombineBackwardArguments {
   int const* end;
   void* d_rows;
   void* d_weights;
-  int tokens, top_k, width;
+  int tokens, top_k, width, row_count;
   Dtype dtype, weights_dtype;
 };
 
@@ -38,7 +39,9 @@ __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
   Cell cell(args.packs);
   wait_for_previous_kernel();
   if (cell.row >= args.tokens) return;
-  int end = *args.end, first_slot = int(cell.row) * args.top_k;
+  unsigned end = *args.end;
+  int first_slot = int(cell.row) * args.top_k;
+  bool stray = false;
 
   with_codec(args.dtype, [&](auto codec) {
     using Values = Pack<decltype(codec), kWide>;
@@ -57,7 +60,8 @@ __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
       });
       MOE_UNROLL
       for (int j = 0; j < kLoadsInFlight; ++j) {
-        bool kept = k + j < args.top_k && rows[j] < end;
+        bool kept = k + j < args.top_k && unsigned(rows[j]) < end;
+        stray |= rows[j] == kStray;
         values[j] = Values::load(args.rows, int64_t(rows[j]) * args.packs + cell.column, kept);
         weights[j] = kept ? weights[j] : 0.f;
       }
@@ -69,6 +73,7 @@ __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
     }
     Values::store(args.y, cell.index, [&](int i) { return sums[i]; });
   });
+  if (stray) report_stray_id();
 }
 
 // A warp takes one slot, so that its weight's gradient needs no atomics. A token's slots are neighbouring warps,
@@ -103,7 +108,7 @@ __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
         int column = first + 32 * j;
         MOE_UNROLL
         for (int i = 0; i < Values::kSize; ++i) dot = fmaf(d_y[j][i], values[j][i], dot);
-        if (column < args.packs)
+        if (column < args.packs && row < args.row_count)
           Values::store(args.d_rows, row_start + column, [&](int i) { return weight * d_y[j][i]; });
       }
     }

@@ -9,9 +9,10 @@ namespace moe_gate {
 struct DispatchArguments {
   SortArguments sort;
   void const* x;  // [tokens, width]
-  void* rows;     // [tokens * K, width]
+  void* rows;     // [row_count, width]
   int tokens, top_k;
-  int width;  // in pairs of bytes: a copy needs no dtype
+  int row_count;  // tokens * K, or any fewer that hold the kept slots
+  int width;      // in pairs of bytes: a copy needs no dtype
 };
 
 template <bool kWide>
@@ -37,7 +38,8 @@ __global__ void __launch_bounds__(kRowThreads) gather_kernel(__grid_constant__ P
     for (int i = 0; i < kBatch; ++i) rows[i] = positions[least(first + i, args.top_k - 1)];
     MOE_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i < args.top_k) column[int64_t(rows[i]) * args.packs] = rows[i] < end ? word : Word{};
+      if (first + i < args.top_k && rows[i] < args.row_count)
+        column[int64_t(rows[i]) * args.packs] = rows[i] < end ? word : Word{};
     }
   }
 }
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(kRowThreads)
   wait_for_previous_kernel();
 
   int buckets[kFewSlots / kRowThreads];
-  load_buckets(sort, threadIdx.x, kRowThreads, sort.slots, buckets);
+  if (load_buckets(sort, threadIdx.x, kRowThreads, sort.slots, buckets)) report_stray_id();
   MOE_UNROLL
   for (int i = 0; i < kFewSlots / kRowThreads; ++i) {
     int slot = threadIdx.x + i * kRowThreads;
@@ -80,6 +82,7 @@ __global__ void __launch_bounds__(kRowThreads)
     Word word = static_cast<Word const*>(args.x)[int64_t(blockIdx.x) * args.packs + column];
     for (int k = 0; k < args.top_k; ++k) {
       bool kept = keys[first + k] < sort.experts * kFewSlots;
+      if (rows[k] >= args.row_count) continue;
       static_cast<Word*>(args.rows)[int64_t(rows[k]) * args.packs + column] = kept ? word : Word{};
     }
   }

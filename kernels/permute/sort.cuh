@@ -1,4 +1,4 @@
-// A stable counting sort of the slots by expert. A slot is one of a token's K choices.
+// A stable counting sort of the slots by expert.
 //
 // Each warp owns a run of consecutive slots, and has a cursor into every bucket. A cursor starts past all lower
 // buckets, and past what earlier warps put in its own. So no position depends on timing.
@@ -6,15 +6,11 @@
 
 #include "common/launch.cuh"
 #include "common/row.cuh"
-
-// The device's own assert, which the macro would leave out under NDEBUG.
-extern "C" __device__ void __assertfail(char const* message, char const* file, unsigned line, char const* function,
-                                        size_t char_size);
+#include "common/slots.cuh"
 
 namespace moe_gate {
 
 constexpr int kSortThreads = 512;
-constexpr int kNoBucket = -1;
 
 struct SortArguments {
   void const* ids;   // [slots]
@@ -24,6 +20,7 @@ struct SortArguments {
   int* counts;       // [ctas, buckets], a workspace that a lone CTA does without
   int slots, experts, int64_ids;
   int ctas;
+  int* order;  // [slots]: each row's slot, or null
 
   // The last bucket takes the slots that are not kept.
   MOE_HOST_DEVICE constexpr int buckets() const { return experts + 1; }
@@ -35,27 +32,6 @@ struct SortArguments {
   MOE_DEVICE int slots_per_warp() const { return round_up(ceil_div(slots, ctas * warps()), 32); }
 };
 
-// The buckets of the slots `first + i * step` below `end`. All loads are issued before any is used.
-template <int N>
-MOE_DEVICE void load_buckets(SortArguments const& args, int first, int step, int end, int (&buckets)[N]) {
-  int64_t ids[N] = {};
-  bool kept[N];
-  MOE_UNROLL
-  for (int i = 0; i < N; ++i) {
-    int slot = least(first + i * step, end - 1);
-    if (args.int64_ids) ids[i] = static_cast<int64_t const*>(args.ids)[slot];
-    else ids[i] = static_cast<int const*>(args.ids)[slot];
-    kept[i] = !args.kept || args.kept[slot];
-  }
-  bool stray = false;
-  MOE_UNROLL
-  for (int i = 0; i < N; ++i) {
-    stray |= kept[i] && uint64_t(ids[i]) >= uint64_t(args.experts);
-    buckets[i] = first + i * step >= end ? kNoBucket : kept[i] ? int(ids[i]) : args.experts;
-  }
-  if (stray) __assertfail("routing.indices must be in [0, num_experts)", "moe_gate", __LINE__, "dispatch", 1);
-}
-
 // Calls body(slot, bucket) for the slots from `begin` to `end`, which `threads` threads take round robin.
 // They all make the same number of calls, with kNoBucket past the end.
 template <class Body>
@@ -63,7 +39,7 @@ MOE_DEVICE void for_each_slot(SortArguments const& args, int begin, int end, int
   constexpr int kBatch = 4;
   for (int base = begin; base < end; base += kBatch * threads) {
     int buckets[kBatch];
-    load_buckets(args, base + thread, threads, end, buckets);
+    if (load_buckets(args, base + thread, threads, end, buckets)) report_stray_id();
     MOE_UNROLL
     for (int i = 0; i < kBatch; ++i) body(base + i * threads + thread, buckets[i]);
   }
@@ -127,7 +103,7 @@ MOE_DEVICE unsigned lanes_alike(int bucket, int last) {
   return lanes;
 }
 
-// Fills `positions` and `offsets`.
+// Fills `positions`, `offsets` and `order`.
 __global__ void __launch_bounds__(kSortThreads) place_kernel(__grid_constant__ SortArguments const args) {
   extern __shared__ int tables[];
   int buckets = args.buckets(), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -159,7 +135,10 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(__grid_constant__ S
   for_each_slot(args, begin, end, lane, 32, [&](int slot, int bucket) {
     unsigned alike = lanes_alike(bucket, args.experts);
     int rank = __popc(alike & ((1u << lane) - 1));
-    if (bucket != kNoBucket) args.positions[slot] = own[bucket] + rank;
+    if (bucket != kNoBucket) {
+      args.positions[slot] = own[bucket] + rank;
+      if (args.order) args.order[own[bucket] + rank] = slot;
+    }
     __syncwarp();
     if (bucket != kNoBucket && rank == 0) own[bucket] += __popc(alike);
     __syncwarp();

@@ -9,8 +9,9 @@ from torch import Tensor
 from moe_gate.check.case import Case, Comparison, Gap, Target, close, leaves
 from moe_gate.cuda import attention, experts, permute
 from moe_gate.cuda.card import HALVES
+from moe_gate.ops import apply_experts
 from moe_gate.ops.attention import heads
-from moe_gate.ops.experts import few_tokens, grouped
+from moe_gate.ops.experts import grouped
 from moe_gate.routing import Routing
 
 _OFFSETS = [0, 1, 1, 12, 15, 15]  # Idle experts, and one that needs a second pass.
@@ -42,7 +43,7 @@ def compare_layer(target: Target) -> Iterator[Gap]:
     gate_up_proj, down_proj = target.normal(16, 128, 256) / 16, target.normal(16, 256, 64) / 8
 
     def layer(x: Tensor, weights: Tensor, backend: str) -> Tensor:
-        return few_tokens.routed_swiglu(x, Routing(weights, ids, 16), gate_up_proj.to(x), down_proj.to(x), backend)
+        return apply_experts(x, Routing(weights, ids, 16), gate_up_proj.to(x), down_proj.to(x), backend=backend)
 
     operands = {"x": target.normal(7, 256), "the weights": target.normal(7, 4)}
     yield from _gaps(target, layer, operands, roundings=4)

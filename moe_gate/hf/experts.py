@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from moe_gate.hf.probe import TOKENS, compare, noise, probing
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
 from moe_gate.nn.stand_in import bare_copy
-from moe_gate.ops import combine, dispatch
+from moe_gate.ops import apply_experts, combine, dispatch
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import FLOATS
-from moe_gate.ops.experts.few_tokens import routed_swiglu
 from moe_gate.ops.experts.grouped import grouped_linear
 from moe_gate.routing import Routing
 
@@ -40,7 +39,7 @@ class PatchedExperts(Patched):
             _, _, top_k_index, top_k_weights = inspect.signature(self.original.forward).bind(self, *given, **named).args
         routing = Routing(top_k_weights, top_k_index, self.num_experts)
         if self.is_plain_swiglu():
-            y = routed_swiglu(hidden_states, routing, self.gate_up_proj, self.down_proj, self.backend)
+            y = apply_experts(hidden_states, routing, self.gate_up_proj, self.down_proj, backend=self.backend)
             return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
         rows, plan = dispatch(hidden_states, routing, backend=self.backend)
         if self.has_gate:

@@ -11,10 +11,9 @@ from moe_gate.hf.padding import read_padding
 from moe_gate.hf.probe import compare, noisy_copy, probing
 from moe_gate.hf.router import PatchedJetMoeGating
 from moe_gate.hf.swap import Patched, Unsupported, is_hooked, stock_class, swap
-from moe_gate.ops import DispatchPlan, attend
+from moe_gate.ops import DispatchPlan, apply_experts, attend
 from moe_gate.ops.attention.heads import Rotary, expert_outputs, expert_queries, keys_and_values
 from moe_gate.ops.checks import FLOATS
-from moe_gate.ops.experts.few_tokens import routed_swiglu
 from moe_gate.routing import Routing
 
 
@@ -37,7 +36,9 @@ class PatchedMoE(_Mixture):
     def forward(self, layer_input: Tensor) -> Tensor:
         if (routing := self._route(layer_input)) is None:
             return super().forward(layer_input)
-        y = routed_swiglu(layer_input, routing, self.input_linear.weight, self.output_linear.weight, self.backend)
+        y = apply_experts(
+            layer_input, routing, self.input_linear.weight, self.output_linear.weight, backend=self.backend
+        )
         return y + self.bias
 
 

@@ -9,7 +9,7 @@ from moe_gate.nn import expert_parallel
 from moe_gate.nn.checks import check_integer
 from moe_gate.nn.experts import SharedExperts, SwiGLUExperts
 from moe_gate.nn.gate import Gate
-from moe_gate.ops import combine, dispatch
+from moe_gate.ops import apply_experts, combine, dispatch
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import BACKENDS, check_choice
 
@@ -78,6 +78,8 @@ class MoE(nn.Module):
         """Maps `[..., hidden]` tokens. `mask` and `indices` go to the gate, and a masked token's result is zero."""
         routing = self.gate(x, mask) if indices is None else self.gate(x, mask, indices=indices)
         experts = self.experts
+        if type(experts) is SwiGLUExperts and self._mesh is None and self.shared_experts is None:
+            return apply_experts(x, routing, experts.gate_up_proj, experts.down_proj, backend=self.backend)
         # Under autocast SwiGLUExperts would cast the rows. Casting the tokens is K times less work.
         rows, plan = dispatch(autocast(x) if isinstance(experts, SwiGLUExperts) else x, routing, backend=self.backend)
         if self._mesh is None:

@@ -1,8 +1,18 @@
 """The verbs: argument checks, choice of backend, autograd and `torch.library` registration."""
 
 from moe_gate.ops.attention import attend
-from moe_gate.ops.experts import swiglu_experts
+from moe_gate.ops.experts import Activation, apply_experts, swiglu_experts
 from moe_gate.ops.permute import DispatchPlan, combine, dispatch
 from moe_gate.ops.router import route, select
 
-__all__ = ["DispatchPlan", "attend", "combine", "dispatch", "route", "select", "swiglu_experts"]
+__all__ = [
+    "Activation",
+    "DispatchPlan",
+    "apply_experts",
+    "attend",
+    "combine",
+    "dispatch",
+    "route",
+    "select",
+    "swiglu_experts",
+]

@@ -1,10 +1,10 @@
-"""The experts' linear layers on a few rows, against a loop in float64."""
+"""The experts' linear layers on a few rows, as cards other than Hopper run them, against a loop in float64."""
 
-import itertools
 from contextlib import nullcontext
 
 import pytest
 import torch
+from expert_cases import as_on_other_cards, check_exactly
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import GPU, assert_rows_close, everywhere, looped_experts
@@ -12,36 +12,17 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from moe_gate import combine, dispatch, route, swiglu_experts
-from moe_gate.ops.experts.few_tokens import routed_swiglu
+from moe_gate.ops import apply_experts
 from moe_gate.ops.experts.grouped import are_few, grouped_linear
 from moe_gate.ops.experts.operators import few_rows_linear
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 
-def integers(*shape, dtype, seed):
-    """Their products are exact in float32, so a result has one right value."""
-    return (GPU.normal(*shape, seed=seed) * 2).round().to(dtype)
-
-
-def check_exactly(counts, inputs, outputs, transposed, dtype=torch.bfloat16, spare=3):
-    """The result and both gradients, with NaN in the spare rows and in the weights of idle experts."""
-    offsets, used = torch.tensor(counts, device="cuda").cumsum(0).int(), sum(counts)
-    rows, d_result = (integers(used + spare, width, dtype=dtype, seed=s) for s, width in enumerate((inputs, outputs)))
-    weight = integers(len(counts), outputs, inputs, dtype=dtype, seed=2)
-    weight = weight.mT.contiguous().mT if transposed else weight
-    rows[used:] = d_result[used:] = weight[torch.tensor(counts) == 0] = torch.nan
-
-    result = few_rows_linear(rows.requires_grad_(), weight.requires_grad_(), offsets)
-    d_rows, d_weight = torch.autograd.grad(result, (rows, weight), d_result)
-    assert d_weight.stride() == weight.stride()
-    assert not d_weight[torch.tensor(counts) == 0].any()
-    for expert, (begin, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
-        if begin < end:
-            x, matrix, d_y = rows[begin:end].double(), weight[expert].double(), d_result[begin:end].double()
-            assert torch.equal(result[begin:end], (x @ matrix.T).to(dtype))
-            assert torch.equal(d_rows[begin:end], (d_y @ matrix).to(dtype))
-            assert torch.equal(d_weight[expert], (d_y.T @ x).to(dtype))
+@pytest.fixture(autouse=True)
+def _without_the_grouped_gemms():
+    with as_on_other_cards():
+        yield
 
 
 @pytest.mark.gpu
@@ -59,13 +40,13 @@ def check_exactly(counts, inputs, outputs, transposed, dtype=torch.bfloat16, spa
     ids=["smallest", "all_idle", "crowded", "sparse", "last_of_4096"],
 )
 def test_products_are_exact(counts, inputs, outputs, transposed, dtype):
-    check_exactly(counts, inputs, outputs, transposed, dtype)
+    check_exactly(few_rows_linear, counts, inputs, outputs, transposed, dtype)
 
 
 @pytest.mark.gpu
 @given(st.lists(st.integers(0, 11), min_size=1, max_size=70), st.integers(1, 90), st.integers(1, 30), st.booleans())
 def test_products_of_any_shape_are_exact(counts, input_packs, output_packs, transposed):
-    check_exactly(counts, 8 * input_packs, 8 * output_packs, transposed)
+    check_exactly(few_rows_linear, counts, 8 * input_packs, 8 * output_packs, transposed)
 
 
 @pytest.mark.gpu
@@ -106,9 +87,9 @@ def test_the_three_steps_in_one_call(place, dtype, tokens, trained):
     )
     leaves = [operands[index].requires_grad_() for index in trained]
     arguments = operands[0], routing.replace(weights=operands[1]), *operands[2:]
-    y, expected = routed_swiglu(*arguments, place.backend), looped_experts(*arguments)
+    y, expected = apply_experts(*arguments, backend=place.backend), looped_experts(*arguments)
     with torch.no_grad():
-        assert torch.equal(routed_swiglu(*arguments, place.backend), y)
+        assert torch.equal(apply_experts(*arguments, backend=place.backend), y)
     assert (type(y.grad_fn).__name__ == "FewTokensBackward") == (place == GPU and tokens in (1, 5))
     assert_rows_close(y, expected, roundings=8)
     d_y = place.normal(tokens, 40, dtype=dtype, seed=3)
@@ -132,7 +113,7 @@ def test_one_call_has_the_bits_of_the_three(tokens, experts, transposed):
     leaves = [leaf.requires_grad_() for leaf in (x, routing.weights, *projections)]
     rows, plan = dispatch(x, routing, backend="cutlass")
     three = combine(swiglu_experts(rows, plan.offsets, *projections, backend="cutlass"), plan, backend="cutlass")
-    one = routed_swiglu(x, routing, *projections, "cutlass")
+    one = apply_experts(x, routing, *projections, backend="cutlass")
     assert type(one.grad_fn).__name__ == "FewTokensBackward"
     d_y = GPU.normal(1, 72, seed=3).expand(tokens, -1)
     for mine, theirs in zip(*((y, *torch.autograd.grad(y, leaves, d_y)) for y in (one, three)), strict=True):
@@ -149,7 +130,7 @@ def test_a_dispatch_mode_over_one_pass_of_a_checkpoint(watched, stats):
 
     def loss():
         routing = route(x, gate, 2, mask=mask, stats=stats, backend="cutlass")
-        return routed_swiglu(x, routing, gate_up, down, "cutlass").sum()
+        return apply_experts(x, routing, gate_up, down, backend="cutlass").sum()
 
     modes = {"forward": nullcontext(), "backward": nullcontext(), watched: FlopCounterMode(display=False)}
     with modes["forward"]:
@@ -166,7 +147,7 @@ def test_few_rows_are_captured_and_compiled(way):
     gate_up, down = GPU.normal(8, 32, 32, seed=1).requires_grad_(), GPU.normal(8, 32, 16, seed=2)
 
     def layer():
-        return routed_swiglu(x, routing, gate_up, down, "cutlass")
+        return apply_experts(x, routing, gate_up, down, backend="cutlass")
 
     if way == "compile":
         torch.compiler.reset()

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from moe_gate.cuda.experts.layout import aligned, readable
 from moe_gate.cuda.kernel import Kernel
 from moe_gate.cuda.structs import DTYPE_CODES, Int, Pointer
 
@@ -37,18 +37,11 @@ def linear(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 def outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     """`left.T @ right` over the rows of each expert."""
     result = left.new_empty(offsets.shape[0], left.shape[1], right.shape[1])
-    return _launch("few_rows_outer", right, _aligned(left), offsets, result, transposed=False)
-
-
-def readable(weight: Tensor) -> tuple[Tensor, bool]:
-    """The weight, or a copy if the kernels cannot read it in place, and whether each expert's lies transposed."""
-    if weight.is_contiguous() or not weight.mT.is_contiguous():
-        return _aligned(weight), False
-    return weight.clone() if weight.data_ptr() % 16 else weight, True
+    return _launch("few_rows_outer", right, aligned(left), offsets, result, transposed=False)
 
 
 def _launch(function: str, rows: Tensor, other: Tensor, offsets: Tensor, result: Tensor, transposed: bool) -> Tensor:
-    rows, offsets = _aligned(rows), offsets.contiguous()
+    rows, offsets = aligned(rows), offsets.contiguous()
     arguments = FewRowsArguments(
         rows=rows.data_ptr(),
         other=other.data_ptr(),
@@ -63,7 +56,3 @@ def _launch(function: str, rows: Tensor, other: Tensor, offsets: Tensor, result:
     )
     KERNEL.launch(function, rows.get_device(), arguments)
     return result
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()

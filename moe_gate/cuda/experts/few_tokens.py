@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_gate.cuda.experts import few_rows, swiglu
+from moe_gate.cuda.experts.layout import readable
 from moe_gate.cuda.permute import combine, dispatch, sort
 from moe_gate.cuda.structs import DTYPE_CODES, address, contiguous, pack
 
@@ -111,7 +112,7 @@ class _Layer:
         self.experts, self.hidden, self.intermediate = down_proj.shape
         self.slots, self.top_k = weights.numel(), weights.shape[-1]
         self.device, self.dtype = memory.get_device(), DTYPE_CODES[down_proj.dtype]
-        (up, up_transposed), (down, down_transposed) = few_rows.readable(gate_up_proj), few_rows.readable(down_proj)
+        (up, up_transposed), (down, down_transposed) = readable(gate_up_proj), readable(down_proj)
         self.tensors = up, down
         self.gate_up = _Projection(up.data_ptr(), self.hidden, 2 * self.intermediate, up_transposed)
         self.down = _Projection(down.data_ptr(), self.intermediate, self.hidden, down_transposed)
@@ -128,7 +129,7 @@ class _Layer:
         )  # fmt: skip
         arguments = dispatch.DispatchArguments(
             sort=pack(by_expert), x=x.data_ptr(), rows=steps.rows, tokens=self.slots // self.top_k, top_k=self.top_k,
-            width=self.hidden,
+            row_count=self.slots, width=self.hidden,
         )  # fmt: skip
         dispatch.KERNEL.launch("dispatch", self.device, arguments)
 
@@ -161,6 +162,7 @@ class _Layer:
             d_y=d_y.data_ptr(), rows=self.steps.results, weights=weights.data_ptr(), positions=self.steps.positions,
             end=self.last_offset, d_rows=d_rows, d_weights=d_weights.data_ptr(), tokens=self.slots // self.top_k,
             top_k=self.top_k, width=self.hidden, dtype=self.dtype, weights_dtype=DTYPE_CODES[weights.dtype],
+            row_count=self.slots,
         )  # fmt: skip
         combine.KERNEL.launch("combine_backward", self.device, arguments)
 

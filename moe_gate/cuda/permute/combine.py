@@ -32,6 +32,7 @@ class CombineBackwardArguments(NamedTuple):
     tokens: Int
     top_k: Int
     width: Int
+    row_count: Int
     dtype: Int
     weights_dtype: Int = 0
 
@@ -40,9 +41,9 @@ KERNEL = Kernel("permute/combine.cuh", combine=(CombineArguments,), combine_back
 
 
 def forward(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Tensor) -> Tensor:
-    """Each token's sum of its rows, times their float32 `weights` if there are any."""
+    """Each token's sum of its rows, times their `weights` if there are any."""
     *batch, top_k = positions.shape
-    slots, width = rows.shape
+    slots, width = positions.numel(), rows.shape[1]
     y = rows.new_empty((*batch, width))
     if slots:
         rows, weights, positions = rows.contiguous(), contiguous(weights), positions.contiguous()
@@ -56,6 +57,7 @@ def forward(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Te
             top_k=top_k,
             width=width,
             dtype=DTYPE_CODES[rows.dtype],
+            weights_dtype=0 if weights is None else DTYPE_CODES[weights.dtype],
         )
         KERNEL.launch("combine", rows.get_device(), arguments)
     return y
@@ -63,8 +65,8 @@ def forward(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Te
 
 def backward(d_y: Tensor, rows: Tensor, weights: Tensor, positions: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of the rows and of the weights."""
-    top_k, (slots, width) = positions.shape[-1], rows.shape
-    d_rows, d_weights = rows.new_empty(slots, width), weights.new_empty(weights.shape)
+    top_k, slots, (row_count, width) = positions.shape[-1], positions.numel(), rows.shape
+    d_rows, d_weights = rows.new_empty(row_count, width), weights.new_empty(weights.shape)
     if slots:
         d_y, rows, weights, positions = (tensor.contiguous() for tensor in (d_y, rows, weights, positions))
         arguments = CombineBackwardArguments(
@@ -78,6 +80,7 @@ def backward(d_y: Tensor, rows: Tensor, weights: Tensor, positions: Tensor, offs
             tokens=slots // top_k,
             top_k=top_k,
             width=width,
+            row_count=row_count,
             dtype=DTYPE_CODES[rows.dtype],
         )
         KERNEL.launch("combine_backward", rows.get_device(), arguments)

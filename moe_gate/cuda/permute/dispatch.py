@@ -16,22 +16,32 @@ class DispatchArguments(NamedTuple):
     rows: Pointer
     tokens: Int
     top_k: Int
+    row_count: Int
     width: Int
 
 
 KERNEL = Kernel("permute/dispatch.cuh", sort=(SortArguments,), dispatch=(DispatchArguments,))
 
 
-def dispatch(x: Tensor, indices: Tensor, kept: Tensor | None, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def dispatch(
+    x: Tensor, indices: Tensor, kept: Tensor | None, experts: int, row_count: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, each slot's position among them, and the offsets."""
-    rows = x.new_empty(indices.numel(), x.shape[-1])
+    rows = x.new_empty(indices.numel() if row_count is None else row_count, x.shape[-1])
     return rows, *sort(indices, kept, experts, (x.contiguous(), rows))
 
 
 def sort(
-    indices: Tensor, kept: Tensor | None, experts: int, gather: tuple[Tensor, Tensor] | None = None
+    indices: Tensor,
+    kept: Tensor | None,
+    experts: int,
+    gather: tuple[Tensor, Tensor] | None = None,
+    order: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The positions and the offsets. `gather` is the tokens, and the rows to copy them to."""
+    """The positions and the offsets.
+
+    `gather` is the tokens, and the rows to copy them to. Without it, `order` can take each row's slot.
+    """
     positions = indices.new_empty(indices.shape, dtype=torch.int32)
     offsets, slots, top_k = positions.new_empty(experts), indices.numel(), indices.shape[-1]
     if not slots:
@@ -49,6 +59,7 @@ def sort(
         experts=experts,
         int64_ids=indices.dtype == torch.int64,
         ctas=ctas,
+        order=address(order),
     )
     if gather is None:
         KERNEL.launch("sort", indices.get_device(), arguments)
@@ -56,7 +67,13 @@ def sort(
         x, rows = gather
         width = x.shape[-1] * x.element_size() // 2
         both = DispatchArguments(
-            pack(arguments), x=x.data_ptr(), rows=rows.data_ptr(), tokens=slots // top_k, top_k=top_k, width=width
+            pack(arguments),
+            x=x.data_ptr(),
+            rows=rows.data_ptr(),
+            tokens=slots // top_k,
+            top_k=top_k,
+            row_count=len(rows),
+            width=width,
         )
         KERNEL.launch("dispatch", x.get_device(), both)
     return positions, offsets

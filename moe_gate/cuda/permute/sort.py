@@ -22,6 +22,7 @@ class SortArguments(NamedTuple):
     experts: Int
     int64_ids: Int
     ctas: Int
+    order: Pointer = 0
 
 
 def count_ctas(slots: int, experts: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_gate.cuda.experts import few_rows
+from moe_gate.cuda.experts import few_rows, gemm
 from moe_gate.cuda.experts import swiglu as activation
 from moe_gate.operators import define, refuse_double_backward, save_inputs
 from moe_gate.reference import experts as reference
@@ -53,6 +53,7 @@ def _swiglu_gradient(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
     return _swiglu_backward(*ctx.saved_tensors, d_hidden), None
 
 
+gemm_linear = _define_linear("grouped", gemm.linear, gemm.outer, is_kernel=True)
 few_rows_linear = _define_linear("few_rows", few_rows.linear, few_rows.outer, is_kernel=True)
 # An operator, because a compiler cannot trace a loop whose bounds are data.
 looped_linear = _define_linear("looped", reference.linear, reference.outer, is_kernel=False)

@@ -9,9 +9,15 @@ from moe_gate.cuda import permute as kernels
 from moe_gate.operators import define, refuse_double_backward, save_inputs
 
 
-def _dispatch_fake(x: Tensor, indices: Tensor, kept: Tensor | None, experts: int) -> tuple[Tensor, ...]:
+def _dispatch_fake(
+    x: Tensor, indices: Tensor, kept: Tensor | None, experts: int, row_count: int | None = None
+) -> tuple[Tensor, ...]:
     positions = indices.new_empty(indices.shape, dtype=torch.int32)
-    return x.new_empty(indices.numel(), x.shape[-1]), positions, positions.new_empty(experts)
+    return (
+        x.new_empty(indices.numel() if row_count is None else row_count, x.shape[-1]),
+        positions,
+        positions.new_empty(experts),
+    )
 
 
 def _save_plan(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -21,7 +27,8 @@ def _save_plan(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
 
 def _dispatch_gradient(ctx: Any, d_rows: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     refuse_double_backward()
-    return None if d_rows is None else _dispatch_backward(d_rows, None, *ctx.saved_tensors), None, None, None
+    d_x = None if d_rows is None else _dispatch_backward(d_rows, None, *ctx.saved_tensors)
+    return d_x, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _combine_fake(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Tensor) -> Tensor:
@@ -34,7 +41,7 @@ def _combine_gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
 
 
 dispatch = define(
-    "dispatch(Tensor x, Tensor indices, Tensor? kept, int experts) -> (Tensor, Tensor, Tensor)",
+    "dispatch(Tensor x, Tensor indices, Tensor? kept, int experts, SymInt? row_count=None) -> (Tensor, Tensor, Tensor)",
     kernels.dispatch.dispatch,
     _dispatch_fake,
     _save_plan,

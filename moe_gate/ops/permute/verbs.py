@@ -39,9 +39,16 @@ def dispatch(x: Tensor, routing: Routing, *, backend: str = "auto") -> tuple[Ten
         past `plan.offsets[-1]`, and are zero.
     """
     check_routing(x, routing)
+    return dispatch_rows(x, routing, backend)
+
+
+def dispatch_rows(
+    x: Tensor, routing: Routing, backend: str, row_count: int | None = None
+) -> tuple[Tensor, DispatchPlan]:
+    """`dispatch` without its checks. It can make just the first `row_count` rows, which must hold the kept slots."""
     experts = routing.num_experts
     run = operators.dispatch if on_kernels(backend, obstacle, x.dtype, x.device, experts) else reference.dispatch
-    rows, positions, offsets = run(x, routing.indices, routing.kept, experts)
+    rows, positions, offsets = run(x, routing.indices, routing.kept, experts, row_count)
     return rows, DispatchPlan(offsets, positions, routing.weights)
 
 
@@ -55,6 +62,11 @@ def combine(expert_rows: Tensor, plan: DispatchPlan, *, backend: str = "auto") -
         backend: As for `dispatch`.
     """
     _check_plan(expert_rows, plan)
+    return combine_rows(expert_rows, plan, backend)
+
+
+def combine_rows(expert_rows: Tensor, plan: DispatchPlan, backend: str) -> Tensor:
+    """`combine` without its checks, for as many rows as `dispatch_rows` made."""
     offsets, positions, weights = plan.offsets, plan.positions, plan.weights
     dtype = torch.float64 if weights.dtype == torch.float64 else expert_rows.dtype
     if on_kernels(backend, obstacle, dtype, expert_rows.device):

@@ -1,0 +1,100 @@
+// The two grouped GEMMs of the experts, and the tiles that they are cut into. Rows are slots sorted by expert.
+//
+//   linear   result[row] = matrices[expert] source(row)
+//   outer    result[expert] = the sum over its rows of matrices[row] source(row)^T: a weight's gradient
+//
+// source(row) is a row of `sources`: its token's if there is an `order`, and else its own. It is gathered as it is
+// loaded. `matrices` lies on wgmma's M and the sources on its N, which comes in steps of 8, so that a tile of `linear`
+// can be as short as an expert's rows are. Every width is a multiple of 8, and every array starts on 16 bytes.
+#pragma once
+
+#include "common/dynamic_scheduler.cuh"
+#include "common/tma.cuh"
+#include "experts/activation.cuh"
+
+namespace moe_gate::experts {
+
+constexpr int kMostExperts = 1024, kFewSlots = 256;
+constexpr int kMostRows = 128, kMostNarrowRows = 32;
+constexpr int kBlock = 64, kBlockBytes = kBlock * kTileRowBytes;  // of `matrices`: one wgmma's M by kTileDepth
+
+// What `linear` does with a product.
+enum class Epilogue : int {
+  kStore,     // adds the bias
+  kActivate,  // `result` is the activation of the up projection
+  kGradient,  // the product is the activation's gradient, and `result` that of the pre-activation
+};
+
+struct GemmArguments {
+  void const* sources;   // [tokens or rows, inputs]
+  void const* matrices;  // linear: [experts, outputs, inputs]. outer: [rows, outputs]
+  void* result;          // linear: [rows, outputs]. outer: [experts, outputs, inputs]
+  int* offsets;          // [experts]: where each expert's rows end
+  int* order;            // [slots]: each row's slot, or null
+  int slots, rows;       // there are rows for the kept slots at least
+  int experts, top_k, inputs, outputs;
+  int transposed;  // each expert's matrix, or for outer its result, is [inputs, outputs]
+
+  // Given `ids`, of kFewSlots at most, `linear` sorts them itself and writes `offsets`, `order` and `positions`.
+  void const* ids;
+  bool const* kept;
+  int* positions;
+  int int64_ids;
+
+  Epilogue epilogue;
+  Activation activation;
+  int weigh_inputs;
+  Dtype weights_dtype;
+  void const* weights;   // [slots], or null for ones
+  void const* bias;      // [experts, width], or null. Beside an activation it is the up projection's
+  void* pre_activation;  // [rows, width], before weight and bias: kActivate writes it unless null, kGradient reads it
+
+  // For kGradient. Any can be null.
+  void const* down_bias;  // [experts, inputs]
+  void* weighted;         // [rows, outputs]: the activation, times any weight that follows it
+  void* d_biased;         // as `result`, but without the weight of `weigh_inputs`
+  float* d_weights;       // [tiles of outputs, slots]: their sum is the gradient, for kept slots
+
+  // What the next kernel will read of each expert, to pull into L2 while this one ends. Null for nothing.
+  char const* next;
+  int next_bytes;
+};
+
+struct Tiling {
+  int ctas;
+  int cluster;    // 2: neighbouring tiles of sources share the copies of their matrix
+  int blocks;     // 4, or 2 for a narrow tile of linear
+  int rows;       // of sources in a tile, at most
+  int band;       // clusters' tiles of sources that meet all of a matrix before the next ones do, to stay in L2
+  int streaming;  // the matrices are read about once, and should leave L2 first
+  int lookahead;
+};
+
+struct Params {
+  CUtensorMap matrices;
+  GemmArguments args;
+  Tiling tiling;
+  RaggedGrid ragged;  // linear's tiles
+  TileGrid dense;     // outer's: experts by tiles of outputs by clusters' tiles of inputs
+  Divisor top_k;
+  int stages;
+
+  // Whether half of a tile's blocks are of the gate, and the others of the up projection below it.
+  MOE_HOST_DEVICE bool has_halves() const {
+    return args.epilogue == Epilogue::kActivate && args.activation.gated && !args.activation.interleaved;
+  }
+  MOE_HOST_DEVICE int tile_outputs() const { return tiling.blocks * kBlock; }
+  MOE_HOST_DEVICE int stage_bytes() const { return tiling.blocks * kBlockBytes + tiling.rows * kTileRowBytes; }
+  MOE_HOST_DEVICE int staging_bytes() const { return tiling.rows * tile_outputs() * 2; }
+};
+
+// A tile, as the scheduler announces it.
+struct Work {
+  int expert;  // negative after the last tile
+  int output_tile;
+  int first_row, rows;  // linear: the tile's. outer: the expert's
+  int first_input;      // outer only
+  int steps;            // of kTileDepth, along the dimension that is summed
+};
+
+}  // namespace moe_gate::experts

@@ -1,0 +1,76 @@
+// A CTA's warps and shared memory, and the rings through which a tile passes from each kind of warp to the next.
+#pragma once
+
+#include "common/pipeline.cuh"
+#include "experts/problem.cuh"
+
+namespace moe_gate::experts {
+
+// One warp schedules, one copies matrices and two gather sources. Two warpgroups multiply, and one runs the epilogue.
+constexpr int kGatherThreads = 64, kMathWarps = 8, kEpilogueThreads = 128, kThreads = 512;
+constexpr int kMostStages = 12;
+constexpr int kWorkStages = 4;  // one tile each for the epilogue, the mainloop, the loads and the scheduler
+
+// A tile's product, rounded to 16 bits: rows of `packs` 16-byte packs. Pack p of row r lies at p ^ r % 8, which keeps
+// both its writers and its readers free of bank conflicts.
+struct Staging {
+  uint4* data;
+  int packs;
+
+  MOE_DEVICE uint4& at(int row, int pack) const { return data[row * packs + (pack ^ (row & 7))]; }
+};
+
+// The stages follow it, each the matrix's blocks and then the sources' rows, and the staging comes last.
+struct alignas(1024) Storage {
+  Ring<kMostStages> operands;
+  Ring<kWorkStages> work_ring;
+  Ring<1> staging_ring;
+  Work work[kWorkStages];
+  int slots[kWorkStages][kMostRows];  // of a tile's first rows
+  int offsets[kMostExperts];
+  alignas(16) int keys[kFewSlots];
+  int order[kFewSlots];
+
+  MOE_DEVICE char* stage(Params const& params, int index) {
+    return reinterpret_cast<char*>(this + 1) + index * params.stage_bytes();
+  }
+  MOE_DEVICE Staging staging(Params const& params, int packs) {
+    return {reinterpret_cast<uint4*>(stage(params, params.stages)), packs};
+  }
+
+  // By one warp.
+  MOE_DEVICE void initialize(Params const& params) {
+    int lane = threadIdx.x % 32;
+    if (lane < params.stages) operands.initialize_stage(lane, kMathWarps * params.tiling.cluster, 1 + kGatherThreads);
+    if (lane < kWorkStages) work_ring.initialize_stage(lane, kThreads - 32, 32);
+    if (lane == 0) staging_ring.initialize_stage(0, kEpilogueThreads, 32 * kMathWarps);
+    Barrier::publish();
+  }
+};
+
+// The CTA's tiles, as the scheduler's warp announces them. Every other thread walks through them all.
+class Tiles {
+ public:
+  Work work;
+
+  MOE_DEVICE explicit Tiles(Storage& storage) : storage_(storage) { read(); }
+  MOE_DEVICE bool valid() const { return work.expert >= 0; }
+  MOE_DEVICE int const* slots() const { return storage_.slots[at_.stage()]; }
+
+  MOE_DEVICE void advance() {
+    storage_.work_ring.release<1>(at_);
+    at_.advance();
+    read();
+  }
+
+ private:
+  MOE_DEVICE void read() {
+    storage_.work_ring.wait(at_);
+    work = storage_.work[at_.stage()];
+  }
+
+  Storage& storage_;
+  Cursor<kWorkStages> at_;
+};
+
+}  // namespace moe_gate::experts

@@ -1,0 +1,26 @@
+"""The layouts that the experts' kernels read in place."""
+
+import torch
+from torch import Tensor
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, and starting on 16 bytes."""
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
+
+
+def is_transposed(weight: Tensor) -> bool:
+    """Whether each expert's matrix lies in memory as `[inputs, outputs]`."""
+    return not weight.is_contiguous() and weight.mT.is_contiguous()
+
+
+def readable(weight: Tensor) -> tuple[Tensor, bool]:
+    """The weight, or a copy if the kernels cannot read it in place, and whether it is transposed."""
+    if is_transposed(weight):
+        return weight.clone() if weight.data_ptr() % 16 else weight, True
+    return aligned(weight), False
+
+
+def empty_gradient(weight: Tensor) -> Tensor:
+    """Laid out as `readable` gives the weight."""
+    return weight.new_empty(weight.mT.shape).mT if is_transposed(weight) else weight.new_empty(weight.shape)

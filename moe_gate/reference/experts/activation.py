@@ -1,0 +1,104 @@
+"""What lies between an expert's two projections, as one frozen value."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_gate.reference.precision import working_dtype
+
+FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "silu": lambda x, alpha: F.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "relu": lambda x, _: F.relu(x),
+    "relu2": lambda x, _: F.relu(x).square(),
+}
+"""In the order of `Function` in kernels/experts/activation.cuh."""
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`function(gate) * (up + shift)` if it is gated, and else `function(x)`.
+
+    gpt-oss's is `Activation("silu", alpha=1.702, limit=7.0, shift=1.0, interleaved=True)`.
+
+    Args:
+        function: "silu", "gelu", "gelu_tanh", "relu" or "relu2", which is ReLU squared.
+        gated: The first projection gives a gate and an up value for each activation.
+        interleaved: Those alternate, the gate first. Otherwise all of the gate's come before the others.
+        alpha: "silu" is `x * sigmoid(alpha * x)`.
+        limit: The function's input is clamped to at most this, and `up` to this on both sides.
+        limit_after: Clamp the function's result in place of its input.
+        shift: Added to `up`, after the clamp.
+    """
+
+    function: str = "silu"
+    gated: bool = True
+    interleaved: bool = False
+    alpha: float = 1.0
+    limit: float | None = None
+    limit_after: bool = False
+    shift: float = 0.0
+    code: str = field(init=False, repr=False, compare=False)
+    """The kernels' struct, as numbers between spaces, since an operator cannot take a dataclass."""
+
+    def __post_init__(self) -> None:
+        self._check()
+        flags = list(FUNCTIONS).index(self.function), self.gated, self.interleaved, self.limit_after
+        numbers = self.alpha, math.inf if self.limit is None else self.limit, self.shift
+        object.__setattr__(self, "code", " ".join([f"{int(n)}" for n in flags] + [f"{float(n)}" for n in numbers]))
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """The definition, along the last dimension: computed in float32, and rounded once."""
+        gate = up = inputs.to(working_dtype(inputs))
+        if self.gated:
+            gate, up = gate.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else gate.chunk(2, -1)
+        if self.limit is not None and not self.limit_after:
+            gate = gate.clamp(max=self.limit)
+        result = FUNCTIONS[self.function](gate, self.alpha)
+        if self.limit_after:
+            result = result.clamp(max=self.limit)
+        if self.gated:
+            up = up if self.limit is None else up.clamp(-self.limit, self.limit)
+            result = result * (up + self.shift if self.shift else up)
+        return result.to(inputs.dtype)
+
+    def _check(self) -> None:
+        if not isinstance(self.function, str) or self.function not in FUNCTIONS:
+            raise ValueError(f"function={self.function!r} must be one of {tuple(FUNCTIONS)}")
+        for name in "gated", "interleaved", "limit_after":
+            if getattr(self, name) not in (False, True):
+                raise ValueError(f"{name}={getattr(self, name)!r} must be True or False")
+        for name, value in ("alpha", self.alpha), ("shift", self.shift), ("limit", self.limit or 0):
+            if not (isinstance(value, int | float) and abs(value) <= _FLOAT32_MAX):
+                raise ValueError(f"{name}={value!r} must be a number that float32 can hold")
+        if self.limit is not None and self.limit <= 0:
+            raise ValueError(f"limit={self.limit!r} must be positive, or None")
+        if self.alpha != 1 and self.function != "silu":
+            raise ValueError(f"alpha={self.alpha!r} is only for 'silu', and the function is {self.function!r}")
+        if self.limit_after and self.limit is None:
+            raise ValueError("limit_after=True needs a limit")
+        if (self.interleaved or self.shift) and not self.gated:
+            raise ValueError("interleaved and shift have a meaning only with gated=True")
+
+
+NAMED = {
+    "swiglu": Activation("silu"),
+    "geglu": Activation("gelu_tanh"),
+    "gelu": Activation("gelu", gated=False),
+    "relu2": Activation("relu2", gated=False),
+}
+
+
+def as_activation(activation: str | Activation) -> Activation:
+    if isinstance(activation, Activation):
+        return activation
+    if not isinstance(activation, str) or activation not in NAMED:
+        raise ValueError(f"activation={activation!r} must be one of {tuple(NAMED)}, or an Activation")
+    return NAMED[activation]

@@ -1,0 +1,148 @@
+"""What the experts' tests share: exact products, a layer's operands, and ways to force a path."""
+
+import itertools
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from layers import GPU, assert_rows_close, kept_of
+from torch import Tensor
+
+from moe_gate import Activation, Routing, apply_experts
+from moe_gate.cuda.experts import gemm
+from moe_gate.ops.experts import grouped
+from moe_gate.reference.experts import as_activation
+
+TILINGS = {"narrow": 1, "short": 40, "single": 128, "paired": 1000}
+"""The mean number of rows for which each is chosen."""
+
+
+@contextmanager
+def tiled(name):
+    """Tiles every problem as if its experts had so many rows."""
+    choose = gemm.choose_tiling
+
+    def forced(function, shape, *rest, **named):
+        return choose(function, shape._replace(rows=TILINGS[name] * shape.experts), *rest, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gemm, "choose_tiling", forced)
+        patch.setattr(gemm, "launcher", gemm.launcher.__wrapped__)
+        yield
+
+
+@contextmanager
+def as_on_other_cards():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grouped, "has_gemms", lambda dtype, arch: False)
+        yield
+
+
+def integers(*shape, dtype, seed):
+    """Their products are exact in float32, so a result has one right value."""
+    return (GPU.normal(*shape, seed=seed) * 2).round().to(dtype)
+
+
+def check_exactly(linear, counts, inputs, outputs, transposed, dtype=torch.bfloat16, spare=3):
+    """The result and both gradients, with NaN in the spare rows and in the weights of idle experts."""
+    offsets, used = torch.tensor(counts, device="cuda").cumsum(0).int(), sum(counts)
+    rows, d_result = (integers(used + spare, width, dtype=dtype, seed=s) for s, width in enumerate((inputs, outputs)))
+    weight = integers(len(counts), outputs, inputs, dtype=dtype, seed=2)
+    weight = weight.mT.contiguous().mT if transposed else weight
+    rows[used:] = d_result[used:] = weight[torch.tensor(counts) == 0] = torch.nan
+
+    result = linear(rows.requires_grad_(), weight.requires_grad_(), offsets)
+    d_rows, d_weight = torch.autograd.grad(result, (rows, weight), d_result)
+    assert d_weight.stride() == weight.stride()
+    assert not d_weight[torch.tensor(counts) == 0].any()
+    for expert, (begin, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        if begin < end:
+            x, matrix, d_y = rows[begin:end].double(), weight[expert].double(), d_result[begin:end].double()
+            assert torch.equal(result[begin:end], (x @ matrix.T).to(dtype))
+            assert torch.equal(d_rows[begin:end], (d_y @ matrix).to(dtype))
+            assert torch.equal(d_weight[expert], (d_y.T @ x).to(dtype))
+
+
+class Layer(NamedTuple):
+    """The tensors that have gradients come first."""
+
+    x: Tensor
+    weights: Tensor
+    up_proj: Tensor
+    down_proj: Tensor
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+    routing: Routing
+    activation: str | Activation
+    weigh_inputs: bool
+
+    @property
+    def leaves(self):
+        return [each for each in self[:6] if each is not None and each.requires_grad]
+
+    def run(self, backend, **options):
+        return apply_experts(
+            self.x, self.routing.replace(weights=self.weights), self.up_proj, self.down_proj,
+            activation=self.activation, up_bias=self.up_bias, down_bias=self.down_bias,
+            weigh_inputs=self.weigh_inputs, backend=backend, **options,
+        )  # fmt: skip
+
+    def loop(self):
+        """One expert at a time, in float64 but for the rounding of the pre-activation, on which a kink depends."""
+        x, y = (
+            self.x.double(),
+            torch.zeros_like(self.x, dtype=torch.float64) + 0 * sum(t[:0].sum() for t in self.leaves),
+        )
+        for expert in self.routing.indices[kept_of(self.routing)].unique().tolist():
+            token, slot = ((self.routing.indices == expert) & kept_of(self.routing)).nonzero(as_tuple=True)
+            weight = self.weights[token, slot, None].double()
+            up_bias, down_bias = (0 if each is None else each[expert].double() for each in self[4:6])
+            inner = F.linear(x[token], self.up_proj[expert].double())
+            inner = inner + (inner.to(self.x.dtype).double() - inner).detach()
+            inner = as_activation(self.activation)((weight * inner if self.weigh_inputs else inner) + up_bias)
+            rows = F.linear(inner, self.down_proj[expert].double()) + down_bias
+            y = y.index_add(0, token, rows if self.weigh_inputs else weight * rows)
+        return y
+
+
+def make_layer(
+    place, routing, hidden=72, intermediate=40, *, activation="swiglu", bias=False, weigh_inputs=False,
+    transposed=False, dtype=torch.bfloat16, trained=range(6),
+):  # fmt: skip
+    """Operands on a grid, so that the pre-activation is exact in float32. Tokens with no kept slot hold NaN."""
+    experts, width = routing.num_experts, intermediate * (1 + as_activation(activation).gated)
+
+    def draw(*shape, seed, step):
+        return (place.normal(*shape, dtype=dtype, seed=seed) * 4).round() * step
+
+    x = draw(len(routing.indices), hidden, seed=1, step=1 / 4)
+    x = x.masked_fill(~kept_of(routing).any(-1, keepdim=True), torch.nan)
+    up, down = (
+        draw(experts, width, hidden, seed=2, step=1 / 32),
+        draw(experts, hidden, intermediate, seed=3, step=1 / 32),
+    )
+    up, down = (each.mT.contiguous().mT if transposed else each for each in (up, down))
+    biases = [draw(experts, n, seed=4, step=1 / 8) if bias else None for n in (width, hidden)]
+    tensors = [x, routing.weights.clone(), up, down, *biases]
+    for index in trained:
+        if tensors[index] is not None:
+            tensors[index].requires_grad_()
+    return Layer(*tensors, routing, activation, weigh_inputs)
+
+
+def check_layer(place, layer, roundings=4, **options):
+    """The result and every gradient against the loop. Returns the result."""
+    y, expected = layer.run(place.backend, **options), layer.loop()
+    assert_rows_close(y, expected, roundings)
+    d_y = place.normal(*y.shape, dtype=y.dtype, seed=5)
+    gradients = torch.autograd.grad(y, layer.leaves, d_y, retain_graph=True)
+    for leaf, ours, theirs in zip(
+        layer.leaves, gradients, torch.autograd.grad(expected, layer.leaves, d_y.double()), strict=True
+    ):
+        assert (ours.shape, ours.dtype) == (leaf.shape, leaf.dtype)
+        # A weight's gradient is one sum that may cancel, so it is measured against the largest of all.
+        shape = (1, ours.numel()) if leaf is layer.weights else (len(ours), ours.shape[1:].numel())
+        assert_rows_close(ours.reshape(shape).to(y.dtype), theirs.reshape(shape), 2 * roundings)
+    return y
