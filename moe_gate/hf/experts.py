@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moe_gate.hf.probe import TOKENS, compare, noise, probing
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
-from moe_gate.nn.stand_in import bare_copy
+from moe_gate.nn.stand_in import bare_copy, unpartitioned
 from moe_gate.ops import apply_experts, combine, dispatch
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import FLOATS
@@ -109,7 +109,8 @@ def _check_parameters(experts: Any, expected: set[str]) -> None:
     for name, parameter in parameters.items():
         if parameter.dtype not in FLOATS or type(parameter) is not nn.Parameter:
             raise Unsupported(f"{name} is quantised or sharded: a {type(parameter).__name__} of {parameter.dtype}")
-    if any(getattr(experts, flag, None) for flag in _PARALLEL) or len(experts.down_proj) != experts.num_experts:
+    held = len(unpartitioned(parameters["down_proj"]))
+    if any(getattr(experts, flag, None) for flag in _PARALLEL) or held != experts.num_experts:
         raise Unsupported("it does not hold all the experts that it is asked for")
     if getattr(experts, "has_post_expert_norm", False):
         raise Unsupported("it normalises each expert's output")

@@ -140,8 +140,10 @@ def probe_jetmoe(module: nn.Module) -> None:
 
 
 def _obstacle(mixture: Any) -> str | None:
-    if not isinstance(mixture.router, PatchedJetMoeGating):
+    if not isinstance(mixture.router, PatchedJetMoeGating) or mixture.router.is_superseded():
         return "its router is not patched"
+    if isinstance(mixture, Patched) and mixture.is_superseded():
+        return "one of its methods was replaced"
     for projection in mixture.input_linear, mixture.output_linear:
         wrapped = type(projection).__name__ != "JetMoeParallelExperts" or is_hooked(projection)
         if wrapped or projection.weight.dtype not in FLOATS:

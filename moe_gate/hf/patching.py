@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moe_gate.hf.experts import PatchedExperts, is_stacked_experts, probe_experts
 from moe_gate.hf.families import OTHER_MATHEMATICS, RECIPES
+from moe_gate.hf.inputs import OWN_LOSS_WARNING, has_own_loss, text_model, watch
 from moe_gate.hf.jetmoe import JETMOE_MIXINS, probe_jetmoe
 from moe_gate.hf.probe import probe_router
 from moe_gate.hf.recipe import Layout
@@ -28,8 +29,9 @@ from moe_gate.hf.swap import (
 )
 from moe_gate.nn import MoE
 from moe_gate.nn.accumulators import Accumulators
-from moe_gate.nn.checks import check_flag
+from moe_gate.nn.checks import check_flag, check_not_negative
 from moe_gate.nn.router import Router
+from moe_gate.nn.wrappers import block_name
 from moe_gate.ops.checks import BACKENDS, FLOATS, check_choice
 
 OLDEST_TRANSFORMERS = (5, 17)
@@ -44,6 +46,9 @@ def patch(
     round_logits: bool = True,
     track_load: bool = False,
     backend: str = "auto",
+    balance_coeff: float = 0.0,
+    sequence_balance_coeff: float = 0.0,
+    z_coeff: float = 0.0,
 ) -> PatchReport:
     """Makes the routers of a transformers model run on `route`, in place and on their own parameters.
 
@@ -55,7 +60,11 @@ def patch(
         experts: Also run the experts through `dispatch` and `combine`, and JetMoE's attention through `attend`.
         round_logits: Round the logits where the original does. If false, experts are chosen from float32 logits.
         track_load: In training, count each expert's tokens, for `expert_load` and `update_selection_bias`.
+            Either balance coefficient implies it.
         backend: "cutlass" runs the kernels or raises, "torch" is the definition, and "auto" prefers the kernels.
+        balance_coeff: Train each router with this multiple of the balance loss, as a `TopKGate` does.
+        sequence_balance_coeff: The same for the per-sequence balance loss. `position_ids` divide packed rows.
+        z_coeff: The same for the z-loss.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -63,6 +72,10 @@ def patch(
     check_flag("round_logits", round_logits)
     check_flag("track_load", track_load)
     check_choice("backend", backend, BACKENDS)
+    coeffs = {"balance_coeff": balance_coeff, "sequence_balance_coeff": sequence_balance_coeff, "z_coeff": z_coeff}
+    for name, coeff in coeffs.items():
+        check_not_negative(name, coeff)
+    track_load = track_load or bool(balance_coeff or sequence_balance_coeff)
     check_transformers()
 
     modules = dict(model.named_modules())
@@ -82,8 +95,8 @@ def patch(
 
     for name, module in modules.items():
         if is_router(module):
-            change = partial(_patch_router, module, modules[name.rpartition(".")[0]])
-            attempt(name, change, round_logits=round_logits, track_load=track_load, backend=backend)
+            change = partial(_patch_router, module, modules[block_name(name) or ""])
+            attempt(name, change, round_logits=round_logits, track_load=track_load, backend=backend, **coeffs)
         elif _hides_its_router(module):
             found.add(name)
             skipped[name] = "it has experts, and no router module of a known kind"
@@ -92,6 +105,9 @@ def patch(
             if _is_experts(module, name, modules[name.rpartition(".")[0]]):
                 attempt(name, partial(_patch_experts, module, backend), backend=backend)
 
+    backbones = _watch_inputs(modules)
+    if any(coeffs.values()) and any(map(has_own_loss, backbones)):
+        warnings.warn(OWN_LOSS_WARNING, stacklevel=2)
     report = PatchReport(model, {name: module for name, module in modules.items() if name in found}, skipped)
     if not round_logits:
         _warn_of_given_logits(modules)
@@ -99,6 +115,16 @@ def patch(
         why = "; ".join(dict.fromkeys(skipped.values())) or "it has no mixture-of-experts router of transformers"
         warnings.warn(f"moe_gate.patch found nothing to patch in this {type(model).__name__}: {why}", stacklevel=2)
     return report
+
+
+def _watch_inputs(modules: dict[str, nn.Module]) -> set[nn.Module]:
+    """Shows each patched router the inputs of the model that it routes for. Returns those models."""
+    backbones = set()
+    for name, router in modules.items():
+        if isinstance(router, RecipeRouter) and (backbone := text_model(modules, name)) is not None:
+            configure(router, _watcher=watch(backbone))
+            backbones.add(backbone)
+    return backbones
 
 
 def _warn_of_given_logits(modules: dict[str, nn.Module]) -> None:
@@ -173,6 +199,9 @@ def is_quantised(weight: Tensor) -> bool:
 
 
 def _patch_experts(experts: nn.Module, backend: str) -> None:
+    for name, parameter in experts.named_parameters():  # First, since a quantiser brings classes of its own.
+        if is_quantised(parameter):
+            raise Unsupported(f"{name} is quantised: a {type(parameter).__name__} of {parameter.dtype}")
     _check_stock(experts)
     if mixin := JETMOE_MIXINS.get(stock_class(experts).__name__):
         probe_jetmoe(experts)
@@ -186,5 +215,5 @@ def _check_stock(module: nn.Module) -> None:
     original = stock_class(module)
     if not is_transformers(original):
         raise Unsupported(f"{original.__module__}.{original.__name__} is not part of a model of transformers")
-    if not runs_own_forward(module):
+    if not runs_own_forward(module) or is_monkey_patched(module):
         raise Unsupported("its forward was replaced")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from moe_gate.hf.inputs import unwatch
 from moe_gate.hf.swap import restore
 
 
@@ -27,6 +28,8 @@ class PatchReport:
         if self._model is not None:
             # The model as it is today: PEFT's `modules_to_save`, for one, adds copies of patched modules.
             restore(self._modules | dict(self._model.named_modules(remove_duplicate=False)))
+            for module in self._model.modules():
+                unwatch(module)
             self._model = None
 
     def __repr__(self) -> str:

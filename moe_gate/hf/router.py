@@ -1,5 +1,6 @@
 """The `forward` of a patched router, which follows its recipe."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,14 +9,21 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from moe_gate.hf.families import RECIPES
+from moe_gate.hf.inputs import OWN_LOSS_WARNING, Watcher
 from moe_gate.hf.recipe import Layout, Recipe
 from moe_gate.hf.swap import Patched, is_hooked
-from moe_gate.nn.router import Router, attribute_at
+from moe_gate.nn.balanced import BalancedRouter
+from moe_gate.nn.checkpointing import may_train
+from moe_gate.nn.router import attribute_at
 from moe_gate.ops.autocast import is_autocasting
 from moe_gate.ops.router.plan import cached_rule, make_rule
 from moe_gate.ops.router.verbs import route_by_rule
 from moe_gate.routing import Routing
+from moe_gate.rule import Rule
 from moe_gate.torch_internals import may_autocast, module_attribute
+
+# The tokens or logits, the weight, the bias, the rule and the selection bias.
+Operands = tuple[Tensor, Tensor | None, Tensor | None, Rule, Tensor | None]
 
 _OUTPUTS: dict[Layout, Callable[[Any], tuple[Tensor, ...]]] = {
     ("logits", "weights", "indices"): lambda r: (r.logits, r.weights, r.indices),
@@ -26,12 +34,13 @@ _OUTPUTS: dict[Layout, Callable[[Any], tuple[Tensor, ...]]] = {
 }
 
 
-class RecipeRouter(Patched, Router):
+class RecipeRouter(Patched, BalancedRouter):
     """What all patched routers share."""
 
     recipe: ClassVar[Recipe]
     layout: Layout
     round_logits: bool
+    _watcher: Watcher | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -47,6 +56,54 @@ class RecipeRouter(Patched, Router):
         if owner is None:
             raise ValueError(f"the selection bias of this {type(self).__name__} belongs to its block: pass the block")
         return attribute_at(owner, self.recipe.stored_bias)
+
+    def _why_no_selection_bias(self) -> str:
+        has_option = self.recipe.selection_bias is not None
+        lack = "is configured without one" if has_option else "is of a family that has no such bias"
+        return f"{type(self).__name__} {lack}, so balance it with patch(model, balance_coeff=...)"
+
+    def _route_and_balance(self, operands: Operands, indices: Tensor | None, *dtypes: torch.dtype) -> Routing:
+        """Routes all tokens as the original does, and takes the load, the recording and the losses from the real ones.
+
+        `dtypes` are those of the weights and the logits.
+        """
+
+        def route(mask: Tensor | None, stats: bool, dtypes: tuple[torch.dtype, ...]) -> Routing:
+            return route_by_rule(
+                *operands, mask, indices, return_logits=True, stats=stats, backend=self.backend,
+                weights_dtype=dtypes[0], logits_dtype=dtypes[1],
+            )  # fmt: skip
+
+        trains = self.training and may_train()
+        has_losses = trains and any(self.loss_coeffs)
+        if not (has_losses or (trains and self.track_load) or self._recorder is not None):
+            return route(None, False, dtypes)
+
+        x, rule = operands[0], operands[3]
+        inputs = None if self._watcher is None else self._watcher.inputs_of(x)
+        real = None if inputs is None else inputs.real(x.device)
+        mask = None if real is None else real.reshape(x.shape[:-1])
+        batch = None if inputs is None else len(inputs.tokens)
+        if not has_losses:
+            routing = route(None, False, dtypes)
+            kept = None if mask is None else mask.unsqueeze(-1).expand_as(routing.indices)
+            self.observe(routing.replace(kept=kept), batch)
+            return routing
+
+        if inputs is not None and inputs.own_loss and not is_compiling():
+            warnings.warn(OWN_LOSS_WARNING, stacklevel=1)
+        counted = route(mask, True, (torch.float32, torch.float32))
+        assert counted.logits is not None
+        if mask is None:
+            routing = counted.replace(weights=counted.weights.to(dtypes[0]), logits=counted.logits.to(dtypes[1]))
+        else:
+            routing = route(None, False, dtypes)  # A mask zeroes the results at padded places, and the original's not.
+        self.observe(counted.replace(indices=routing.indices), batch)
+        documents = None
+        if self.sequence_balance_coeff:
+            counted = _in_rows(counted, batch or 1)
+            documents = None if inputs is None else inputs.documents(real, x.device)
+        return routing.replace(weights=self._attach_losses(routing.weights, counted, rule.score, documents))
 
     def _float32_bias_name(self) -> str | None:
         # A bias that the block holds is out of the router's reach.
@@ -102,11 +159,14 @@ class PatchedRouter(RecipeRouter):
         logits_dtype = product if recipe.logits == "product" else torch.float32
 
         rule = (make_rule if is_compiling() else cached_rule)(experts, *recipe.rule(self), rounds)
-        routing = route_by_rule(
-            tokens, weight, bias, rule, selection_bias, indices=indices, return_logits=True, backend=self.backend,
-            weights_dtype=weights_dtype, logits_dtype=logits_dtype,
-        )  # fmt: skip
-        self.observe(routing)
+        if self.training or self._recorder is not None:
+            operands = tokens, weight, bias, rule, selection_bias
+            routing = self._route_and_balance(operands, indices, weights_dtype, logits_dtype)
+        else:
+            routing = route_by_rule(
+                tokens, weight, bias, rule, selection_bias, indices=indices, return_logits=True, backend=self.backend,
+                weights_dtype=weights_dtype, logits_dtype=logits_dtype,
+            )  # fmt: skip
         if routing.weights.dtype != weights_dtype or x.dtype == torch.float64:  # Float64 operands give float64.
             assert routing.logits is not None
             routing = routing.replace(weights=routing.weights.to(weights_dtype), logits=routing.logits.to(logits_dtype))
@@ -135,11 +195,8 @@ class PatchedDbrx(RecipeRouter):
 
     def route_tokens_to_experts(self, router_logits: Tensor) -> tuple[Tensor, Tensor]:
         rule = make_rule(router_logits.shape[-1], *self.recipe.rule(self), False)
-        indices, dtype = self.replayed(router_logits), router_logits.dtype
-        routing = route_by_rule(
-            router_logits, None, None, rule, indices=indices, backend=self.backend, weights_dtype=dtype
-        )
-        return self.observe(routing)[:2]
+        operands, indices = (router_logits, None, None, rule, None), self.replayed(router_logits)
+        return self._route_and_balance(operands, indices, router_logits.dtype, torch.float32)[:2]
 
 
 class PatchedJetMoeGating(PatchedRouter):
@@ -154,6 +211,12 @@ class PatchedJetMoeGating(PatchedRouter):
         slots = experts.argsort(stable=True)
         sizes = experts.bincount(minlength=routing.num_experts).tolist()
         return slots, slots // routing.indices.shape[-1], routing.weights.flatten()[slots], sizes, routing.logits
+
+
+def _in_rows(routing: Routing, batch: int) -> Routing:
+    """With its tokens as `[batch, length]`."""
+    fields = {"indices": routing.indices, "kept": routing.kept, "logits": routing.logits}
+    return routing.replace(**{k: v.reshape(batch, -1, v.shape[-1]) for k, v in fields.items() if v is not None})
 
 
 def _must_be_called(linear: nn.Module) -> bool:

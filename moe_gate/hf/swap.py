@@ -4,18 +4,23 @@ A new module would lose the hooks, and fail the `isinstance` tests, by which tra
 assigned `forward` would not pickle. A subclass of the original has neither fault.
 """
 
-from collections.abc import Mapping
+import functools
+import warnings
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, ClassVar
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from moe_gate.torch_internals import may_have_hooks
 
 # Where an instance may hold a bound `forward`. accelerate keeps the real one under the second name.
 _FORWARDS = ("forward", "_old_forward")
+# The methods of transformers' classes that our mixins stand in for.
+_METHODS = ("forward", "route_tokens_to_experts", "map", "reduce")
 
-_subclasses: dict[tuple[type, type], type["Patched"]] = {}
+_subclasses: dict[tuple[Any, ...], type["Patched"]] = {}
 
 
 class Unsupported(Exception):
@@ -26,7 +31,13 @@ class Patched(nn.Module):
     """The base of our mixins. A patched module's class derives from one of them, and then from `original`."""
 
     original: ClassVar[type[nn.Module]]
+    stock_methods: ClassVar[dict[str, Any]]
+    """Those of `original` that the mixin reproduces."""
     backend: str
+
+    def is_superseded(self) -> bool:
+        """Whether another library has since replaced one of those."""
+        return any(getattr(self.original, name) is not method for name, method in self.stock_methods.items())
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle finds a class by its name, and a patched class has only its original's.
@@ -56,7 +67,7 @@ def restore(modules: Mapping[str, nn.Module]) -> None:
             raise RuntimeError(f"cannot restore {name!r}: its class became {type(module).__name__} after patching")
         if not runs_own_forward(module):  # A wrapper would go on calling the patched forward.
             raise RuntimeError(f"cannot restore {name!r}: its forward was wrapped or replaced after patching")
-    for module in patched.values():
+    for module in set(patched.values()):  # A module may have several names.
         for name in (*vars(module).pop("_patch_settings"), "_accumulators", "_replayer"):
             vars(module).pop(name, None)
         _set_class(module, module.original)
@@ -75,9 +86,15 @@ def runs_own_forward(module: nn.Module) -> bool:
 
 
 def is_monkey_patched(module: nn.Module) -> bool:
-    """Whether a class of transformers was given a `forward` from elsewhere."""
-    home = getattr(type(module).forward, "__module__", None) or ""
-    return is_transformers(type(module)) and not home.startswith(("transformers.", "torch."))
+    """Whether a class of transformers was given a method from elsewhere."""
+    kind = stock_class(module)
+    methods = [getattr(kind, name) for name in _METHODS if hasattr(kind, name)]
+    return is_transformers(kind) and not all(map(_is_stock, methods))
+
+
+def _is_stock(method: object) -> bool:
+    # By its globals, since `functools.wraps` copies `__module__`.
+    return getattr(method, "__globals__", {}).get("__name__", "").startswith(("transformers.", "torch."))
 
 
 def is_transformers(kind: type) -> bool:
@@ -90,11 +107,30 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def _subclass(mixin: type, original: type) -> type[Patched]:
-    bases = mixin, original
-    if bases not in _subclasses:
+    names = [name for name in _METHODS if getattr(mixin, name, None) is not getattr(nn.Module, name, None)]
+    stock = {name: method if _is_stock(method := getattr(original, name)) else None for name in names}
+    key = mixin, original, *stock.values()
+    if key not in _subclasses:
+        members = {name: _unless_replaced(getattr(mixin, name), original, stock[name]) for name in names}
+        facts = {"original": original, "stock_methods": stock, "__module__": mixin.__module__}
         # The name stays, because transformers and accelerate pick modules by it.
-        _subclasses[bases] = type(original.__name__, bases, {"original": original, "__module__": mixin.__module__})
-    return _subclasses[bases]
+        _subclasses[key] = type(original.__name__, (mixin, original), members | facts)
+    return _subclasses[key]
+
+
+def _unless_replaced(ours: Callable[..., Any], original: type, stock: object) -> Callable[..., Any]:
+    """A subclass's method would hide one that another library puts on the original class. This one gives way."""
+    name = ours.__name__
+
+    @functools.wraps(ours)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if (theirs := getattr(original, name)) is stock:
+            return ours(*args, **kwargs)
+        if not is_compiling():
+            warnings.warn(f"{original.__name__} runs unpatched, because its {name} was replaced", stacklevel=1)
+        return theirs(*args, **kwargs)
+
+    return method
 
 
 def _blank(mixin: type[Patched], original: type[nn.Module]) -> Patched:

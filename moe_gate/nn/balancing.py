@@ -1,14 +1,22 @@
 """Balancing a whole model's gates: auxiliary losses, and the selection bias."""
 
+import warnings
+import weakref
+from collections.abc import Mapping
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_gate.nn.accumulators import LOSSES, watch_scale
+from moe_gate.nn.balanced import BalancedRouter
 from moe_gate.nn.checks import check_not_negative
 from moe_gate.nn.losses import sum_over_ranks
 from moe_gate.nn.router import Router, find, find_routers
-from moe_gate.nn.top_k import TopKGate
+from moe_gate.nn.wrappers import block_name, in_use, left_out_by_adapter
+
+_GATES = "TopKGate and no patched router: a model of transformers needs moe_gate.patch first"
+_warned_of_adapter: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def add_auxiliary_losses(model: nn.Module, loss: Tensor) -> Tensor:
@@ -17,7 +25,7 @@ def add_auxiliary_losses(model: nn.Module, loss: Tensor) -> Tensor:
     Whatever multiplies the result, such as a `GradScaler` or a division by the number of micro-batches, multiplies
     the auxiliary gradients too. Call it once for each backward pass.
     """
-    gates = find(model, TopKGate, "TopKGate").values()
+    gates = find(model, BalancedRouter, _GATES).values()
     if not isinstance(loss, Tensor) or loss.ndim != 0:
         found = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
         raise ValueError(f"loss {found}, but must be a scalar tensor")
@@ -36,7 +44,7 @@ def auxiliary_losses(model: nn.Module, *, reset: bool = False) -> dict[str, Tens
     Each has one value for every gate that trains with it: the sum over its calls since `add_auxiliary_losses` or
     the last reset. A loss that no gate trains with is left out.
     """
-    gates = list(find(model, TopKGate, "TopKGate").values())
+    gates = list(in_use(model, find(model, BalancedRouter, _GATES)).values())
     losses = {
         name: _stack(values)
         for place, name in enumerate(LOSSES)
@@ -54,13 +62,13 @@ def set_auxiliary_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
         check_not_negative("scale", scale)
     elif scale.numel() != 1:
         raise ValueError(f"scale has shape {list(scale.shape)}, but must be one number")
-    for gate in find(model, TopKGate, "TopKGate").values():
+    for gate in find(model, BalancedRouter, _GATES).values():
         gate.accumulators().loss_scale.data.fill_(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
 
 
 def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
     """A copy of every gate's `load` on this rank, by module name."""
-    gates = {name: gate for name, gate in find_routers(model).items() if gate.track_load}
+    gates = {name: gate for name, gate in in_use(model, find_routers(model)).items() if gate.track_load}
     if not gates:
         raise ValueError("no gate of this model counts its load: make them, or patch the model, with track_load=True")
     loads = {name: gate.load.clone() for name, gate in gates.items()}
@@ -70,7 +78,6 @@ def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
     return loads
 
 
-@torch.no_grad()
 def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGroup | None" = None) -> dict[str, Tensor]:
     """Loss-free balancing: raises the bias of experts below the mean load by `rate`, and lowers that of those above.
 
@@ -85,33 +92,53 @@ def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGro
         The loads that it acted on, summed over the ranks, by module name.
     """
     check_not_negative("rate", rate)
-    gates = find(model, Router, "TopKGate and no patched router")
-    biases = {
-        name: bias
-        for name, gate in gates.items()
-        if (bias := gate.stored_selection_bias(_parent(model, name))) is not None
-    }
-    if not biases:
-        raise ValueError("no gate of this model has a selection bias: a TopKGate gets one with selection_bias=True")
-    for name, bias in biases.items():
-        _check_bias(name, gates[name], bias)
-
-    local = [gates[name].load for name in biases]
-    summed = torch.cat([load.to(local[0].device) for load in local])
-    sum_over_ranks(summed, group)
-    loads = dict(zip(biases, summed.split([len(load) for load in local]), strict=True))
-    for name, load in loads.items():
-        shortfall = load.sum() - len(load) * load  # In integers: float32 cannot count past 2**24.
-        biases[name].add_(shortfall.sign().to(biases[name]), alpha=rate)
+    biases = selection_biases(model)
+    if rate and model not in _warned_of_adapter and (lost := left_out_by_adapter(model, biases.values())):
+        _warned_of_adapter.add(model)
+        warnings.warn(
+            f"the selection bias {next(iter(lost))!r} is being trained, and a PEFT adapter is saved without it: "
+            "train with moe_gate.hf.BalancingCallback, or save the whole model after merge_and_unload()",
+            stacklevel=2,
+        )
+    gates = find_routers(model)
+    loads = summed_over_ranks({name: gates[name].load for name in biases}, group)
+    move_against_load(biases, loads, rate)
+    for name in biases:
         gates[name].load.zero_()
     return loads
 
 
-def _parent(model: nn.Module, name: str) -> nn.Module | None:
-    """Of the module `name`, looking past PEFT's wrappers."""
-    while name.endswith(".base_layer"):
-        name = name.removesuffix(".base_layer")
-    return model.get_submodule(name.rpartition(".")[0]) if name else None
+def selection_biases(model: nn.Module) -> dict[str, Tensor]:
+    """By the name of their gate. Raises unless there are some, and all can be updated."""
+    gates = in_use(model, find(model, Router, _GATES))
+    biases = {}
+    for name, gate in gates.items():
+        block = block_name(name)
+        if (bias := gate.stored_selection_bias(None if block is None else model.get_submodule(block))) is not None:
+            _check_bias(name, gate, bias)
+            biases[name] = bias
+    if not biases:
+        reasons = dict.fromkeys(gate._why_no_selection_bias() for gate in gates.values())
+        raise ValueError(f"no gate of this model has a selection bias: {'; '.join(reasons)}")
+    return biases
+
+
+@torch.no_grad()
+def move_against_load(biases: Mapping[str, Tensor], loads: Mapping[str, Tensor], rate: float) -> None:
+    for name, bias in biases.items():
+        load = loads[name]
+        shortfall = load.sum() - len(load) * load  # In integers: float32 cannot count past 2**24.
+        bias.add_(shortfall.sign().to(bias), alpha=rate)
+
+
+def summed_over_ranks(vectors: Mapping[str, Tensor], group: "dist.ProcessGroup | None" = None) -> dict[str, Tensor]:
+    """New tensors, from one all-reduce."""
+    if not vectors:
+        return {}
+    device = next(iter(vectors.values())).device
+    summed = torch.cat([each.to(device) for each in vectors.values()])
+    sum_over_ranks(summed, group)
+    return dict(zip(vectors, summed.split([len(each) for each in vectors.values()]), strict=True))
 
 
 def _check_bias(name: str, gate: Router, bias: Tensor) -> None:

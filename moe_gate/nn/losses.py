@@ -2,10 +2,12 @@
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gate import reference
 from moe_gate.nn.accumulators import chosen_slots
+from moe_gate.ops.checks import check_tensor
 from moe_gate.routing import Routing
 from moe_gate.rule import SCORES
 
@@ -29,12 +31,13 @@ def global_balance_loss(routing: Routing, group: "dist.ProcessGroup | None" = No
     return routing.num_experts * part * (counts / slots * routing.shares).sum()
 
 
-def sequence_balance_loss(routing: Routing, score: str) -> Tensor:
+def sequence_balance_loss(routing: Routing, score: str, documents: Tensor | None = None) -> Tensor:
     """The balance loss of each sequence by itself, averaged over the sequences that have real tokens.
 
     Args:
         routing: Made with `return_logits=True` from `[batch, length, hidden]` tokens.
         score: The score function that it was made with.
+        documents: `[batch, length]` integers, for packed rows. Each run of equal values is a sequence.
     """
     if routing.logits is None:
         raise ValueError("sequence_balance_loss() needs a routing made with return_logits=True")
@@ -44,14 +47,34 @@ def sequence_balance_loss(routing: Routing, score: str) -> Tensor:
     if score not in SCORES:
         raise ValueError(f"score={score!r} must be one of {SCORES}")
 
-    chosen = chosen_slots(routing)  # [batch, length, K]
-    real = chosen.any(-1, keepdim=True)
-    lengths = real.sum(-2)  # [batch, 1]
-    shares = (reference.log_scores(routing.logits, score).softmax(-1) * real).sum(-2) / lengths.clamp_min(1)
-    counts = torch.zeros_like(shares, dtype=torch.int64)  # [batch, experts]
-    counts = counts.scatter_add(-1, routing.indices.flatten(-2).long(), chosen.flatten(-2).long())
-    fractions = counts.to(shares.dtype) / counts.sum(-1, keepdim=True).clamp_min(1)
-    return routing.num_experts * (fractions * shares).sum() / (lengths > 0).sum().clamp_min(1)
+    chosen, experts = chosen_slots(routing), routing.num_experts  # [batch, length, K]
+    real = chosen.any(-1)
+    # Each token's sequence within its row. Room for one to a token spares the host a wait for their number.
+    if documents is None:
+        sequence, room = torch.zeros_like(real, dtype=torch.int64), 1
+    else:
+        sequence, room = _number_runs(documents, real), real.shape[-1]
+    lengths = sequence.new_zeros(*real.shape[:-1], room).scatter_add(-1, sequence, real.long())
+    places = (sequence.unsqueeze(-1) * experts + routing.indices).flatten(-2)
+    counts = sequence.new_zeros(*real.shape[:-1], room * experts).scatter_add(-1, places, chosen.flatten(-2).long())
+    counts = counts.unflatten(-1, (room, experts))
+
+    shares = reference.log_scores(routing.logits, score).softmax(-1) * real.unsqueeze(-1)  # [batch, length, experts]
+    fractions = counts.to(shares.dtype) / (counts.sum(-1) * lengths).clamp_min(1).unsqueeze(-1)  # Per real token.
+    if documents is not None:
+        fractions = fractions.gather(-2, sequence.unsqueeze(-1).expand_as(shares))
+    return experts * (fractions * shares).sum() / (lengths > 0).sum().clamp_min(1)
+
+
+def _number_runs(documents: Tensor, like: Tensor) -> Tensor:
+    """Numbers each row's runs of equal values from 0."""
+    check_tensor("documents", documents)
+    if documents.shape != like.shape or documents.is_floating_point() or documents.device != like.device:
+        raise ValueError(
+            f"documents is {documents.dtype} {list(documents.shape)} on {documents.device}, "
+            f"but must be integers {list(like.shape)} on {like.device}: one for each token"
+        )
+    return F.pad(documents[..., 1:] != documents[..., :-1], (1, 0)).cumsum(-1)[..., : like.shape[-1]]
 
 
 def sum_over_ranks(values: Tensor, group: "dist.ProcessGroup | None") -> int:

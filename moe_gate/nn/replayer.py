@@ -73,7 +73,9 @@ class Replayer:
         ids, tokens = self.calls[self.replayed], x.shape[:-1]
         self.replayed += 1
         if ids.ndim == 0 or ids.shape[:-1].numel() != tokens.numel():
-            raise ValueError(f"{self.name!r} has indices of shape {list(ids.shape)} for {list(tokens)} tokens")
+            one_short = ids.ndim == 3 and len(ids) * (ids.shape[1] + 1) == tokens.numel()
+            hint = ": generate does not route its last token, so pass sequences[:, :-1]" if one_short else ""
+            raise ValueError(f"{self.name!r} has indices of shape {list(ids.shape)} for {list(tokens)} tokens{hint}")
         # Indices recorded under inference_mode cannot be saved for backward, but a copy can.
         ids = ids.to(x.device, copy=ids.is_inference()).reshape(*tokens, ids.shape[-1])
         if may_be_recomputed():

@@ -24,7 +24,7 @@ class Router(nn.Module):
     replayable: ClassVar[bool] = True
     track_load: bool = False
     _accumulators: Accumulators
-    _recorder: Callable[[Routing], None] | None = None
+    _recorder: Callable[[Routing, int | None], None] | None = None
     _replayer: Replayer | None = None
 
     @property
@@ -51,17 +51,20 @@ class Router(nn.Module):
             return None
         return replayer.next(x)
 
-    def observe(self, routing: Routing) -> Routing:
-        """Counts and records the routing, where that is asked for."""
+    def observe(self, routing: Routing, batch: int | None = None) -> Routing:
+        """Counts and records the routing, where that is asked for. `batch` is the rows that flat tokens came in."""
         if self.training and self.track_load and may_train():
             self.accumulators(routing.indices.device).add_load(routing)
         if self._recorder is not None:
-            self._recorder(routing)
+            self._recorder(routing, batch)
         return routing
 
     def stored_selection_bias(self, block: nn.Module | None) -> Tensor | None:
         """The tensor that `update_selection_bias` moves, if there is one. `block` is this router's parent."""
         return attribute_at(self, "selection_bias")
+
+    def _why_no_selection_bias(self) -> str:
+        return "a TopKGate gets one with selection_bias=True"
 
     def _float32_bias_name(self) -> str | None:
         """Of the bias that casts and loads leave in float32. In bfloat16, a step of 1e-3 does not move a 0.5."""

@@ -3,10 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 # What ties a module to its surroundings: a bound `forward`, accelerate's hook, a recording and a replay.
 _ATTACHMENTS = ("forward", "_old_forward", "_hf_hook", "_recorder", "_replayer")
+
+
+def unpartitioned(tensor: Tensor) -> Tensor:
+    """Its true shape and dtype, if not its values. Between calls, a parameter of DeepSpeed's ZeRO-3 has shape `[0]`."""
+    if not hasattr(tensor, "ds_shape"):
+        return tensor
+    return nn.Parameter(torch.empty(tensor.ds_shape, dtype=tensor.dtype, device="meta"), requires_grad=False)
 
 
 def bare_copy(module: nn.Module, kind: type[nn.Module] | None = None) -> Any:
@@ -33,7 +41,7 @@ def stand_in(
     # Only `dir` also lists the parameters and buffers that are None.
     for name in set(dir(module)).difference(vars(module), dir(type(module))):
         if not isinstance(value := getattr(module, name), nn.Module):
-            vars(copy)[name] = None if value is None else new_tensor(value)
+            vars(copy)[name] = None if value is None else new_tensor(unpartitioned(value))
     for name, child in module.named_children():
         copy.add_module(name, new_child(child))
     return copy

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_gate.nn.balanced import BalancedRouter
 from moe_gate.nn.capacity import check_capacity, limit_capacity
 from moe_gate.nn.checkpointing import may_train
 from moe_gate.nn.checks import check_flag, check_integer, check_not_negative
 from moe_gate.nn.gate import Gate
-from moe_gate.nn.losses import global_balance_loss, sequence_balance_loss
+from moe_gate.nn.losses import global_balance_loss
 from moe_gate.nn.sinkhorn import sinkhorn_choice
 from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, check_choice
 from moe_gate.ops.router.verbs import route_by_rule
@@ -21,7 +22,7 @@ from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 
 
-class TopKGate(Gate):
+class TopKGate(Gate, BalancedRouter):
     """Sends each token to its `top_k` best experts.
 
     The options from `score` to `backend` are those of `route`.
@@ -134,22 +135,22 @@ class TopKGate(Gate):
     def top_k(self) -> int:
         return self.rule.top_k
 
-    @property
-    def loss_coeffs(self) -> tuple[float, float, float]:
-        """The coefficients of the balance loss, the per-sequence balance loss and the z-loss."""
-        return self.balance_coeff, self.sequence_balance_coeff, self.z_coeff
-
     def reset_parameters(self) -> None:
         super().reset_parameters()
         if self.selection_bias is not None:
             self.selection_bias.zero_()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, indices: Tensor | None = None) -> Routing:
-        """Routes `[..., hidden]` tokens. `mask` is true for real ones, and `indices` replays given experts."""
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, indices: Tensor | None = None, *, documents: Tensor | None = None
+    ) -> Routing:
+        """Routes `[..., hidden]` tokens. `mask` is true for real ones, and `indices` replays given experts.
+
+        `documents` divides packed rows for the per-sequence loss, as in `sequence_balance_loss`.
+        """
         if indices is None:
             indices = self.replayed(x)
         if self.training:
-            routing = self._route_in_training(x, mask, indices)
+            routing = self._route_in_training(x, mask, indices, documents)
         else:
             routing = self._route(x, mask, indices, self.return_logits, self.stats)
         if self.capacity_factor is not None:
@@ -164,7 +165,9 @@ class TopKGate(Gate):
             logits, stats, self.index_dtype, self.batch_invariant, self.backend,
         )  # fmt: skip
 
-    def _route_in_training(self, x: Tensor, mask: Tensor | None, indices: Tensor | None) -> Routing:
+    def _route_in_training(
+        self, x: Tensor, mask: Tensor | None, indices: Tensor | None, documents: Tensor | None
+    ) -> Routing:
         if self.jitter:
             # Noise around 0: around 1, bfloat16 has only a handful of values to offer.
             x = torch.addcmul(x, x, torch.empty_like(x).uniform_(-self.jitter, self.jitter))
@@ -180,24 +183,13 @@ class TopKGate(Gate):
         logits = True if self.sequence_balance_coeff else self.return_logits
         stats = True if self.balance_coeff or self.z_coeff else self.stats
         routing = self._route(x, mask, indices, logits, stats)
-        return self._attach_losses(routing) if any(self.loss_coeffs) else routing
+        if not any(self.loss_coeffs):
+            return routing
+        return routing.replace(weights=self._attach_losses(routing.weights, routing, self.rule.score, documents))
 
-    def _attach_losses(self, routing: Routing) -> Routing:
-        """Ties the losses to the weights, the one way out of a checkpointed block that every model has."""
-        balance = sequence_balance = z = routing.weights.new_zeros(())
-        if self.balance_coeff:
-            shared = self._balance_group
-            balance = routing.balance_loss() if shared is None else global_balance_loss(routing, shared.group)
-        if self.sequence_balance_coeff:
-            sequence_balance = sequence_balance_loss(routing, self.rule.score)
-        if self.z_coeff:
-            z = routing.z_loss()
-        accumulators = self.accumulators(routing.weights.device)
-        accumulators.add_losses(torch.stack([balance, sequence_balance, z]))
-        terms = [
-            coeff * loss for coeff, loss in zip(self.loss_coeffs, (balance, sequence_balance, z), strict=True) if coeff
-        ]
-        return routing.replace(weights=accumulators.attach(sum(terms[1:], terms[0]), routing.weights))
+    def _balance_loss(self, routing: Routing) -> Tensor:
+        shared = self._balance_group
+        return routing.balance_loss() if shared is None else global_balance_loss(routing, shared.group)
 
     def _check_settings(self) -> None:
         check_choice("index_dtype", self.index_dtype, INDEX_DTYPES)

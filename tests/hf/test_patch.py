@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -183,7 +184,9 @@ def test_the_probe_sees_a_bias_that_is_zero_today(monkeypatch):
         logits, weights, indices = forward(self, x)
         return logits, weights + self.e_score_correction_bias[indices], indices
 
-    monkeypatch.setattr(kind, "forward", biased_weights)
+    # As if a release of transformers had defined it so.
+    released = types.FunctionType(biased_weights.__code__, forward.__globals__, closure=biased_weights.__closure__)
+    monkeypatch.setattr(kind, "forward", released)
     with pytest.warns(UserWarning, match="its weights differ"):
         report = moe_gate.patch(model)
     assert list(report.skipped) == GATES
@@ -276,7 +279,15 @@ def test_bad_arguments_and_old_releases_are_refused(monkeypatch):
     model = torch.nn.Linear(2, 2)
     with pytest.raises(ValueError, match="model is a str"):
         moe_gate.patch("mixtral")
-    for option in "experts", "round_logits", "track_load", "backend":
+    for option in (
+        "experts",
+        "round_logits",
+        "track_load",
+        "backend",
+        "balance_coeff",
+        "sequence_balance_coeff",
+        "z_coeff",
+    ):
         with pytest.raises(ValueError, match=option):
             moe_gate.patch(model, **{option: "yes"})
     monkeypatch.setattr(sys.modules[transformers.__name__], "__version__", "5.9.0")

@@ -118,8 +118,8 @@ def test_a_bias_that_would_lose_the_update_is_refused_before_any_moves(change, c
 
 
 def test_routers_without_a_bias_of_their_own_are_refused():
-    with pytest.raises(ValueError, match="no gate of this model has a selection bias"):
-        moe_gate.update_selection_bias(tracking("mixtral"), 0.1)
+    with pytest.raises(ValueError, match="Qwen3MoeTopKRouter is of a family that has no such bias.*balance_coeff"):
+        moe_gate.update_selection_bias(tracking("qwen3_moe"), 0.1)
     router = build("minimax_m2", routers("minimax_m2")[0])
     moe_gate.patch(router, track_load=True)
     with pytest.raises(ValueError, match="belongs to its block"):

@@ -29,6 +29,7 @@ MODELS = {
     "llama4_text": {"num_local_experts": 8, "intermediate_size_mlp": 16, "head_dim": 8},
     "jetmoe": {"num_local_experts": 8, "kv_channels": 8},
 }  # fmt: skip
+OTHER_MODELS = {"minimax_m2": {"num_local_experts": 8, "head_dim": 8}}  # For the tests that name them.
 IDS = torch.randint(2, 64, (2, 7), generator=torch.Generator().manual_seed(0))
 PADDING = torch.arange(7) >= torch.tensor([[0], [3]])
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
@@ -38,7 +39,7 @@ with_and_without_experts = pytest.mark.parametrize("experts", [False, True], ids
 
 def tiny(name, **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **(COMMON | MODELS[name] | settings))
+    config = transformers.AutoConfig.for_model(name, **(COMMON | (MODELS | OTHER_MODELS)[name] | settings))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for key, tensor in model.state_dict().items():
         if "norm" not in key:

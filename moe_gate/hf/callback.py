@@ -1,0 +1,135 @@
+"""`BalancingCallback`: balancing a patched model under transformers' `Trainer` and its subclasses."""
+
+import traceback
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from moe_gate.hf.adapter import save_with_adapter
+from moe_gate.hf.router import RecipeRouter
+from moe_gate.hf.swap import configure
+from moe_gate.nn import add_auxiliary_losses, auxiliary_losses, expert_load, load_stats
+from moe_gate.nn.balancing import move_against_load, selection_biases, summed_over_ranks
+from moe_gate.nn.checks import check_not_negative
+from moe_gate.nn.wrappers import plain_name
+
+
+class BalancingCallback(TrainerCallback, ExportableState):
+    """Scales the auxiliary gradients, trains and saves the selection bias, and logs the losses and the load.
+
+    Args:
+        rate: The step of `update_selection_bias`, taken once per optimizer step. At 0 the bias is left alone.
+    """
+
+    def __init__(self, rate: float = 0.0) -> None:
+        check_not_negative("rate", rate)
+        self.rate = rate
+        self._trained: nn.Module | None = None  # The model, if its bias has to be saved.
+        self._micro_losses: dict[str, Tensor] = {}  # This rank's, since the last optimizer step.
+        self._window = _Window()
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
+        # Already here, because only a router that counts keeps its bias in float32 when DeepSpeed casts the model.
+        _count_load(model)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.n_gpu > 1:
+            raise ValueError("DataParallel's replicas lose their loads and losses: start one process for each GPU")
+        trainer = _calling_trainer()
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        self._trained, self._micro_losses, self._window = None, {}, _Window()
+        _count_load(model)
+        auxiliary_losses(model, reset=True)
+        expert_load(model, reset=True)
+
+        kept = state.stateful_callbacks.setdefault(type(self).__name__, self.state())  # A checkpoint may have none.
+        saved = kept["attributes"]["biases"] if state.global_step else {}
+        if self.rate or saved:
+            self._keep_biases(model, saved)
+        trainer.accelerator.backward = partial(self._backward, trainer, model)
+        # TensorBoard and the like are given the logs before any user's callback, and would miss what this one adds.
+        handler = trainer.callback_handler
+        handler.callbacks = [self, *(each for each in handler.callbacks if each is not self)]
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
+        loads = summed_over_ranks(expert_load(model, reset=True))
+        if self.rate:
+            move_against_load(selection_biases(model), loads, self.rate)
+        self._window.add(loads, summed_over_ranks(self._micro_losses))
+        self._micro_losses = {}
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" in logs and self._window.steps:
+            summary, self._window = self._window.summary(args.world_size), _Window()
+            logs.update(summary)
+            state.log_history[-1].update(summary)  # It has a copy of the logs by now.
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        vars(_calling_trainer().accelerator).pop("backward", None)
+        self._trained = None
+
+    def state(self) -> dict[str, Any]:
+        """What Trainer keeps in a checkpoint's `trainer_state.json`, whichever way it saves the weights."""
+        biases = {} if self._trained is None else selection_biases(self._trained)
+        saved = {plain_name(name): bias.tolist() for name, bias in biases.items()}
+        return {"args": {"rate": self.rate}, "attributes": {"biases": saved}}
+
+    def _keep_biases(self, model: Any, saved: dict[str, Any]) -> None:
+        """Restores those of a checkpoint, and sees that they are saved from now on."""
+        biases = selection_biases(model)
+        for name, bias in biases.items() if saved else ():
+            bias.data.copy_(torch.tensor(saved[plain_name(name)]))
+        self._trained = model
+        save_with_adapter(model, biases.values())
+
+    def _backward(self, trainer: Any, model: nn.Module, loss: Tensor, **options: Any) -> None:
+        """`loss` is a micro-batch's part of the step's. The accelerator may scale it further, as for float16."""
+        parts = trainer.current_gradient_accumulation_steps  # An epoch's last step may have fewer than the others.
+        _add_to(self._micro_losses, {name: values / parts for name, values in auxiliary_losses(model).items()})
+        loss = add_auxiliary_losses(model, loss.reshape(()).float() * parts) / parts
+        type(trainer.accelerator).backward(trainer.accelerator, loss, **options)
+
+
+class _Window:
+    """Sums over all ranks, and over the optimizer steps since the last log."""
+
+    def __init__(self) -> None:
+        self.loads: dict[str, Tensor] = {}
+        self.losses: dict[str, Tensor] = {}
+        self.steps = 0
+
+    def add(self, loads: dict[str, Tensor], losses: dict[str, Tensor]) -> None:
+        _add_to(self.loads, loads)
+        _add_to(self.losses, losses)
+        self.steps += 1
+
+    def summary(self, ranks: int) -> dict[str, float]:
+        # A layer that saw no token, such as a vision tower's on text alone, has no balance to speak of.
+        stats = load_stats({name: load for name, load in self.loads.items() if load.any()} or self.loads)
+        values = {f"{name}_loss": total.mean() / (self.steps * ranks) for name, total in self.losses.items()}
+        values |= {
+            "max_over_mean": stats.max_over_mean.mean(),
+            "entropy": stats.entropy.mean(),
+            "idle": stats.idle.sum(),
+        }
+        return {f"moe_{name}": value.item() for name, value in values.items()}
+
+
+def _calling_trainer() -> Any:
+    """A callback is not given its trainer, which alone knows a step's micro-batches and the order of the callbacks."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next(caller for caller in callers if isinstance(caller, Trainer))
+
+
+def _count_load(model: nn.Module) -> None:
+    for router in model.modules():
+        if isinstance(router, RecipeRouter):
+            configure(router, track_load=True)
+
+
+def _add_to(totals: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+    totals.update({name: value + totals.get(name, 0) for name, value in values.items()})

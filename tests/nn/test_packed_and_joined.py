@@ -1,0 +1,53 @@
+"""A gate's sequences, when several share a row and when one comes in steps."""
+
+import pytest
+import torch
+from gate_models import HIDDEN, tokens
+from hypothesis import given
+from hypothesis import strategies as st
+
+import moe_gate
+
+ROWS = st.lists(st.lists(st.tuples(st.integers(-1, 1), st.booleans()), min_size=7, max_size=7), min_size=1, max_size=3)
+
+
+@given(ROWS, st.sampled_from(["softmax", "sigmoid"]))
+def test_the_loss_of_packed_rows_is_the_mean_over_their_documents(rows, score):
+    documents, mask = torch.tensor(rows).unbind(-1)
+    mask, x = mask.bool(), tokens(len(rows), 7)
+    gate = moe_gate.TopKGate(HIDDEN, 8, 2, score=score, sequence_balance_coeff=1.0)
+    (0 * gate(x, mask, documents=documents).weights.sum()).backward()
+
+    alone = []
+    for row, real, ids in zip(x, mask, documents, strict=True):
+        lengths = ids.unique_consecutive(return_counts=True)[1].tolist()
+        parts = [part[kept] for part, kept in zip(row.split(lengths), real.split(lengths), strict=True) if kept.any()]
+        alone += [moe_gate.route(part, gate.weight, 2, score=score, stats=True).balance_loss() for part in parts]
+    expected = sum(alone, 0 * gate.weight.sum()) / max(len(alone), 1)
+    torch.testing.assert_close(moe_gate.auxiliary_losses(gate)["sequence_balance"][0], expected)
+    torch.testing.assert_close(gate.weight.grad, torch.autograd.grad(expected, gate.weight)[0])
+
+
+@pytest.mark.parametrize("documents", [torch.zeros(2, 7), torch.zeros(7, dtype=torch.int64), [[0] * 7] * 2])
+def test_bad_documents_are_named(documents):
+    with pytest.raises(ValueError, match="documents is"):
+        moe_gate.TopKGate(HIDDEN, 8, 2, sequence_balance_coeff=1.0)(tokens(2, 7), documents=documents)
+
+
+def recorded(gate, *steps):
+    with moe_gate.record(gate) as recording:
+        for step in steps:
+            gate(step)
+    return recording
+
+
+def test_a_gates_steps_join_along_the_length():
+    gate, x = moe_gate.TopKGate(HIDDEN, 8, 2), tokens(3, 7)
+    joined, whole = recorded(gate, *x.split([5, 1, 1], 1)).joined(), recorded(gate, x)
+    torch.testing.assert_close((joined.indices, joined.load), (whole.indices, whole.load))
+
+
+@pytest.mark.parametrize("shapes", [[(6,), (2,)], [(2, 3), (3, 1)]])
+def test_steps_that_are_not_of_one_batch_do_not_join(shapes):
+    with pytest.raises(ValueError, match="of one batch size"):
+        recorded(moe_gate.TopKGate(HIDDEN, 8, 2), *(tokens(*shape) for shape in shapes)).joined()
