@@ -65,6 +65,18 @@ def mark_static_address(tensor: Tensor) -> None:
 disable_compiler: Callable[[F], F] = _private("_disable_dynamo", torch.compiler.disable)
 
 
+_set_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy", None)
+_strategy = _private("_C._dynamo.eval_frame._FrameExecStrategy", None)
+_skip = _private("_C._dynamo.eval_frame._FrameAction.SKIP", None)
+
+
+def compile_only_inline(function: F) -> F:
+    """Dynamo traces `function` as part of a caller, but makes no graph of it alone. Without the names, it does both."""
+    if None not in (_set_strategy, _strategy, _skip):
+        _set_strategy(function.__code__, _strategy(_skip, _skip))
+    return function
+
+
 def _keeps_a_tangent() -> bool:
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))

@@ -58,6 +58,7 @@ with pytest.MonkeyPatch.context() as patch:
 
 from gate_models import CHECKPOINTS, COEFFS, Model, assert_same, step, step_by_hand, tokens  # noqa: E402
 
+from moe_gate.hf.inputs import watch  # noqa: E402
 from moe_gate.hf.padding import read_padding  # noqa: E402
 from moe_gate.hf.swap import is_hooked  # noqa: E402
 from moe_gate.torch_internals import assert_on_device  # noqa: E402
@@ -102,3 +103,18 @@ assert read_padding(mask, x, layer).keys.bounds.tolist() == [0, 5, 10]
 mask[0, ..., 0] = False
 assert read_padding(mask, x, layer.gate).keys.bounds.tolist() == [0, 4, 9]
 assert is_hooked(torch.nn.Linear(2, 2))
+
+
+class Text(torch.nn.Module):
+    config = None
+
+    def forward(self, inputs_embeds, attention_mask):
+        return inputs_embeds.exp()
+
+
+# A backward pass gets the mask of its own forward pass.
+watcher = watch(model := Text())
+first = model(x, mask)
+model(x, None)
+first.sum().backward()
+assert watcher.inputs.attention_mask is mask

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from moe_gate.nn.checkpointing import may_train
 from moe_gate.nn.router import attribute_at
-from moe_gate.torch_internals import TRACKS_AUTOGRAD, call_after_backward
+from moe_gate.torch_internals import TRACKS_AUTOGRAD, call_after_backward, compile_only_inline
 
 OWN_LOSS_WARNING = (
     "transformers' own auxiliary loss is on beside moe_gate's, and both will train the routers: "
@@ -79,6 +79,7 @@ class Watcher:
         matches = inputs is not None and inputs.tokens.shape[0] * inputs.tokens.shape[1] == x.shape[:-1].numel()
         return inputs if matches else None
 
+    @compile_only_inline
     def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         tokens = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
@@ -88,11 +89,11 @@ class Watcher:
         own_loss = model.training and has_own_loss(model, given.get("output_router_logits"))
         self.inputs = Inputs(tokens, given.get("attention_mask"), given.get("position_ids"), own_loss)
 
+    @compile_only_inline  # So that it runs eagerly where a graph break has made the checkpoints do so.
     def after(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if model.training and torch.is_grad_enabled() and may_train():
             if is_compiling():
-                # A graph takes no such hook. It needs none either, unless it broke within a checkpoint.
-                self.compiled = self.inputs
+                self.compiled = self.inputs  # A graph takes no hook, and keeps the mask for its own checkpoints.
             else:
                 self.compiled = None
                 for tensor in _tensors(output):

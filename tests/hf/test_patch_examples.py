@@ -12,17 +12,46 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = "--layers 2 --hidden 32 --vocabulary 64 --prompt 3 --new-tokens 2 --train-length 8 --rounds 1 --device cpu"
 
 
-def test_the_patching_example_compares_generates_and_plots(tmp_path, monkeypatch, capsys):
+def save_granite(folder):
     tokenizers = pytest.importorskip("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2, ".": 3}, unk_token="?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    tiny("granitemoe").save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    tiny("granitemoe").save_pretrained(folder)
+
+
+def test_the_patching_example_compares_generates_and_plots(tmp_path, monkeypatch, capsys):
+    save_granite(tmp_path)
     flags = f"{tmp_path} --experts --dtype float32 --device cpu --new-tokens 2 --plot {tmp_path}/load.png"
     monkeypatch.setattr("sys.argv", ["", *flags.split()])
     runpy.run_path(str(EXAMPLES / "patch_transformers.py"), run_name="__main__")
     assert re.search(r"same top prediction: (\d+) of \1 tokens", capsys.readouterr().out)
     assert (tmp_path / "load.png").stat().st_size
+
+
+@pytest.fixture
+def finetune(tmp_path):
+    pytest.importorskip("peft")
+    save_granite(tmp_path)
+    main = runpy.run_path(str(EXAMPLES / "finetune_transformers.py"))["main"]
+    return lambda flags: main(f"{tmp_path}/text --model {tmp_path} --out {tmp_path}/out {flags}".split())
+
+
+def test_the_finetuning_example_learns_balances_and_plots(finetune, tmp_path, capsys):
+    (tmp_path / "text").write_text("the cat . a the a . . " * 40)
+    finetune("--length 16 --steps 20 --lr 0.02 --balance-coeff 0.5")
+    before, after = re.findall(r"held-out loss (\S+), busiest expert over the mean (\S+)", capsys.readouterr().out)
+    assert all(float(new) < float(old) for old, new in zip(before, after, strict=True))
+    saved = {path.name for path in (tmp_path / "out").iterdir()}
+    assert saved >= {"adapter_model.safetensors", "load-before.png", "load-after.png"}
+
+
+@pytest.mark.parametrize(("text", "cause"), [(None, "Cannot read"), (b"\xff\xfe", "Cannot read"), (b"a a", "2 tokens")])
+def test_the_finetuning_example_names_a_bad_text(finetune, tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "text").write_bytes(text)
+    with pytest.raises(SystemExit, match=cause):
+        finetune("")
 
 
 @pytest.fixture(scope="module")

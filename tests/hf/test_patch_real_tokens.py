@@ -17,8 +17,8 @@ COEFFS = {"balance_coeff": 0.7, "sequence_balance_coeff": 0.4, "z_coeff": 0.05}
 RIGHT = PADDING.flip(1)
 
 
-def balanced(name="qwen3_moe", **options):
-    model = tiny(name).train()
+def balanced(model="qwen3_moe", **options):
+    model = (tiny(model) if isinstance(model, str) else model).train()
     moe_gate.patch(model, **(COEFFS | options))
     return model
 
@@ -101,12 +101,15 @@ def test_a_checkpoint_recomputes_each_pass_with_its_own_mask(reentrant):
     assert model.model.layers[0].mlp.gate.load.sum() == 2 * IDS.numel()
 
 
-def test_a_compiled_model_follows_each_mask():
-    eager, model = balanced(), balanced()
+@pytest.mark.parametrize("whole", [True, False], ids=["one graph", "broken within a checkpoint"])
+def test_a_compiled_model_follows_each_mask(whole):
+    eager, model = (balanced(tiny("deepseek_v3", num_hidden_layers=1)) for _ in range(2))
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()  # Its hook breaks the graph.
+    if not whole:
+        model.model.layers[0].self_attn.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     torch._dynamo.reset()
-    model.compile(backend="aot_eager", fullgraph=True)
+    model.compile(backend="aot_eager" if whole else "eager", fullgraph=whole)
     batches = padded(RIGHT), padded(RIGHT.flip(0))
     assert_close(training(model, *batches), training(eager, *batches))
 
