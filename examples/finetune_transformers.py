@@ -51,10 +51,8 @@ def read_rows(args: argparse.Namespace) -> tuple[Rows, Rows]:
 def measure(trainer: Trainer, when: str, folder: Path) -> None:
     with moe_gate.record(trainer.model) as recording:
         loss = trainer.evaluate()["eval_loss"]
-    busiest = moe_gate.load_stats(recording.load).max_over_mean
-    print(
-        f"{when}: held-out loss {loss:.3f}, busiest expert over the mean {busiest.mean():.2f} (worst {busiest.max():.2f})"
-    )
+    busiest = moe_gate.load_stats(recording.load).max_over_mean.mean()
+    print(f"{when}: held-out loss {loss:.3f}, busiest expert over the mean {busiest:.2f}")
     moe_gate.plot_load(torch.stack(list(recording.load.values())), folder / f"load-{when}.png")
 
 

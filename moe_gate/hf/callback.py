@@ -1,5 +1,6 @@
 """`BalancingCallback`: balancing a patched model under transformers' `Trainer` and its subclasses."""
 
+import inspect
 import traceback
 from functools import partial
 from typing import Any
@@ -121,7 +122,7 @@ class _Window:
 
 def _calling_trainer() -> Any:
     """A callback is not given its trainer, which alone knows a step's micro-batches and the order of the callbacks."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next(caller for caller in callers if isinstance(caller, Trainer))
 
 

@@ -85,7 +85,8 @@ def test_a_bias_update_ignores_padding_on_either_side_and_in_the_middle():
         positions = (mask.cumsum(1) - 1) * mask
         results = training(models[0], padded(mask) | {"position_ids": positions}), training(models[1], packed(mask))
         assert_close(*results)
-        models[0](IDS, mask, positions), models[1](**packed(mask), use_cache=False)
+        models[0](IDS, mask, positions)
+        models[1](**packed(mask), use_cache=False)
         assert_close(*(moe_gate.update_selection_bias(model, 0.1) for model in models))
         assert_close(*(model.state_dict() for model in models))
 
@@ -103,7 +104,8 @@ def test_a_checkpoint_recomputes_each_pass_with_its_own_mask(reentrant):
 
 @pytest.mark.parametrize("whole", [True, False], ids=["one graph", "broken within a checkpoint"])
 def test_a_compiled_model_follows_each_mask(whole):
-    eager, model = (balanced(tiny("deepseek_v3", num_hidden_layers=1)) for _ in range(2))
+    settings = {"num_hidden_layers": 1, "experts_implementation": "batched_mm"}  # The default does not compile in 5.17.
+    eager, model = (balanced(tiny("deepseek_v3", **settings)) for _ in range(2))
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()  # Its hook breaks the graph.
     if not whole:
@@ -154,7 +156,11 @@ def test_copies_take_their_masks_and_embeddings_serve_as_tokens():
 def test_a_router_that_gets_other_tokens_than_the_masks_counts_them_all():
     model = balanced()
     first, second = (layer.mlp for layer in model.model.layers)
-    first.register_forward_hook(lambda *_: second(torch.randn(1, 5, 32)) is None or None)
+
+    def route_patches(*_):
+        second(torch.randn(1, 5, 32))
+
+    first.register_forward_hook(route_patches)
     model(IDS, RIGHT)
     assert [int(block.gate.load.sum()) for block in (first, second)] == [2 * RIGHT.sum(), 2 * (RIGHT.sum() + 5)]
 
