@@ -54,6 +54,8 @@ def test_padding_counts_for_nothing_and_outputs_stay_stock(name):
     assert_close(recording.load, alone.load)
     assert_close(moe_gate.expert_load(model), alone.load)
     assert_close(logits, tiny(name)(IDS, RIGHT).logits)
+    (0 * logits.sum()).backward()
+    assert all(each.grad.any() for key in alone.load for each in model.get_submodule(key).parameters())
 
 
 def test_losses_and_gradients_are_those_written_out_by_hand():
