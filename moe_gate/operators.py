@@ -52,7 +52,7 @@ def define(
         differentiable = function.apply
 
     def call(*inputs: Any) -> Any:
-        if not (is_plain(*inputs) and inputs[0].is_cuda):
+        if not (is_plain(*inputs) and getattr(inputs[0], "is_cuda", False)):  # It may be a list.
             return operator(*inputs)
         if differentiable and torch.is_grad_enabled() and any_requires_grad(*inputs):
             return differentiable(*inputs)
