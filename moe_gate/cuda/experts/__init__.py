@@ -6,11 +6,15 @@ from moe_gate import jit
 from moe_gate.cuda.card import HALVES, HOPPER, card_obstacle, device_arch, dtype_obstacle
 from moe_gate.cuda.experts import few_rows, few_tokens, gemm, layer, swiglu
 
-__all__ = ["builds", "few_rows", "few_tokens", "gemm", "has_gemms", "layer", "obstacle", "swiglu"]
+__all__ = ["builds", "few_rows", "few_tokens", "fits_gemms", "gemm", "has_gemms", "layer", "obstacle", "swiglu"]
 
 
 def has_gemms(dtype: torch.dtype, arch: str) -> bool:
     return arch == HOPPER and dtype in HALVES
+
+
+def fits_gemms(experts: int, outputs: int, inputs: int) -> bool:
+    return experts <= gemm.MAX_EXPERTS and outputs % 8 == 0 and inputs % 8 == 0
 
 
 def builds(dtype: torch.dtype, arch: str = HOPPER, fused: bool = True) -> list[jit.Build]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from moe_gate.cuda.card import HALVES, device_arch
-from moe_gate.cuda.experts import gemm, has_gemms, obstacle
+from moe_gate.cuda.experts import fits_gemms, has_gemms, obstacle
 from moe_gate.cuda.experts.few_rows import ROWS_PER_EXPERT
 from moe_gate.cuda.permute import MAX_EXPERTS
 from moe_gate.ops.backend import on_kernels
@@ -42,8 +42,8 @@ def is_fused(weight: Tensor, backend: str) -> bool:
     """Whether Hopper's grouped GEMMs take this `[experts, out, in]` weight, with any number of rows."""
     if backend == "torch" or not weight.is_cuda or type(weight) not in (Tensor, torch.nn.Parameter):
         return False
-    (experts, outputs, inputs), dtype, device = weight.shape, weight.dtype, weight.device
-    if experts > gemm.MAX_EXPERTS or outputs % 8 or inputs % 8 or not _has_gemms(dtype, device):
+    dtype, device = weight.dtype, weight.device
+    if not (fits_gemms(*weight.shape) and _has_gemms(dtype, device)):
         return False
     return on_kernels(backend, obstacle, dtype, device, True)
 
@@ -66,7 +66,7 @@ def are_few(rows: int, weight: Tensor, backend: str) -> bool:
 def grouped_mm_serves(rows: Tensor, weight: Tensor) -> bool:
     if rows.shape[0] == 0 or weight.shape[0] > _MOST_GROUPS or not (rows.is_cuda or rows.is_cpu):
         return False
-    waits = rows.is_cuda and not _has_native_grouped_mm(rows.dtype, rows.device)
+    waits = rows.is_cuda and not has_native_grouped_mm(rows.dtype, rows.device)
     if is_compiling():  # Its shape function knows only bfloat16, and a compiled graph may be captured later.
         if rows.dtype != torch.bfloat16 or waits:
             return False
@@ -86,7 +86,7 @@ def _has_gemms(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 @assume_constant_result
-def _has_native_grouped_mm(dtype: torch.dtype, device: torch.device) -> bool:
+def has_native_grouped_mm(dtype: torch.dtype, device: torch.device) -> bool:
     """If not, `grouped_mm` is a loop that reads the offsets on the host."""
     return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 

@@ -12,6 +12,7 @@ from moe_gate.ops.experts import operators
 from moe_gate.ops.experts.few_tokens import few_tokens_swiglu
 from moe_gate.ops.experts.fused import fused_experts
 from moe_gate.ops.experts.grouped import are_few, grouped_linear, is_fused
+from moe_gate.ops.experts.head_start import start_builds
 from moe_gate.ops.permute.verbs import DispatchPlan, check_routing, combine_rows, dispatch_rows
 from moe_gate.reference import experts as reference
 from moe_gate.reference.experts import Activation
@@ -61,6 +62,7 @@ def apply_experts(
         raise ValueError(f"weigh_inputs={weigh_inputs!r} must be True or False")
     (up_proj, down_proj, *_), weights, slots = parameters, routing.weights, routing.indices.numel()
     row_count = count_rows(routing, max_kept)
+    start_builds(x, routing.num_experts, down_proj.shape[2], backend)
 
     if weights.dtype != torch.float64 and is_fused(down_proj, backend):
         if on_kernels(backend, permute.obstacle, x.dtype, x.device):
