@@ -128,6 +128,14 @@ def may_have_hooks(module: nn.Module) -> bool:
     return _HIDES_HOOKS or any(map(vars(module).get, _HOOKS))
 
 
+def may_be_watched(module: nn.Module) -> bool:
+    """`may_have_hooks`, but for those by which `fully_shard` gathers and frees the parameters."""
+    if _HIDES_HOOKS or not may_have_hooks(module):
+        return _HIDES_HOOKS
+    homes = [getattr(hook, "__module__", None) or "" for name in _HOOKS for hook in vars(module)[name].values()]
+    return not all(home.startswith("torch.distributed.fsdp.") for home in homes)
+
+
 def module_attribute(module: nn.Module, name: str) -> Any:
     """`getattr`, which takes a microsecond to reach a parameter, a buffer or a child."""
     state = module.__dict__

@@ -8,6 +8,7 @@ import torch
 import moe_gate
 from moe_gate import cuda, jit
 from moe_gate.ops import backend as backends
+from moe_gate.ops.experts import grouped, verbs
 from moe_gate.ops.router.plan import cached_plan
 
 
@@ -18,7 +19,7 @@ def looked_up(run, capability=(9, 0)):
     def ask_as_on_a_card(backend, find_obstacle, dtype, device, *facts):
         if backend != "torch":
             find_obstacle(dtype, torch.device("cuda", 0), *facts)
-        return False
+        return find_obstacle is cuda.experts.obstacle and facts == (True,)  # Else the steps would be looked up too.
 
     with pytest.MonkeyPatch.context() as patch:
         for name, module in list(sys.modules.items()):
@@ -28,6 +29,9 @@ def looked_up(run, capability=(9, 0)):
         patch.setattr(jit.toolchain, "nvcc_lacks", lambda arch: False)
         patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         patch.setattr(torch.Tensor, "is_cuda", True)  # `are_few` asks the weight.
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        patch.setattr(verbs, "fused_experts", lambda operands, *_: operands[0])  # Only the look-ups matter.
+        patch.setattr(grouped, "gemm_linear", grouped.looped_linear)
         patch.delenv("MOE_GATE_ARCH", raising=False)
         try:
             _forget()

@@ -36,7 +36,8 @@ def _gate_builds(args: argparse.Namespace, arch: str) -> list[jit.Build]:
     calls = [router.Call.of_preset(gate, dtype, device, weight_dtype(args)) for gate in gates.values()]
     builds = [each for call in calls for each in router.builds(call, arch)]
     if args.layer:
-        builds += permute.builds(arch) + experts.builds(dtype, arch)
+        # The flags do not give the experts' size, on which it depends whether the grouped GEMMs take them.
+        builds += dict.fromkeys(permute.builds(arch) + experts.builds(dtype, arch) + experts.builds(dtype, arch, False))
     if args.attention:
         if arch != "sm_90a" or dtype == torch.float32:
             name = args.dtype or "bfloat16"

@@ -1,19 +1,23 @@
 """The `forward` of patched experts whose matrices are stacked, as most families' are."""
 
 import inspect
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from moe_gate.hf.activations import Reader, reader_for
 from moe_gate.hf.probe import TOKENS, compare, noise, probing
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
+from moe_gate.nn.experts import stacked_parameters
 from moe_gate.nn.stand_in import bare_copy, unpartitioned
-from moe_gate.ops import apply_experts, combine, dispatch
+from moe_gate.ops import Activation, apply_experts, combine, dispatch
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import FLOATS
 from moe_gate.ops.experts.grouped import grouped_linear
+from moe_gate.reference.experts import add_bias
 from moe_gate.routing import Routing
+from moe_gate.torch_internals import may_autocast
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed")
 _PARALLEL = ("_is_expert_parallel", "_hf_device_mesh")
@@ -26,10 +30,16 @@ class PatchedExperts(Patched):
     has_bias: bool
     is_transposed: bool
     num_experts: int
-    gate_up_proj: Tensor
-    down_proj: Tensor
     act_fn: Any
     _apply_gate: Any
+    known_gate: ClassVar[tuple[Any, Reader]]
+    """The class's `_apply_gate`, and what reads the `Activation` that states it."""
+    is_stepwise = False
+    """Whether the probe found that activation wrong."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.known_gate = cls._apply_gate, reader_for(cls._apply_gate)
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None, **named: Any
@@ -37,43 +47,59 @@ class PatchedExperts(Patched):
         if named or top_k_weights is None:  # The family's own `forward` may have other names for the last two.
             given = [each for each in (hidden_states, top_k_index, top_k_weights) if each is not None]
             _, _, top_k_index, top_k_weights = inspect.signature(self.original.forward).bind(self, *given, **named).args
-        routing = Routing(top_k_weights, top_k_index, self.num_experts)
-        if self.is_plain_swiglu():
-            y = apply_experts(hidden_states, routing, self.gate_up_proj, self.down_proj, backend=self.backend)
-            return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
-        rows, plan = dispatch(hidden_states, routing, backend=self.backend)
-        if self.has_gate:
-            rows = self._apply_gate(self._project("gate_up_proj", rows, plan.offsets))
-            rows = self._project("down_proj", rows, plan.offsets)
+        routing, parameters = Routing(top_k_weights, top_k_index, self.num_experts), self._operands()
+        (up_proj, down_proj, up_bias, down_bias), activation = parameters, self.stated_activation()
+        dtype = up_proj.dtype  # transformers casts the tokens to that of the weights.
+        x = hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype)
+        if activation is not None and down_proj.dtype == dtype:
+            y = apply_experts(
+                x, routing, up_proj, down_proj, activation=activation, up_bias=up_bias, down_bias=down_bias,
+                backend=self.backend,
+            )  # fmt: skip
         else:
-            rows = self._project("down_proj", self.act_fn(self._project("up_proj", rows, plan.offsets)), plan.offsets)
-        return combine(rows, plan, backend=self.backend).to(hidden_states.dtype)
+            y = self._step_by_step(x, routing, *parameters)
+        return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
-    def is_plain_swiglu(self) -> bool:
-        if not self.has_gate or self.has_bias or self.is_transposed:
-            return False
-        return getattr(self._apply_gate, "__name__", "") == "_default_apply_gate" and is_silu(self.act_fn)
+    def stated_activation(self) -> Activation | None:
+        """None if the module's own has to be called."""
+        kind = type(self)
+        apply_gate, read = kind.known_gate
+        is_known = kind._apply_gate is apply_gate and "_apply_gate" not in vars(self)
+        return read(self) if is_known and not self.is_stepwise else None
 
-    def _project(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
-        weight = autocast(getattr(self, name))
-        rows = grouped_linear(rows.to(weight.dtype), weight.mT if self.is_transposed else weight, offsets, self.backend)
-        if not self.has_bias:
-            return rows
-        owners = torch.searchsorted(offsets, torch.arange(len(rows), device=rows.device), right=True)
-        # As an embedding, whose gradient is summed in float32 however many rows an expert has.
-        return rows + nn.functional.embedding(owners, autocast(getattr(self, f"{name}_bias")))
+    def _operands(self) -> tuple[Any, ...]:
+        """The projections as `[experts, outputs, inputs]`, and their biases in their dtypes."""
+        parameters = stacked_parameters(self, self.has_gate)
+        up_proj, down_proj, up_bias, down_bias = (
+            [autocast(each) for each in parameters] if may_autocast() else parameters
+        )
+        if up_bias is not None and down_bias is not None:
+            up_bias, down_bias = up_bias.to(up_proj.dtype), down_bias.to(down_proj.dtype)
+        if self.is_transposed:
+            up_proj, down_proj = up_proj.mT, down_proj.mT
+        return up_proj, down_proj, up_bias, down_bias
+
+    def _step_by_step(self, x: Tensor, routing: Routing, up_proj: Tensor, down_proj: Tensor, *biases: Tensor) -> Tensor:
+        rows, plan = dispatch(x, routing, backend=self.backend)
+        rows = add_bias(grouped_linear(rows, up_proj, plan.offsets, self.backend), biases[0], plan.offsets)
+        rows = (self._apply_gate(rows) if self.has_gate else self.act_fn(rows)).to(down_proj.dtype)
+        rows = add_bias(grouped_linear(rows, down_proj, plan.offsets, self.backend), biases[1], plan.offsets)
+        return combine(rows, plan, backend=self.backend)
 
 
 def is_stacked_experts(module: nn.Module) -> bool:
     return all(flag in vars(module) for flag in _FLAGS)
 
 
-def probe_experts(experts: Any) -> None:
-    """Raises `Unsupported` unless we serve these experts, and reproduce small ones of their class."""
+def probe_experts(experts: Any) -> bool:
+    """Raises `Unsupported` unless we serve these experts, and reproduce small ones of their class.
+
+    Returns whether we do so only step by step, around their own activation.
+    """
     if not is_stacked_experts(experts):
         raise Unsupported("it does not use the experts interface of transformers")
     shapes = _small_shapes(experts)
-    _check_parameters(experts, set(shapes))
+    check_parameters(experts, set(shapes))
     with probing():
         small = bare_copy(experts, stock_class(experts))
         for name, activation in experts.named_children():
@@ -84,11 +110,12 @@ def probe_experts(experts: Any) -> None:
         # Under the wrapper that picks an implementation lies the family's own definition.
         expected = stock_class(experts).forward.__wrapped__(small, x, indices, weights)  # type: ignore[attr-defined]
         swap(small, PatchedExperts, backend="torch")
-        compare("outputs", small(x, indices, weights), expected)
-
-
-def is_silu(activation: object) -> bool:
-    return activation is nn.functional.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
+        try:
+            compare("outputs", small(x, indices, weights), expected)
+        except (Unsupported, AttributeError, ValueError):  # This release may have another formula, or other settings.
+            small.is_stepwise = True
+            compare("outputs", small(x, indices, weights), expected)
+    return small.is_stepwise
 
 
 def _small_shapes(experts: Any) -> dict[str, tuple[int, ...]]:
@@ -102,7 +129,7 @@ def _small_shapes(experts: Any) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _check_parameters(experts: Any, expected: set[str]) -> None:
+def check_parameters(experts: Any, expected: set[str]) -> None:
     parameters = dict(experts.named_parameters())
     if set(parameters) != expected:
         raise Unsupported(f"it has the parameters {sorted(parameters)}, and we serve {sorted(expected)}")

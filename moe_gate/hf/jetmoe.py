@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_gate.hf.experts import is_silu
+from moe_gate.hf.activations import plain_activation
 from moe_gate.hf.padding import read_padding
 from moe_gate.hf.probe import compare, noisy_copy, probing
 from moe_gate.hf.router import PatchedJetMoeGating
@@ -33,13 +33,19 @@ class _Mixture(Patched):
 
 
 class PatchedMoE(_Mixture):
+    activation: Any
+
     def forward(self, layer_input: Tensor) -> Tensor:
         if (routing := self._route(layer_input)) is None:
             return super().forward(layer_input)
-        y = apply_experts(
-            layer_input, routing, self.input_linear.weight, self.output_linear.weight, backend=self.backend
+        activation, projections = (
+            plain_activation(self.activation),
+            (self.input_linear.weight, self.output_linear.weight),
         )
-        return y + self.bias
+        assert activation is not None
+        return (
+            apply_experts(layer_input, routing, *projections, activation=activation, backend=self.backend) + self.bias
+        )
 
 
 class PatchedMoA(_Mixture):
@@ -124,6 +130,8 @@ def probe_jetmoe(module: nn.Module) -> None:
         config._attn_implementation = "sdpa"
         small = (original(config, 0) if mixin is PatchedAttention else original(config)).float()
         small = noisy_copy(small)  # accelerate may have put its parameters on the meta device.
+        if mixin is PatchedMoE:
+            small.activation = module.activation
         x, angles = torch.randn(2, 8, 16, dtype=torch.float32), torch.randn(2, 8, 8, dtype=torch.float32)
 
         def run(block: Any) -> Tensor:
@@ -148,7 +156,8 @@ def _obstacle(mixture: Any) -> str | None:
         wrapped = type(projection).__name__ != "JetMoeParallelExperts" or is_hooked(projection)
         if wrapped or projection.weight.dtype not in FLOATS:
             return "its projections are wrapped, offloaded or quantised"
-    return None if is_silu(getattr(mixture, "activation", nn.functional.silu)) else "its activation is not SiLU"
+    activation = getattr(mixture, "activation", nn.functional.silu)
+    return None if plain_activation(activation) is not None else f"no Activation states its {type(activation).__name__}"
 
 
 def _attention_obstacle(attention: Any) -> str | None:

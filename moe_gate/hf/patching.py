@@ -12,6 +12,7 @@ from moe_gate.hf.experts import PatchedExperts, is_stacked_experts, probe_expert
 from moe_gate.hf.families import OTHER_MATHEMATICS, RECIPES
 from moe_gate.hf.inputs import OWN_LOSS_WARNING, has_own_loss, text_model, watch
 from moe_gate.hf.jetmoe import JETMOE_MIXINS, probe_jetmoe
+from moe_gate.hf.llama4 import LLAMA4_MIXINS, probe_llama4
 from moe_gate.hf.probe import probe_router
 from moe_gate.hf.recipe import Layout
 from moe_gate.hf.report import PatchReport
@@ -57,7 +58,7 @@ def patch(
 
     Args:
         model: A model, or any part of one.
-        experts: Also run the experts through `dispatch` and `combine`, and JetMoE's attention through `attend`.
+        experts: Also run the experts through `apply_experts`, and JetMoE's attention through `attend`.
         round_logits: Round the logits where the original does. If false, experts are chosen from float32 logits.
         track_load: In training, count each expert's tokens, for `expert_load` and `update_selection_bias`.
             Either balance coefficient implies it.
@@ -163,11 +164,15 @@ def _hides_its_router(block: nn.Module) -> bool:
 
 
 def _is_experts(module: nn.Module, name: str, parent: nn.Module) -> bool:
-    if stock_class(module).__name__ in JETMOE_MIXINS or is_stacked_experts(module):
+    if _has_mixin(module):
         return True
     # Any other kind is reported, unless it only wraps one of the above or belongs to our own layer.
     named_so = name.rpartition(".")[2] == "experts" and not isinstance(parent, MoE)
-    return named_so and not any(map(is_stacked_experts, module.modules()))
+    return named_so and not any(map(_has_mixin, module.modules()))
+
+
+def _has_mixin(experts: nn.Module) -> bool:
+    return stock_class(experts).__name__ in JETMOE_MIXINS | LLAMA4_MIXINS or is_stacked_experts(experts)
 
 
 def _patch_router(router: nn.Module, block: nn.Module) -> None:
@@ -206,9 +211,11 @@ def _patch_experts(experts: nn.Module, backend: str) -> None:
     if mixin := JETMOE_MIXINS.get(stock_class(experts).__name__):
         probe_jetmoe(experts)
         swap(experts, mixin, backend=backend)
+    elif mixin := LLAMA4_MIXINS.get(stock_class(experts).__name__):
+        probe_llama4(experts)
+        swap(experts, mixin, backend=backend)
     else:
-        probe_experts(experts)
-        swap(experts, PatchedExperts, backend=backend)
+        swap(experts, PatchedExperts, is_stepwise=probe_experts(experts), backend=backend)
 
 
 def _check_stock(module: nn.Module) -> None:

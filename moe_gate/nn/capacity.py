@@ -1,6 +1,7 @@
 """Limiting how many tokens an expert takes."""
 
 import math
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from moe_gate.routing import Routing
 
 DROP_POLICIES = ("weight", "position")
 MILLION = 10**6
+
+Count = TypeVar("Count", int, Tensor)
 
 
 def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "weight") -> Routing:
@@ -37,7 +40,7 @@ def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "wei
     lengths = queues.new_zeros(experts + 1).scatter_add_(0, queues, torch.ones_like(queues))
     places = torch.arange(queues.numel(), device=queues.device) - (lengths.cumsum(0) - lengths)[queues]
     places = torch.empty_like(places).scatter_(0, order, places).view(live.shape)
-    fits = places < expert_capacity(live, capacity_factor, experts)
+    fits = places < expert_capacity(live.sum(), capacity_factor, experts)
 
     dropped = live & ~fits
     return routing.replace(
@@ -47,11 +50,11 @@ def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "wei
     )
 
 
-def expert_capacity(live: Tensor, capacity_factor: float, experts: int) -> Tensor:
-    """`ceil(capacity_factor * live.sum() / experts)`, on the device."""
+def expert_capacity(slots: Count, capacity_factor: float, experts: int) -> Count:
+    """`ceil(capacity_factor * slots / experts)`, on the device if `slots` is there."""
     # In whole millionths, because floats make 1.1 * 100 / 10 a little more than 11.
     millionths = max(1, math.floor(min(capacity_factor, experts) * MILLION + 1e-3))
-    return (live.sum() * millionths + (experts * MILLION - 1)) // (experts * MILLION)
+    return (slots * millionths + (experts * MILLION - 1)) // (experts * MILLION)
 
 
 def check_capacity(capacity_factor: float, drop_by: str) -> None:

@@ -86,10 +86,14 @@ class ExpertChoiceGate(Gate):
         )
         return self.observe(routing.replace(counts=count_choices(routing)))
 
+    def max_kept(self, tokens: int) -> int:
+        """The most slots that it keeps of so many tokens, for `apply_experts`."""
+        return self.num_experts * expert_capacity(tokens, self.capacity_factor, self.num_experts)
+
     def _take(self, keys: Tensor, real: Tensor) -> Tensor:
         """`[tokens, experts]`: true where the expert takes the token."""
         order = _best_first(keys, real.expand_as(keys), dim=0)
-        capacity = expert_capacity(real, self.capacity_factor, self.num_experts)
+        capacity = expert_capacity(real.sum(), self.capacity_factor, self.num_experts)
         fits = torch.arange(keys.shape[0], device=keys.device) < capacity
         return torch.empty_like(keys, dtype=torch.bool).scatter_(0, order, fits.unsqueeze(-1).expand_as(order))
 

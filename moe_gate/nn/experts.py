@@ -1,16 +1,33 @@
 """The experts that `MoE` makes by default. Their parameters have the names and layouts of transformers'."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_gate.nn.checks import check_integer
-from moe_gate.ops import swiglu_experts
+from moe_gate.nn.checks import check_flag, check_integer
+from moe_gate.ops import Activation, apply_experts
 from moe_gate.ops.checks import BACKENDS, check_choice
+from moe_gate.ops.experts.verbs import Parameters, sorted_experts
+from moe_gate.reference.experts import NAMED, as_activation
+from moe_gate.routing import Routing
+from moe_gate.torch_internals import may_be_watched, module_attribute
+
+_SWIGLU = NAMED["swiglu"]
 
 
 class SwiGLUExperts(nn.Module):
-    """`swiglu_experts` as a module, with `gate_up_proj` and `down_proj` for parameters."""
+    """The parameters of `apply_experts`, which are SwiGLU's unless `activation` says otherwise.
+
+    They are `gate_up_proj`, or `up_proj` for an activation that is not gated, and `down_proj`. With `bias`, each has
+    a bias of its name and `_bias`.
+    """
+
+    # What a module of version 0.1.0 lacks when it is unpickled.
+    activation = _SWIGLU
+    has_bias = False
 
     def __init__(
         self,
@@ -18,6 +35,8 @@ class SwiGLUExperts(nn.Module):
         num_experts: int,
         intermediate_size: int,
         *,
+        activation: str | Activation = "swiglu",
+        bias: bool = False,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -26,41 +45,95 @@ class SwiGLUExperts(nn.Module):
         check_integer("hidden_size", hidden_size, 1)
         check_integer("num_experts", num_experts, 1)
         check_integer("intermediate_size", intermediate_size, 1)
+        check_flag("bias", bias)
         check_choice("backend", backend, BACKENDS)
         self.hidden_size = hidden_size
         self.num_experts = num_experts
         self.intermediate_size = intermediate_size
+        self.activation = as_activation(activation)
+        self.has_bias = bias
         self.backend = backend
-        shapes = (num_experts, 2 * intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
-        self.gate_up_proj, self.down_proj = (
-            nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) for shape in shapes
-        )
+        up, width = ("gate_up_proj", 2 * intermediate_size) if self.activation.gated else ("up_proj", intermediate_size)
+        shapes: dict[str, tuple[int, ...]] = {up: (width, hidden_size), "down_proj": (hidden_size, intermediate_size)}
+        if bias:
+            shapes |= {f"{name}_bias": shape[:1] for name, shape in shapes.items()}
+        for name, shape in shapes.items():
+            self.register_parameter(name, nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype)))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draws each expert's weights as `nn.Linear` does."""
-        for weight in self.gate_up_proj, self.down_proj:
-            bound = weight.shape[-1] ** -0.5
-            nn.init.uniform_(weight, -bound, bound)
+        """Draws each expert's weights and biases as `nn.Linear` does."""
+        parameters = stacked_parameters(self, self.activation.gated)
+        for parameter, inputs in zip(parameters, (self.hidden_size, self.intermediate_size) * 2, strict=True):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -(inputs**-0.5), inputs**-0.5)
 
-    def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        return swiglu_experts(rows, offsets, self.gate_up_proj, self.down_proj, backend=self.backend)
+    def forward(
+        self, rows: Tensor, offsets: Tensor | Routing, *, weigh_inputs: bool = False, max_kept: int | None = None
+    ) -> Tensor:
+        """Maps the rows that `dispatch` made. Given tokens and their `Routing` instead, it is `apply_experts`."""
+        activation = self.activation
+        up_proj, down_proj, up_bias, down_bias = parameters = stacked_parameters(self, activation.gated)
+        if isinstance(offsets, Routing):
+            return apply_experts(
+                rows, offsets, up_proj, down_proj, activation=activation, up_bias=up_bias, down_bias=down_bias,
+                weigh_inputs=weigh_inputs, max_kept=max_kept, backend=self.backend,
+            )  # fmt: skip
+        if weigh_inputs or max_kept is not None:
+            raise ValueError("weigh_inputs and max_kept need a Routing in place of offsets")
+        return sorted_experts(rows, offsets, parameters, activation, self.backend)
 
     def extra_repr(self) -> str:
-        sizes = ("hidden_size", "num_experts", "intermediate_size")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in sizes)
+        sizes = [f"{name}={getattr(self, name)}" for name in ("hidden_size", "num_experts", "intermediate_size")]
+        activation = [] if self.activation == _SWIGLU else [f"activation={self.activation}"]
+        return ", ".join(sizes + activation + ["bias=True"] * self.has_bias)
 
 
 class SharedExperts(nn.Module):
-    """One SwiGLU block that every token goes through. Several shared experts are one of their summed size."""
+    """One expert that every token goes through. Several shared experts are one of their summed size."""
+
+    activation = _SWIGLU  # A module of version 0.1.0 has none of its own.
 
     def __init__(
-        self, hidden_size: int, intermediate_size: int, device: torch.device | str | None, dtype: torch.dtype | None
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+        activation: Activation = _SWIGLU,
+        bias: bool = False,
     ) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(hidden_size, intermediate_size, False, device, dtype)
-        self.up_proj = nn.Linear(hidden_size, intermediate_size, False, device, dtype)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, False, device, dtype)
+        self.activation = replace(activation, interleaved=False)  # The gate has a layer of its own.
+        if activation.gated:
+            self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        activation = self.activation
+        if activation.code == _SWIGLU.code:  # Two launches, and no copy in float32.
+            return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        inner = torch.cat([self.gate_proj(x), self.up_proj(x)], -1) if activation.gated else self.up_proj(x)
+        return self.down_proj(activation(inner))
+
+
+def stacked_parameters(experts: Any, gated: bool) -> Parameters:
+    """Of our experts, or of transformers'."""
+    up = "gate_up_proj" if gated else "up_proj"
+    up_proj, down_proj = module_attribute(experts, up), module_attribute(experts, "down_proj")
+    if not experts.has_bias:
+        return up_proj, down_proj, None, None
+    return up_proj, down_proj, module_attribute(experts, f"{up}_bias"), module_attribute(experts, "down_proj_bias")
+
+
+def runs_only(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether a call reaches `kind.forward`, with nothing on the way that could read its arguments or its result.
+
+    `fully_shard` and PEFT's adapters of parameters only provide the parameters, so they do not count.
+    """
+    if "forward" in vars(module) or may_be_watched(module):
+        return False
+    if type(module).forward is kind.forward:
+        return True
+    return type(module).__name__ == "ParamWrapper" and runs_only(module.base_layer, kind)

@@ -1,17 +1,26 @@
-"""`MoE`: a gate, `dispatch`, the experts and `combine` as one layer."""
+"""`MoE`: a gate and its experts as one layer."""
 
-from typing import TYPE_CHECKING
+import inspect
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from moe_gate.nn import expert_parallel
-from moe_gate.nn.checks import check_integer
-from moe_gate.nn.experts import SharedExperts, SwiGLUExperts
+from moe_gate.nn.checks import check_flag, check_integer
+from moe_gate.nn.expert_choice import ExpertChoiceGate
+from moe_gate.nn.experts import SharedExperts, SwiGLUExperts, runs_only
 from moe_gate.nn.gate import Gate
-from moe_gate.ops import apply_experts, combine, dispatch
+from moe_gate.ops import Activation
 from moe_gate.ops.autocast import autocast
-from moe_gate.ops.checks import BACKENDS, check_choice
+from moe_gate.ops.checks import BACKENDS, FLOATS, check_choice, check_operand, check_rows
+from moe_gate.ops.experts.head_start import start_builds
+from moe_gate.ops.experts.verbs import count_rows, weigh_rows
+from moe_gate.ops.permute.verbs import check_routing, combine_rows, dispatch_rows
+from moe_gate.reference.experts import as_activation
+from moe_gate.routing import Routing
+from moe_gate.torch_internals import module_attribute
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
@@ -21,52 +30,75 @@ class MoE(nn.Module):
     """A mixture-of-experts feed-forward layer.
 
     Args:
-        gate: A `TopKGate` or an `ExpertChoiceGate`. It gives the hidden size and the number of experts.
-        intermediate_size: Of each SwiGLU expert.
-        experts: Your own module in their place. `experts(rows, offsets)` gets what `dispatch` made, and returns as
-            many rows.
-        shared_intermediate_size: Add a SwiGLU block of this size that every token goes through.
+        gate: A `TopKGate`, an `ExpertChoiceGate`, or any module that has `hidden_size` and `num_experts` and maps
+            tokens to a `Routing`.
+        intermediate_size: Of each expert.
+        activation: As in `apply_experts`, for the experts that are made here, the shared one included.
+        bias: Give their projections biases.
+        weigh_inputs: Multiply a slot's input by its weight, in place of its output.
+        experts: Your own module in their place. `experts(rows, offsets)` gets rows sorted by expert, and returns as
+            many.
+        shared_intermediate_size: Add an expert of this size that every token goes through.
         shared_experts: Your own module in its place, called on the tokens.
+        shared_gate: Scale the shared expert's result by the sigmoid of a learned logit of the token.
         expert_group: Spread the experts evenly over this process group or one-dimensional device mesh.
-        backend: For all but the gate, as in `dispatch`. By default the gate's.
+        backend: For all but the gate, as in `apply_experts`. By default the gate's.
         device: Of the parameters made here, as is `dtype`. By default the gate's.
     """
 
+    weigh_inputs = False  # A layer of version 0.1.0 lacks this and the next when it is unpickled.
+    _gate_takes_mask = True
+    _has_run = False
+
     def __init__(
         self,
-        gate: Gate,
+        gate: nn.Module,
         intermediate_size: int | None = None,
         *,
+        activation: str | Activation = "swiglu",
+        bias: bool = False,
+        weigh_inputs: bool = False,
         experts: nn.Module | None = None,
         shared_intermediate_size: int | None = None,
         shared_experts: nn.Module | None = None,
+        shared_gate: bool = False,
         expert_group: "ProcessGroup | DeviceMesh | None" = None,
         backend: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(gate, Gate):
-            raise ValueError(f"gate is a {type(gate).__name__}, but must be a TopKGate or an ExpertChoiceGate")
+        hidden_size, num_experts = _sizes_of(gate)
         _check_size_or_module("intermediate_size", intermediate_size, "experts", experts)
         _check_size_or_module("shared_intermediate_size", shared_intermediate_size, "shared_experts", shared_experts)
+        for name, flag in ("bias", bias), ("weigh_inputs", weigh_inputs), ("shared_gate", shared_gate):
+            check_flag(name, flag)
+        activation = as_activation(activation)
         self.backend: str = getattr(gate, "backend", "auto") if backend is None else backend
         check_choice("backend", self.backend, BACKENDS)
-        device = gate.weight.device if device is None else device
-        dtype = dtype or gate.weight.dtype
+        if (like := next((each for each in gate.parameters() if each.dtype in FLOATS), None)) is not None:
+            device, dtype = like.device if device is None else device, dtype or like.dtype
 
         if experts is None:
             if intermediate_size is None:
                 raise ValueError("MoE needs intermediate_size, or your own module as experts")
             experts = SwiGLUExperts(
-                gate.hidden_size, gate.num_experts, intermediate_size, backend=self.backend, device=device, dtype=dtype
-            )
+                hidden_size, num_experts, intermediate_size, activation=activation, bias=bias, backend=self.backend,
+                device=device, dtype=dtype,
+            )  # fmt: skip
+        elif shared_intermediate_size is None and (bias or activation != SwiGLUExperts.activation):
+            raise ValueError("activation and bias have no use beside your own experts")
         if shared_intermediate_size is not None:
-            shared_experts = SharedExperts(gate.hidden_size, shared_intermediate_size, device, dtype)
+            shared_experts = SharedExperts(hidden_size, shared_intermediate_size, device, dtype, activation, bias)
+        if shared_gate and shared_experts is None:
+            raise ValueError("shared_gate=True needs shared_intermediate_size, or your own module as shared_experts")
         self.gate = gate
         self.experts = experts
         self.shared_experts = shared_experts
-        self._mesh = None if expert_group is None else expert_parallel.shard(experts, gate.num_experts, expert_group)
+        self.shared_gate = nn.Linear(hidden_size, 1, False, device, dtype) if shared_gate else None
+        self.weigh_inputs = weigh_inputs
+        self._gate_takes_mask = _takes_mask(gate)
+        self._mesh = None if expert_group is None else expert_parallel.shard(experts, num_experts, expert_group)
 
     def reset_parameters(self) -> None:
         """Calls `reset_parameters` of every module inside that has it."""
@@ -76,28 +108,103 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, indices: Tensor | None = None) -> Tensor:
         """Maps `[..., hidden]` tokens. `mask` and `indices` go to the gate, and a masked token's result is zero."""
-        routing = self.gate(x, mask) if indices is None else self.gate(x, mask, indices=indices)
-        experts = self.experts
-        if type(experts) is SwiGLUExperts and self._mesh is None and self.shared_experts is None:
-            return apply_experts(x, routing, experts.gate_up_proj, experts.down_proj, backend=self.backend)
-        # Under autocast SwiGLUExperts would cast the rows. Casting the tokens is K times less work.
-        rows, plan = dispatch(autocast(x) if isinstance(experts, SwiGLUExperts) else x, routing, backend=self.backend)
-        if self._mesh is None:
-            rows = experts(rows, plan.offsets)
+        gate, experts = module_attribute(self, "gate"), module_attribute(self, "experts")
+        if not (is_compiling() or self._has_run):
+            self._start_builds(x)
+        if not isinstance(gate, Gate):
+            routing = self._route_by_own_gate(x, mask, indices)
         else:
-            rows = expert_parallel.run(experts, rows, plan.offsets, self._mesh, self.backend)
-        y = combine(rows, plan, backend=self.backend)
+            routing = gate(x, mask) if indices is None else gate(x, mask, indices=indices)
+        max_kept = gate.max_kept(x.numel() // x.shape[-1]) if _chooses_tokens(gate) else None
+
+        if self._mesh is None and runs_only(experts, SwiGLUExperts):
+            y = experts(x, routing, weigh_inputs=self.weigh_inputs, max_kept=max_kept)
+        else:
+            y = self._on_sorted_rows(x, routing, max_kept)
 
         if self.shared_experts is None:
             return y
         if mask is None:
-            return y + self.shared_experts(x)
+            return y + self._shared(x)
         real = mask.unsqueeze(-1)
-        return y + torch.where(real, self.shared_experts(torch.where(real, x, 0)), 0)
+        return y + torch.where(real, self._shared(torch.where(real, x, 0)), 0)
 
     def extra_repr(self) -> str:
         ranks = "" if self._mesh is None else f", experts over {self._mesh.size()} ranks"
-        return f"backend={self.backend!r}{ranks}"
+        return f"backend={self.backend!r}{', weigh_inputs=True' * self.weigh_inputs}{ranks}"
+
+    def _start_builds(self, x: Tensor) -> None:
+        """Before the gate is called, so that the experts' libraries compile beside its own."""
+        self._has_run, experts = True, self.experts
+        if isinstance(experts, SwiGLUExperts) and isinstance(x, Tensor) and x.ndim:
+            start_builds(autocast(x.detach()), experts.num_experts, experts.intermediate_size, experts.backend)
+
+    def _route_by_own_gate(self, x: Tensor, mask: Tensor | None, indices: Tensor | None) -> Routing:
+        """Such a gate gets only the arguments that were given, and need know nothing of masks."""
+        given = {} if indices is None else {"indices": indices}
+        if mask is not None:
+            check_operand("mask", mask, (torch.bool,), x.device)
+            if mask.shape != x.shape[:-1]:
+                raise ValueError(f"mask has shape {list(mask.shape)}, but must be {list(x.shape[:-1])}")
+            x = torch.where(mask.unsqueeze(-1), x, 0)
+            if self._gate_takes_mask:
+                given["mask"] = mask
+        routing = self.gate(x, **given)
+        if not isinstance(routing, Routing):
+            raise ValueError(f"the gate returned a {type(routing).__name__}, but must return a Routing")
+        if mask is None:
+            return routing
+        check_routing(x, routing)
+        real = mask.unsqueeze(-1).expand_as(routing.indices)
+        return routing.replace(kept=real if routing.kept is None else real & routing.kept)
+
+    def _on_sorted_rows(self, x: Tensor, routing: Routing, max_kept: int | None) -> Tensor:
+        """For experts that must be called with rows and offsets."""
+        experts, backend = self.experts, self.backend
+        check_routing(x, routing)
+        # Under autocast SwiGLUExperts would cast the rows. Casting the tokens is K times less work.
+        x = autocast(x) if isinstance(experts, SwiGLUExperts) else x
+        rows, plan = dispatch_rows(x, routing, backend, count_rows(routing, max_kept))
+        if self.weigh_inputs:
+            rows, plan = weigh_rows(rows, plan)
+        if self._mesh is None:
+            results = experts(rows, plan.offsets)
+        else:
+            results = expert_parallel.run(experts, rows, plan.offsets, self._mesh, backend)
+        if check_rows("the experts' result", results) != rows.device or results.shape[0] != rows.shape[0]:
+            raise ValueError(
+                f"the experts got {rows.shape[0]} rows on {rows.device}, "
+                f"but returned {results.shape[0]} on {results.device}"
+            )
+        return combine_rows(results, plan, backend)
+
+    def _shared(self, x: Tensor) -> Tensor:
+        y = module_attribute(self, "shared_experts")(x)
+        return y if self.shared_gate is None else y * self.shared_gate(x).sigmoid()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "_has_run"})
+        if not hasattr(self, "shared_gate"):  # A default in the class would hide a submodule.
+            self.shared_gate = None
+
+
+def _chooses_tokens(gate: nn.Module) -> bool:
+    """Whether `ExpertChoiceGate.max_kept` holds. A subclass or a hook could keep more slots."""
+    return isinstance(gate, ExpertChoiceGate) and runs_only(gate, ExpertChoiceGate)
+
+
+def _sizes_of(gate: Any) -> tuple[int, int]:
+    if not (isinstance(gate, nn.Module) and hasattr(gate, "hidden_size") and hasattr(gate, "num_experts")):
+        raise ValueError(f"gate is a {type(gate).__name__}, but must be a module with hidden_size and num_experts")
+    sizes: Any = gate.hidden_size, gate.num_experts
+    check_integer("gate.hidden_size", sizes[0], 1)
+    check_integer("gate.num_experts", sizes[1], 1)
+    return sizes
+
+
+def _takes_mask(gate: nn.Module) -> bool:
+    parameters = inspect.signature(gate.forward).parameters.values()
+    return any(each.name == "mask" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _check_size_or_module(size_name: str, size: int | None, module_name: str, module: nn.Module | None) -> None:

@@ -39,7 +39,7 @@ def model_builds(model: nn.Module, arch: str | None, autocast: torch.dtype | Non
     builds = []
     for each in archs:
         builds += layers.router_builds(calls, each)
-        builds += layers.layer_builds(model, autocast, each) + patched.expert_builds(model, autocast, each)
+        builds += layers.layer_builds(model, autocast, each) + patched.module_builds(model, autocast, each)
     return list(dict.fromkeys(builds))
 
 

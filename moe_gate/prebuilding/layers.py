@@ -1,11 +1,11 @@
 """The kernels that gates and layers can need.
 
 A router's kernels are specialised for its calls, so those are taken from its own `forward`, run on a stand-in on the
-CPU. The other kernels depend only on a dtype and a head size.
+CPU. The other kernels depend only on a dtype and a few sizes.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from moe_gate.cuda.router import Call
 from moe_gate.cuda.router.support import rule_obstacle
 from moe_gate.jit import Build
 from moe_gate.nn.attention_base import ExpertAttention
-from moe_gate.nn.experts import SwiGLUExperts
+from moe_gate.nn.experts import SwiGLUExperts, runs_only
 from moe_gate.nn.gate import Gate
 from moe_gate.nn.moe import MoE
 from moe_gate.nn.router import Router
@@ -80,13 +80,13 @@ def layer_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> l
     """What the model's `MoE` and attention layers need, their gates apart."""
     builds = []
     for layer in model.modules():
-        if isinstance(layer, MoE | SwiGLUExperts | ExpertAttention) and (dtype := kernel_dtype(layer, autocast)):
-            if isinstance(layer, MoE):
-                builds += cuda.permute.builds(arch)
-            elif isinstance(layer, SwiGLUExperts):
-                builds += cuda.experts.builds(dtype, arch)
-            else:
-                builds += projection_builds(dtype, arch) + attention_builds(dtype, layer.head_dim, arch)
+        if isinstance(layer, MoE) and not runs_only(layer.experts, SwiGLUExperts):
+            builds += cuda.permute.builds(arch) if kernel_dtype(layer, autocast) else []
+        elif isinstance(layer, SwiGLUExperts) and (dtype := kernel_dtype(layer, autocast)):
+            builds += expert_builds((layer.num_experts, layer.hidden_size, layer.intermediate_size), dtype, arch)
+        elif isinstance(layer, ExpertAttention) and (dtype := kernel_dtype(layer, autocast)):
+            builds += projection_builds(stacked_shapes(layer), dtype, arch)
+            builds += attention_builds(dtype, layer.head_dim, arch)
     return builds
 
 
@@ -96,9 +96,20 @@ def kernel_dtype(layer: nn.Module, autocast: torch.dtype | None) -> torch.dtype 
     return None if layer.backend == "torch" or dtype_obstacle(dtype) else autocast or dtype
 
 
-def projection_builds(dtype: torch.dtype, arch: str) -> list[Build]:
-    """For `grouped_linear` between `dispatch` and `combine`. It has a kernel for 16-bit rows only."""
-    return cuda.permute.builds(arch) + (cuda.experts.builds(dtype, arch) if dtype in HALVES else [])
+def stacked_shapes(layer: nn.Module) -> list[Sequence[int]]:
+    """Of the parameters that hold a matrix for each expert."""
+    return [each.shape for each in layer.parameters() if each.ndim == 3]
+
+
+def expert_builds(down_shape: Sequence[int], dtype: torch.dtype, arch: str) -> list[Build]:
+    """For `apply_experts`."""
+    return cuda.experts.builds(dtype, arch, cuda.experts.fits_gemms(*down_shape)) + cuda.permute.builds(arch)
+
+
+def projection_builds(shapes: Iterable[Sequence[int]], dtype: torch.dtype, arch: str) -> list[Build]:
+    """For `grouped_linear` between `dispatch` and `combine`. Its kernels take 16-bit rows in multiples of 8."""
+    served = [shape for shape in shapes if dtype in HALVES and shape[1] % 8 == shape[2] % 8 == 0]
+    return [build for shape in served for build in expert_builds(shape, dtype, arch)] + cuda.permute.builds(arch)
 
 
 def attention_builds(dtype: torch.dtype, head_dim: int, arch: str) -> list[Build]:

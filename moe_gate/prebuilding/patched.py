@@ -1,5 +1,6 @@
 """The kernels that a model of transformers can need once it is patched."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from moe_gate import cuda
 from moe_gate.cuda.router import Call
 from moe_gate.hf.experts import PatchedExperts
 from moe_gate.hf.jetmoe import PatchedAttention, PatchedMoA, PatchedMoE
+from moe_gate.hf.llama4 import PatchedLlama4Experts
 from moe_gate.hf.patching import check_router, is_quantised, is_router
 from moe_gate.hf.probe import example_call, is_foreign_linear, probing
 from moe_gate.hf.recipe import Layout
@@ -21,8 +23,10 @@ from moe_gate.ops.checks import FLOATS
 from moe_gate.prebuilding.layers import (
     attention_builds,
     dry_run,
+    expert_builds,
     kernel_dtype,
     projection_builds,
+    stacked_shapes,
     token_dtype,
     zero_copy,
     zeros_on_cpu,
@@ -41,20 +45,22 @@ def router_calls(model: nn.Module, autocast: torch.dtype | None) -> list[Call]:
     return calls
 
 
-def expert_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> list[Build]:
+def module_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> list[Build]:
     """What the modules that `patch(model, experts=True)` swaps need, the routers apart."""
     builds = []
     for layer in model.modules():
-        kinds = PatchedExperts | PatchedMoE | PatchedMoA | PatchedAttention
+        kinds = PatchedExperts | PatchedLlama4Experts | PatchedMoE | PatchedMoA | PatchedAttention
         if not isinstance(layer, kinds) or not (dtype := kernel_dtype(layer, autocast)):
             continue
-        builds += projection_builds(dtype, arch)
-        if isinstance(layer, PatchedMoE) or (isinstance(layer, PatchedExperts) and layer.is_plain_swiglu()):
-            builds += cuda.experts.builds(dtype, arch)
-        elif isinstance(layer, PatchedMoA):
-            builds += cuda.attention.heads.builds(arch)
-        elif isinstance(layer, PatchedAttention):
+        shapes = stacked_shapes(layer)
+        if isinstance(layer, PatchedAttention):
             builds += attention_builds(dtype, layer.head_dim, arch)
+        elif isinstance(layer, PatchedMoA):
+            builds += projection_builds(shapes, dtype, arch) + cuda.attention.heads.builds(arch)
+        elif isinstance(layer, PatchedExperts) and layer.stated_activation() is None:
+            builds += projection_builds(shapes, dtype, arch)
+        else:
+            builds += expert_builds(min(shapes, key=math.prod), dtype, arch)  # The down projection is the smaller.
     return builds
 
 

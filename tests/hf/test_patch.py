@@ -20,9 +20,10 @@ def test_importing_moe_gate_does_not_import_transformers():
 
 
 def test_the_report_names_modules_and_prints_as_a_table():
-    report = moe_gate.patch(tiny("llama4_text"), experts=True)
-    assert report.patched == [f"model.layers.{layer}.feed_forward.router" for layer in (0, 1)]
-    assert list(report.skipped) == [f"model.layers.{layer}.feed_forward.experts" for layer in (0, 1)]
+    model = tiny("llama4_text", hidden_act="mish")
+    report, blocks = moe_gate.patch(model, experts=True), [f"model.layers.{layer}.feed_forward" for layer in (0, 1)]
+    assert report.patched == [f"{block}.router" for block in blocks]
+    assert list(report.skipped) == [block + part for block in blocks for part in ("", ".experts")]
     row = [cell.strip() for cell in str(report).splitlines()[-1].split("|")]
     assert row == ["model.layers.*.feed_forward.router", "Llama4Router", "2", "patched"]
 

@@ -51,7 +51,7 @@ def pair(name, experts=True):
     stock, ours = tiny(name), tiny(name)
     report = moe_gate.patch(ours, experts=experts)
     assert len(report.patched) >= 2
-    assert not report.skipped or (name == "llama4_text" and experts)
+    assert not report.skipped
     return stock, ours
 
 
@@ -234,7 +234,7 @@ def test_the_kernels_run_and_agree(name, experts):
             tensor.mul_(0.25)
     ours = copy.deepcopy(stock.cuda().bfloat16())
     report = moe_gate.patch(ours, experts=experts, backend="cutlass")
-    assert not report.skipped or (name == "llama4_text" and experts)
+    assert not report.skipped
     ids = torch.randint(2, 64, (2, 48), device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         got = ours(ids, labels=ids)
