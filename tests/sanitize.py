@@ -5,6 +5,8 @@ It calls no 16-bit cuBLAS GEMM, in which racecheck crashes.
 
 import oracle
 import torch
+from experts.expert_cases import as_on_other_cards, make_layer, tiled
+from layers import GPU
 from problems import make_problem
 
 import moe_gate
@@ -12,7 +14,6 @@ from moe_gate.cuda import force_schedule
 from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
 from moe_gate.cuda.experts.swiglu import swiglu
 from moe_gate.cuda.router import terms
-from moe_gate.ops import apply_experts
 from moe_gate.ops.attention.heads import arrange_heads
 from moe_gate.ops.experts.grouped import grouped_linear
 
@@ -42,17 +43,36 @@ torch.cuda.synchronize()
 print("dispatch, SwiGLU and combine", flush=True)
 
 offsets = torch.tensor([0, 1, 1, 12, 15], device=CUDA).int()
-for weight in torch.randn(5, 200, 584, **BF16), torch.randn(5, 584, 200, **BF16).mT:
-    rows = torch.randn(17, 584, **BF16, requires_grad=True)
-    grouped_linear(rows, weight.requires_grad_(), offsets, "cutlass").sum().backward()
-routing = moe_gate.select(torch.randn(5, 16, device=CUDA), 3, backend="torch")
-x, gate_up, down = (torch.randn(s, **BF16, requires_grad=True) for s in ((5, 40), (16, 48, 40), (16, 40, 24)))
-apply_experts(x, routing, gate_up, down, backend="cutlass").sum().backward()
+
+
+def products():
+    for weight in torch.randn(5, 200, 584, **BF16), torch.randn(5, 584, 200, **BF16).mT:
+        rows = torch.randn(17, 584, **BF16, requires_grad=True)
+        grouped_linear(rows, weight.requires_grad_(), offsets, "cutlass").sum().backward()
+
+
+def layer(tokens, experts, **options):
+    make_layer(GPU, GPU.routing(tokens, 3, experts, keep=0.8), **options).run("cutlass").sum().backward()
+
+
+with as_on_other_cards():
+    products()
+    layer(5, 16)
 for head_dim in 6, 64:
     rows, table = torch.randn(18, 2, head_dim, **BF16, requires_grad=True), torch.randn(3, head_dim, **BF16)
     arrange_heads(rows, table, table, torch.randperm(18, device=CUDA).int().view(6, 3), offsets, False).sum().backward()
 torch.cuda.synchronize()
 print("few rows and heads", flush=True)
+
+products()
+gpt_oss = moe_gate.Activation(alpha=1.702, limit=7.0, shift=1.0, interleaved=True)
+for tiling in "narrow", "single", "paired":
+    with tiled(tiling):
+        layer(5, 4)  # The GEMM sorts so few slots itself.
+        layer(141, 2, intermediate=136, activation=gpt_oss, bias=True, transposed=True)
+layer(37, 5, activation="gelu", bias=True, weigh_inputs=True)
+torch.cuda.synchronize()
+print("the grouped GEMMs", flush=True)
 
 for head_dim in 64, 128:
     q, k = torch.randn(2, 199, 4, head_dim, **BF16), torch.randn(2, 333, 2, head_dim, **BF16)

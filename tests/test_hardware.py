@@ -236,7 +236,7 @@ def test_the_portable_path_passes_from_ptx_alone(tmp_path):
         command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "0 differ, 0 fail, 7 not used" in result.stdout  # three fused kernels for each gate, and attention
+    assert "0 differ, 0 fail, 8 not used" in result.stdout  # three kernels of each gate, the GEMM and attention
     loaded = (tmp_path / "loaded").read_text().splitlines()
     assert [device_code(library) for library in loaded] == [
         {("ptx", 80)}

@@ -54,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     flag("--compile", action="store_true", help="time torch.compile of the PyTorch router too")
     flag("--back-to-back", action="store_true", help="time routers one after another, and not each behind a norm")
     flag("--host", action="store_true", help="wall-clock time without a CUDA graph, Python included")
-    flag("--layer", action="store_true", help="time a whole MoE layer and its parts, at 16 and 16,384 tokens")
+    flag(
+        "--layer", action="store_true", help="time a whole MoE layer; with --train, a step and the memory that it keeps"
+    )
     flag("--attention", action="store_true", help="time attend beside PyTorch's kernels, and its schedulers")
     flag("--intermediate", type=positive, metavar="N", help=f"the layer's expert size (default: {bench.INTERMEDIATE})")
     flag("--cpu", action="store_true", help="time on the CPU even if there is a GPU")

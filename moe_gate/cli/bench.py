@@ -11,7 +11,8 @@ from moe_gate.cuda import attention
 from moe_gate.presets import Preset
 
 _TOKENS = {"cuda": (1, 16, 128, 1024, 4096, 16384, 65536), "cpu": (1, 16, 128, 1024)}
-_LAYER_TOKENS = {"cuda": (16, 16384), "cpu": (16,)}
+_LAYER_TOKENS = {"cuda": (1, 16, 128, 1024, 4096, 16384), "cpu": (16,)}
+_LAYER_TRAINING_TOKENS = {"cuda": (4096, 16384), "cpu": (16,)}
 INTERMEDIATE = 768  # Qwen3's
 
 
@@ -35,14 +36,13 @@ def _bench_attention(args: argparse.Namespace) -> None:
 
 def _bench_gates(args: argparse.Namespace) -> None:
     gates, device, dtype = chosen_gates(args), find_device(cpu=args.cpu), DTYPES[args.dtype]
-    token_counts = sorted(set(args.tokens or (_LAYER_TOKENS if args.layer else _TOKENS)[device.type]))
+    defaults = (_LAYER_TRAINING_TOKENS if args.train else _LAYER_TOKENS) if args.layer else _TOKENS
+    token_counts = sorted(set(args.tokens or defaults[device.type]))
     method = bench.Method(
         device, dtype, args.train, args.batch_invariant, args.host, args.compile, weight_dtype(args), args.back_to_back
     )
     for flag in (
-        ("train", "batch_invariant", "compile", "plot", "float32_weight", "back_to_back")
-        if args.layer
-        else ("intermediate",)
+        ("batch_invariant", "compile", "plot", "float32_weight", "back_to_back") if args.layer else ("intermediate",)
     ):
         if getattr(args, flag):
             raise ValueError(f"--{flag.replace('_', '-')} has no meaning {'with' if args.layer else 'without'} --layer")
@@ -58,14 +58,14 @@ def _bench_gates(args: argparse.Namespace) -> None:
 def _bench_layers(
     args: argparse.Namespace, gates: dict[str, Preset], token_counts: list[int], method: bench.Method
 ) -> None:
-    results = []
-    print(method.describe_clock())
+    results, description = [], bench.describe_layer_method(method)
+    print(description)
     for name, gate in gates.items():
-        for result in bench.measure_layer(name, gate, args.intermediate or INTERMEDIATE, token_counts, method):
-            Console().print(bench.make_layer_table(result))
-            results.append(result)
+        measured = list(bench.measure_layer(name, gate, args.intermediate or INTERMEDIATE, token_counts, method))
+        Console().print(bench.make_layer_table(measured))
+        results += measured
     if args.json:
-        bench.write_layer_json(results, method.describe_clock(), args.json)
+        bench.write_layer_json(results, description, args.json)
 
 
 def _bench_routers(

@@ -20,6 +20,10 @@ SMALL = Preset(64, Rule(16, 4), bias=True)
 GROUPED = Preset(72, Rule(24, 3, "sigmoid", scale=2.5, num_groups=4, top_groups=2), selection_bias=True)
 ODD = Preset(100, Rule(12, 1, "sqrt_softplus", renormalize=False, softcap=5.0, round_logits=True), True, True)
 BOTH_GRADIENTS = "the gradient of the rows, the gradient of the weights"
+LAYER_GRADIENTS = ", ".join(
+    f"the gradient of {each}" for each in ("x", "the routing's weights", "up_proj", "down_proj")
+)
+BIASED_LAYER_GRADIENTS = f"{LAYER_GRADIENTS}, the gradient of up_bias, the gradient of down_bias"
 
 
 def case_of(kernel, name):
@@ -87,6 +91,10 @@ def item(index, change):
         ("SwiGLU", "backward", "swiglu", wrong_gradient, "gradient"),
         ("few rows", "products and gradients", "grouped_linear", nudged, "result, " + BOTH_GRADIENTS),
         ("few rows", "transposed weights", "grouped_linear", wrong_gradient, BOTH_GRADIENTS),
+        ("few rows", "a whole layer in one call", "apply_experts", wrong_gradient, LAYER_GRADIENTS),
+        ("grouped GEMM", "few sorted rows", "grouped_linear", wrong_gradient, BOTH_GRADIENTS),
+        ("grouped GEMM", "SwiGLU, 199 tokens", "apply_experts", lambda y: y + (nudged(y) - y).detach(), "result"),
+        ("grouped GEMM", "gpt-oss with biases, 7 tokens", "apply_experts", wrong_gradient, BIASED_LAYER_GRADIENTS),
         ("heads", "rotary, forward and backward", "expert_queries", item(0, wrong_gradient), "the gradient of x"),
         ("attention", "heads of 64: packed", "attend", item(0, nudged), "result"),
         ("attention", "heads of 128: split keys", "attend", item(1, nudged), "log-sum-exp"),
@@ -94,7 +102,7 @@ def item(index, change):
 )
 def test_a_wrong_result_is_reported(monkeypatch, kernel, name, verb, fault, named):
     owners = {"swiglu": reference, "grouped_linear": ops.experts.grouped, "expert_queries": ops.attention.heads}
-    module = owners.get(verb, ops)
+    module = (owners | {"apply_experts": check.experts}).get(verb, ops)
     right = getattr(module, verb)
 
     def faulty(first, *rest, **options):
@@ -153,12 +161,32 @@ def test_a_kernel_that_did_not_run_gets_no_credit(monkeypatch):
         forward.forward_for.cache_clear()
 
 
+def test_each_row_of_the_experts_calls_the_kernel_that_it_names(monkeypatch):
+    def refuse(name, *_):
+        raise check.case.NotUsedError(name)
+
+    kernels = {"grouped GEMM": ("gemm_linear", "fused_experts"), "few rows": ("few_rows_linear", "few_tokens_swiglu")}
+    for linear, layer in kernels.values():
+        monkeypatch.setattr(ops.experts.operators, linear, partial(refuse, linear))
+        monkeypatch.setattr(check.experts, layer, partial(refuse, layer))
+    cases = [case for case in check.experts.cases(CPU.dtype, "sm_90a") if case.kernel in kernels]
+    called = {(case.kernel, judge(case, CPU._replace(backend="cutlass")).detail) for case in cases}
+    assert called == {(kernel, name) for kernel, names in kernels.items() for name in names}
+
+
 @pytest.mark.parametrize(
     ("arch", "unused"),
     [
         ("sm_90a", {}),
-        ("compute_80", dict.fromkeys(["decode", "split", "persistent", "attention"], "compute_80 has no")),
-        ("sm_103", dict.fromkeys(["decode", "split", "attention"], "sm_103") | {"persistent": "MOE_GATE_ARCH=sm_103a"}),
+        (
+            "compute_80",
+            dict.fromkeys(["decode", "split", "persistent", "grouped GEMM", "attention"], "compute_80 has no"),
+        ),
+        (
+            "sm_103",
+            dict.fromkeys(["decode", "split", "grouped GEMM", "attention"], "sm_103")
+            | {"persistent": "MOE_GATE_ARCH=sm_103a"},
+        ),
     ],
 )
 def test_a_kernel_that_the_card_does_not_get_says_why(arch, unused):

@@ -1,5 +1,6 @@
 """`moe-gate bench --layer` and `moe-gate build --layer`."""
 
+import importlib.util
 import json
 
 import pytest
@@ -9,19 +10,43 @@ from moe_gate import cli, jit
 from moe_gate.cuda import experts, permute
 
 
-def test_bench_reports_the_layer_and_its_parts(tmp_path, capsys):
-    line = "bench --layer --cpu --hidden 32 --experts 4 --top-k 2 --intermediate 16 --tokens 37 --dtype float32"
-    assert cli.main([*line.split(), "--json", f"{tmp_path}/layer.json"]) == 0
-    (result,) = json.loads((tmp_path / "layer.json").read_text())["results"]
-    times = result["microseconds"]
-    # A copy moves 2 K rows for each token, and combine K + 1.
-    assert result["share_of_copy"]["combine"] == pytest.approx(times["copy of the rows"] / times["combine"] * 3 / 4)
-    assert f"{times['layer'] / times['two grouped GEMMs']:.2f}x its two GEMMs" in capsys.readouterr().out
+def bench(flags, tmp_path):
+    assert cli.main(["bench", "--layer", *flags.split(), "--json", f"{tmp_path}/layer.json"]) == 0
+    return json.loads((tmp_path / "layer.json").read_text())["results"]
+
+
+@pytest.mark.parametrize(("flags", "backward"), [("--intermediate 16", False), ("--intermediate 100 --train", True)])
+def test_bench_reports_the_layer(flags, backward, tmp_path, capsys, monkeypatch):
+    calls, grad = [], torch.autograd.grad
+    monkeypatch.setattr(
+        torch.autograd, "grad", lambda y, leaves, d_y: calls.append(len(leaves)) or grad(y, leaves, d_y)
+    )
+    results = bench(f"--cpu --hidden 32 --experts 4 --top-k 2 --tokens 37 3 {flags}", tmp_path)
+    assert [result["tokens"] for result in results] == [3, 37]
+    assert set(calls) == ({4} if backward else set())  # x, the gate's weight and both projections
+    output = capsys.readouterr().out
+    for result in results:
+        is_compared = "16" in flags and importlib.util.find_spec("transformers") is not None
+        assert list(result["microseconds"]) == ["moe_gate"] + ["transformers"] * is_compared
+        assert all(f"{time:,.1f}" in output for time in result["microseconds"].values())
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_bench_on_the_kernels(tmp_path, capsys):
+    small = "--hidden 256 --tokens 700"
+    assert "moe_gate in a graph" in bench(f"{small} --intermediate 64", tmp_path)[0]["microseconds"]
+    kept = bench(f"{small} --intermediate 64 --train", tmp_path)[0]["kept_megabytes"]["moe_gate"]
+    pre_activation = 700 * 8 * 128 * 2 / 1e6
+    assert pre_activation < kept < 2 * pre_activation  # A sorted copy of the tokens alone would be twice as large.
+    assert cli.main(f"bench --layer {small} --intermediate 100".split()) == 1
+    assert "use --host" in capsys.readouterr().err
+    assert list(bench(f"{small} --intermediate 100 --host", tmp_path)[0]["microseconds"]) == ["moe_gate"]
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("bench --layer --train", "--train has no meaning with"), ("bench --intermediate 8", "without --layer")],
+    [("bench --layer --compile", "--compile has no meaning with"), ("bench --intermediate 8", "without --layer")],
 )
 def test_a_flag_that_would_be_ignored_is_refused(line, cause, capsys):
     assert cli.main(line.split()) == 1
@@ -33,3 +58,6 @@ def test_build_can_include_the_layers_kernels(monkeypatch):
     monkeypatch.setattr(jit, "build", lambda builds, on_done: requested.extend(builds) or list(map(id, builds)))
     assert cli.main(["build", "--layer", "--arch", "sm_80"]) == 0
     assert requested[-4:] == permute.builds("sm_80") + experts.builds(torch.bfloat16, "sm_80")
+    assert cli.main(["build", "--layer", "--arch", "sm_90a"]) == 0
+    for_any_shape = experts.builds(torch.bfloat16, fused=True) + experts.builds(torch.bfloat16, fused=False)
+    assert requested[-5:] == permute.builds() + for_any_shape

@@ -3,6 +3,7 @@
 import functools
 import json
 import pkgutil
+import re
 
 import pytest
 import release_cases as cases
@@ -33,8 +34,11 @@ def test_every_call_of_a_public_name_still_binds_the_same_way():
             assert not required, name
 
 
-def test_operators_keep_their_schemas():
-    assert set(FACTS["operators"]) - set(cases.operator_schemas()) == set()
+def test_operators_keep_their_schemas_but_for_optional_arguments_at_the_end():
+    today = {each.partition("(")[0]: each for each in cases.operator_schemas()}
+    for released in FACTS["operators"]:
+        arguments, results = map(re.escape, released.split(") -> "))
+        assert re.fullmatch(rf"{arguments}(, [^,=]+=[^,]+)*\) -> {results}", today[released.partition("(")[0]])
 
 
 def test_presets_keep_their_values():
