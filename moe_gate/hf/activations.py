@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_compiling
 
-from moe_gate.hf.swap import is_hooked
+from moe_gate.hf.swap import runs_own_forward
 from moe_gate.ops import Activation
 from moe_gate.ops.backend import static
 from moe_gate.reference.experts.activation import FUNCTIONS
-from moe_gate.torch_internals import module_attribute
+from moe_gate.torch_internals import may_have_hooks, module_attribute
 
 Reader = Callable[[Any], Activation | None]
 
@@ -46,7 +46,9 @@ def _function(act_fn: Any) -> str | None:
     if not isinstance(act_fn, nn.Module):
         return "silu" if act_fn is F.silu else None
     kind = type(act_fn)
-    if is_hooked(act_fn) or not kind.__module__.startswith(("transformers.", "torch.")):
+    if may_have_hooks(act_fn) or not (
+        runs_own_forward(act_fn) and kind.__module__.startswith(("transformers.", "torch."))
+    ):
         return None
     return "gelu_tanh" if kind is nn.GELU and act_fn.approximate == "tanh" else _FUNCTIONS.get(kind.__name__)
 

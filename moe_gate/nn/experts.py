@@ -53,13 +53,18 @@ class SwiGLUExperts(nn.Module):
         self.activation = as_activation(activation)
         self.has_bias = bias
         self.backend = backend
-        up, width = ("gate_up_proj", 2 * intermediate_size) if self.activation.gated else ("up_proj", intermediate_size)
-        shapes: dict[str, tuple[int, ...]] = {up: (width, hidden_size), "down_proj": (hidden_size, intermediate_size)}
+        names = "gate_up_proj" if self.activation.gated else "up_proj", "down_proj"
+        shapes = dict(zip(names, self.projection_shapes(), strict=True))
         if bias:
-            shapes |= {f"{name}_bias": shape[:1] for name, shape in shapes.items()}
+            shapes |= {f"{name}_bias": shape[:2] for name, shape in shapes.items()}
         for name, shape in shapes.items():
-            self.register_parameter(name, nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype)))
+            self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
         self.reset_parameters()
+
+    def projection_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the up and the down projection, however the parameters are sharded."""
+        experts, hidden, intermediate = self.num_experts, self.hidden_size, self.intermediate_size
+        return (experts, intermediate * (1 + self.activation.gated), hidden), (experts, hidden, intermediate)
 
     def reset_parameters(self) -> None:
         """Draws each expert's weights and biases as `nn.Linear` does."""

@@ -136,8 +136,8 @@ class MoE(nn.Module):
     def _start_builds(self, x: Tensor) -> None:
         """Before the gate is called, so that the experts' libraries compile beside its own."""
         self._has_run, experts = True, self.experts
-        if isinstance(experts, SwiGLUExperts) and isinstance(x, Tensor) and x.ndim:
-            start_builds(autocast(x.detach()), experts.num_experts, experts.intermediate_size, experts.backend)
+        if isinstance(experts, SwiGLUExperts) and isinstance(x, Tensor):
+            start_builds(autocast(x.detach()), *experts.projection_shapes(), experts.backend)
 
     def _route_by_own_gate(self, x: Tensor, mask: Tensor | None, indices: Tensor | None) -> Routing:
         """Such a gate gets only the arguments that were given, and need know nothing of masks."""

@@ -23,6 +23,7 @@ from moe_gate.nn.moe import MoE
 from moe_gate.nn.router import Router
 from moe_gate.nn.stand_in import stand_in
 from moe_gate.ops.checks import FLOATS
+from moe_gate.ops.experts.head_start import expert_builds
 from moe_gate.ops.router.plan import CallLog
 
 
@@ -83,7 +84,7 @@ def layer_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> l
         if isinstance(layer, MoE) and not runs_only(layer.experts, SwiGLUExperts):
             builds += cuda.permute.builds(arch) if kernel_dtype(layer, autocast) else []
         elif isinstance(layer, SwiGLUExperts) and (dtype := kernel_dtype(layer, autocast)):
-            builds += expert_builds((layer.num_experts, layer.hidden_size, layer.intermediate_size), dtype, arch)
+            builds += expert_builds(layer.projection_shapes(), dtype, arch)
         elif isinstance(layer, ExpertAttention) and (dtype := kernel_dtype(layer, autocast)):
             builds += projection_builds(stacked_shapes(layer), dtype, arch)
             builds += attention_builds(dtype, layer.head_dim, arch)
@@ -101,15 +102,10 @@ def stacked_shapes(layer: nn.Module) -> list[Sequence[int]]:
     return [each.shape for each in layer.parameters() if each.ndim == 3]
 
 
-def expert_builds(down_shape: Sequence[int], dtype: torch.dtype, arch: str) -> list[Build]:
-    """For `apply_experts`."""
-    return cuda.experts.builds(dtype, arch, cuda.experts.fits_gemms(*down_shape)) + cuda.permute.builds(arch)
-
-
 def projection_builds(shapes: Iterable[Sequence[int]], dtype: torch.dtype, arch: str) -> list[Build]:
     """For `grouped_linear` between `dispatch` and `combine`. Its kernels take 16-bit rows in multiples of 8."""
     served = [shape for shape in shapes if dtype in HALVES and shape[1] % 8 == shape[2] % 8 == 0]
-    return [build for shape in served for build in expert_builds(shape, dtype, arch)] + cuda.permute.builds(arch)
+    return expert_builds(served, dtype, arch)
 
 
 def attention_builds(dtype: torch.dtype, head_dim: int, arch: str) -> list[Build]:

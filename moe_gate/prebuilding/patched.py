@@ -1,6 +1,5 @@
 """The kernels that a model of transformers can need once it is patched."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,10 +19,10 @@ from moe_gate.hf.swap import Patched, Unsupported, is_hooked, stock_class, swap
 from moe_gate.jit import Build
 from moe_gate.nn.stand_in import bare_copy, stand_in
 from moe_gate.ops.checks import FLOATS
+from moe_gate.ops.experts.head_start import expert_builds
 from moe_gate.prebuilding.layers import (
     attention_builds,
     dry_run,
-    expert_builds,
     kernel_dtype,
     projection_builds,
     stacked_shapes,
@@ -60,7 +59,7 @@ def module_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> 
         elif isinstance(layer, PatchedExperts) and layer.stated_activation() is None:
             builds += projection_builds(shapes, dtype, arch)
         else:
-            builds += expert_builds(min(shapes, key=math.prod), dtype, arch)  # The down projection is the smaller.
+            builds += expert_builds(shapes, dtype, arch)
     return builds
 
 

@@ -11,12 +11,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from layers import CPU
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
-from moe_gate import MoE, TopKGate
+from moe_gate import MoE, SwiGLUExperts, TopKGate
+from moe_gate.nn.experts import runs_only
 
 RANKS, EXPERTS, HIDDEN, TOKENS = 2, 6, 16, 40
 # The first rank's number of tokens, and what is special.
 SCENARIOS = {"even": 20, "uneven": 3, "sends_none": 0, "receives_none": 20, "masked": 17, "own_experts": 11}
+SCENARIOS |= {"options": 23, "fully_shard": 20}
 
 pytestmark = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
 
@@ -34,6 +37,8 @@ def make_layer(scenario="even", group=None, seed=0):
     torch.manual_seed(seed)
     gate = TopKGate(HIDDEN, EXPERTS, 2)
     experts = {"experts": Scales()} if scenario == "own_experts" else {"intermediate_size": 8}
+    if scenario == "options":
+        experts |= {"activation": "gelu", "bias": True, "weigh_inputs": True, "shared_gate": True}
     return MoE(gate, **experts, shared_intermediate_size=8, expert_group=group)
 
 
@@ -78,7 +83,10 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(seconds=120))
     world, mesh, results = dist.group.WORLD, dist.init_device_mesh("cpu", (RANKS,)), {}
     for scenario, first in SCENARIOS.items():
-        layer = make_layer(scenario, mesh if scenario == "uneven" else world)
+        layer = make_layer(scenario, {"uneven": mesh, "fully_shard": None}.get(scenario, world))
+        if scenario == "fully_shard":
+            fully_shard(layer.experts, mesh=mesh)
+            results["takes the routing"] = runs_only(layer.experts, SwiGLUExperts)
         outputs = step(layer, scenario, slice(first, None) if rank else slice(first))
         results[scenario] = *outputs, [mean_gradient(parameter) for parameter in layer.parameters()]
 
@@ -119,6 +127,10 @@ def test_outputs_and_gradients_match_one_process(ranks, scenario):
     torch.testing.assert_close(torch.cat(d_xs), d_x)
     for on_rank in gradients:
         torch.testing.assert_close(on_rank, [parameter.grad / RANKS for parameter in layer.parameters()])
+
+
+def test_fully_sharded_experts_need_no_sorted_copy(ranks):
+    assert all(rank["takes the routing"] for rank in ranks)
 
 
 def test_a_rank_holds_only_its_share(ranks):

@@ -25,9 +25,12 @@ MODELS = {
     "too many slots": lambda: TopKGate(HIDDEN, 64, 33),
     "expert choice": lambda: ExpertChoiceGate(HIDDEN, 8, 2.0, score="sigmoid"),
     "moe": lambda: MoE(gate(), 16, shared_intermediate_size=8),
+    "moe of odd size": lambda: MoE(gate(), 12, activation="gelu", bias=True),
+    "moe whose up projection alone is aligned": lambda: MoE(gate(), 12),
     "only the gate on kernels": lambda: MoE(gate(), 16, backend="torch"),
     "all but the gate on kernels": lambda: MoE(gate(backend="torch"), 16, backend="auto"),
     "mixture of attention": lambda: MixtureOfAttention(gate(), 2, 16),
+    "attention of odd size": lambda: MixtureOfAttention(gate(), 1, 6),
     "routed attention": lambda: RoutedAttention(gate(), 1, 96),
 }
 
@@ -53,8 +56,9 @@ def test_it_builds_what_a_model_looks_up(name, dtype, autocast):
     assert prebuilt(empty, dtype=autocast) == wanted
 
 
-def test_another_card_gets_its_own_builds(monkeypatch):
-    model = MODELS["mixture of attention"]().bfloat16()
+@pytest.mark.parametrize("name", ["moe", "mixture of attention"])
+def test_another_card_gets_its_own_builds(name, monkeypatch):
+    model = MODELS[name]().bfloat16()
     wanted = looked_up(lambda: train_and_evaluate(model, torch.bfloat16), capability=(8, 0))
     assert prebuilt(model, "sm_80") == wanted
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

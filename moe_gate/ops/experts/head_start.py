@@ -1,6 +1,7 @@
 """Starts a layer's libraries together, where its first call would wait for one after another."""
 
 import functools
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,14 +12,19 @@ from moe_gate.cuda.card import card_obstacle, device_arch, dtype_obstacle
 from moe_gate.operators import is_eager
 
 
-def start_builds(x: Tensor, num_experts: int, intermediate: int, backend: str) -> None:
+def expert_builds(shapes: Iterable[Sequence[int]], dtype: torch.dtype, arch: str) -> list[jit.Build]:
+    """What `apply_experts` needs for projections of these shapes, of which the grouped GEMMs may take only one."""
+    own = [build for shape in shapes for build in experts.builds(dtype, arch, experts.fits_gemms(*shape))]
+    return [*dict.fromkeys(own), *permute.builds(arch)]
+
+
+def start_builds(x: Tensor, up_shape: Sequence[int], down_shape: Sequence[int], backend: str) -> None:
     """For `apply_experts` on these tokens. It returns at once."""
     if backend != "torch" and x.is_cuda and is_eager(x):  # A tracer's sizes may be symbols.
-        _start(x.dtype, x.device, num_experts, x.shape[-1], intermediate)
+        _start(x.dtype, x.device, up_shape, down_shape)
 
 
 @functools.cache
-def _start(dtype: torch.dtype, device: torch.device, *sizes: int) -> None:
+def _start(dtype: torch.dtype, device: torch.device, *shapes: Sequence[int]) -> None:
     if not (dtype_obstacle(dtype) or card_obstacle(device)):
-        arch = device_arch(device)
-        jit.build_in_background(experts.builds(dtype, arch, experts.fits_gemms(*sizes)) + permute.builds(arch))
+        jit.build_in_background(expert_builds(shapes, dtype, device_arch(device)))

@@ -62,7 +62,7 @@ def apply_experts(
         raise ValueError(f"weigh_inputs={weigh_inputs!r} must be True or False")
     (up_proj, down_proj, *_), weights, slots = parameters, routing.weights, routing.indices.numel()
     row_count = count_rows(routing, max_kept)
-    start_builds(x, routing.num_experts, down_proj.shape[2], backend)
+    start_builds(x, up_proj.shape, down_proj.shape, backend)
 
     if weights.dtype != torch.float64 and is_fused(down_proj, backend):
         if on_kernels(backend, permute.obstacle, x.dtype, x.device):
