@@ -21,11 +21,11 @@ def fused_experts(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, *operands, indices, _, given_offsets, _, code, weigh_inputs, ctx.has_saved = inputs
-    _, pre_activation, *sort = output
+    _, pre_activation, *own_sort = output
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(pre_activation)
     ctx.settings, ctx.inputs = (code, weigh_inputs), len(inputs)
-    sort = [None, given_offsets, None] if indices is None else sort
+    sort = [None, given_offsets, None] if indices is None else own_sort
     ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, *operands, pre_activation, *sort)
 
 
