@@ -38,8 +38,6 @@ def unmet_markers():
         unmet["hopper"] = f"needs a kernel of {card.HOPPER}, and the architecture in use is {arch}"
     if arch not in (card.HOPPER, *card.BLACKWELL):
         unmet["fused"] = f"needs the persistent kernel, and {arch} has none"
-    if torch.cuda.get_device_capability(device)[0] not in (9, 10):
-        unmet["grouped_mm"] = "grouped_mm waits for the device on this card"
     return unmet
 
 

@@ -141,7 +141,7 @@ def test_build_follows_the_setting_without_a_gpu(monkeypatch):
     [
         (90, "", set()),
         (90, "compute_80", {"hopper", "fused"}),
-        (80, "", {"hopper", "fused", "grouped_mm"}),
+        (80, "", {"hopper", "fused"}),
         (100, "sm_100a", {"hopper"}),
         (75, "", {"gpu"}),
     ],

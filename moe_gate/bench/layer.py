@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from moe_gate.bench.sweep import OURS, Method
 from moe_gate.bench.timing import graph_time, wall_time
 from moe_gate.nn import MoE, TopKGate
-from moe_gate.ops.experts.grouped import has_native_grouped_mm, is_fused
+from moe_gate.ops.experts.grouped import grouped_mm_serves, has_native_grouped_mm, is_fused
 from moe_gate.presets import Preset
 
 _GRAPH = f"{OURS} in a graph"
@@ -37,7 +37,7 @@ def measure_layer(
 ) -> Iterator[LayerResult]:
     layer, in_graph = _make_layer(gate, intermediate, method), method.uses_graph and not method.train
     is_aligned = gate.hidden_size % 8 == intermediate % 8 == 0  # As `grouped_mm` needs.
-    if in_graph and not (is_aligned and _never_waits(layer, method)):
+    if in_graph and not _never_waits(layer, method):
         raise ValueError("these experts' GEMMs wait for the host, so a graph would time other code: use --host")
     blocks: dict[str, nn.Module] = {OURS: layer}
     if is_aligned and importlib.util.find_spec("transformers"):
@@ -87,7 +87,9 @@ def _make_layer(gate: Preset, intermediate: int, method: Method) -> MoE:
 
 def _never_waits(layer: MoE, method: Method) -> bool:
     down_proj = layer.get_parameter("experts.down_proj")
-    return is_fused(down_proj, layer.backend) or has_native_grouped_mm(method.dtype, method.device)
+    if is_fused(down_proj, layer.backend):
+        return True
+    return grouped_mm_serves(down_proj[0], down_proj) and has_native_grouped_mm(method.dtype, method.device)
 
 
 @torch.no_grad()

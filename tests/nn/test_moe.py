@@ -158,7 +158,6 @@ def test_the_layer_compiles_whole_for_any_number_of_tokens(place, dtype, compile
 
 
 @pytest.mark.gpu
-@pytest.mark.grouped_mm
 def test_a_training_step_on_the_router_kernels_replays_as_a_graph():
     def step():
         y = layer(x)
