@@ -45,6 +45,11 @@ def test_right_results_pass(gate, dtype, arch):
         assert outcome.verdict == ("not used" if isinstance(case.compare, str) else "ok"), (case[:2], outcome)
 
 
+def test_a_bias_gradient_of_many_rows_passes_in_float16():
+    case = case_of("grouped GEMM", "gpt-oss with biases, 1,031 tokens")
+    assert judge(case, CPU._replace(dtype=torch.float16)).verdict == "ok"
+
+
 def nudged(values):
     """Its last row is a tenth too large."""
     factor = torch.ones_like(values)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gate.reference.experts.activation import NAMED
+from moe_gate.reference.precision import working_dtype
 
 
 def swiglu(gate_up: Tensor, offsets: Tensor) -> Tensor:
@@ -20,8 +21,8 @@ def add_bias(rows: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
     if bias is None:
         return rows
     owners, kept = _owners(rows, offsets)
-    # As an embedding, whose gradient is summed in float32 however many rows an expert has.
-    return torch.where(kept, rows + F.embedding(owners, bias), 0)
+    # Widened, so that its gradient is summed in float32 however many rows an expert has.
+    return torch.where(kept, rows + F.embedding(owners, bias.to(working_dtype(bias))).to(bias.dtype), 0)
 
 
 def linear(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
