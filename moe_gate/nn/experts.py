@@ -1,5 +1,6 @@
 """The experts that `MoE` makes by default. Their parameters have the names and layouts of transformers'."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -100,20 +101,14 @@ class SharedExperts(nn.Module):
     activation = _SWIGLU  # A module of version 0.1.0 has none of its own.
 
     def __init__(
-        self,
-        hidden_size: int,
-        intermediate_size: int,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-        activation: Activation = _SWIGLU,
-        bias: bool = False,
+        self, hidden_size: int, intermediate_size: int, activation: Activation, linear: Callable[[int, int], nn.Linear]
     ) -> None:
         super().__init__()
         self.activation = replace(activation, interleaved=False)  # The gate has a layer of its own.
         if activation.gated:
-            self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
-        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+            self.gate_proj = linear(hidden_size, intermediate_size)
+        self.up_proj = linear(hidden_size, intermediate_size)
+        self.down_proj = linear(intermediate_size, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
         activation = self.activation

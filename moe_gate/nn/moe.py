@@ -1,6 +1,7 @@
 """`MoE`: a gate and its experts as one layer."""
 
 import inspect
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from moe_gate.nn.checks import check_flag, check_integer
 from moe_gate.nn.expert_choice import ExpertChoiceGate
 from moe_gate.nn.experts import SharedExperts, SwiGLUExperts, runs_only
 from moe_gate.nn.gate import Gate
+from moe_gate.nn.invariant_linear import InvariantLinear
 from moe_gate.ops import Activation
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import BACKENDS, FLOATS, check_choice, check_operand, check_rows
@@ -88,14 +90,18 @@ class MoE(nn.Module):
             )  # fmt: skip
         elif shared_intermediate_size is None and (bias or activation != SwiGLUExperts.activation):
             raise ValueError("activation and bias have no use beside your own experts")
+        kind: Any = (
+            partial(InvariantLinear, backend=self.backend) if getattr(gate, "batch_invariant", False) else nn.Linear
+        )
+        linear = partial(kind, bias=bias, device=device, dtype=dtype)
         if shared_intermediate_size is not None:
-            shared_experts = SharedExperts(hidden_size, shared_intermediate_size, device, dtype, activation, bias)
+            shared_experts = SharedExperts(hidden_size, shared_intermediate_size, activation, linear)
         if shared_gate and shared_experts is None:
             raise ValueError("shared_gate=True needs shared_intermediate_size, or your own module as shared_experts")
         self.gate = gate
         self.experts = experts
         self.shared_experts = shared_experts
-        self.shared_gate = nn.Linear(hidden_size, 1, False, device, dtype) if shared_gate else None
+        self.shared_gate = linear(hidden_size, 1, bias=False) if shared_gate else None
         self.weigh_inputs = weigh_inputs
         self._gate_takes_mask = _takes_mask(gate)
         self._mesh = None if expert_group is None else expert_parallel.shard(experts, num_experts, expert_group)

@@ -19,6 +19,7 @@ from moe_gate.jit import Build
 from moe_gate.nn.attention_base import ExpertAttention
 from moe_gate.nn.experts import SwiGLUExperts, runs_only
 from moe_gate.nn.gate import Gate
+from moe_gate.nn.invariant_linear import InvariantLinear
 from moe_gate.nn.moe import MoE
 from moe_gate.nn.router import Router
 from moe_gate.nn.stand_in import stand_in
@@ -85,6 +86,9 @@ def layer_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> l
             builds += cuda.permute.builds(arch) if kernel_dtype(layer, autocast) else []
         elif isinstance(layer, SwiGLUExperts) and (dtype := kernel_dtype(layer, autocast)):
             builds += expert_builds(layer.projection_shapes(), dtype, arch)
+        elif isinstance(layer, InvariantLinear) and (dtype := kernel_dtype(layer, autocast)):
+            is_fused = cuda.experts.has_gemms(dtype, arch) and layer.in_features % 8 == 0
+            builds += cuda.experts.builds(dtype, arch) if is_fused else []
         elif isinstance(layer, ExpertAttention) and (dtype := kernel_dtype(layer, autocast)):
             builds += projection_builds(stacked_shapes(layer), dtype, arch)
             builds += attention_builds(dtype, layer.head_dim, arch)

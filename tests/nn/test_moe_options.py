@@ -15,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 
 import moe_gate
 from moe_gate import Activation, ExpertChoiceGate, MoE, Routing, SwiGLUExperts, TopKGate, cuda, jit
+from moe_gate.nn import invariant_linear
 from moe_gate.ops.experts import head_start
 
 GPT_OSS = Activation(alpha=1.702, limit=0.5, shift=1.0, interleaved=True)
@@ -237,15 +238,24 @@ def test_a_first_call_starts_the_experts_libraries_before_the_gate_runs(intermed
     assert (cuda.experts.gemm.build(torch.bfloat16) in wanted) == (intermediate == 24)
 
 
+def test_a_batch_invariant_layers_shared_expert_takes_the_grouped_gemm(monkeypatch):
+    options = {"shared_intermediate_size": 16, "shared_gate": True, "bias": True}
+    layer, x, shapes = MoE(TopKGate(32, 8, 2, batch_invariant=True), 24, **options), tokens(2, 5), []
+    expected = step(layer, x)
+    monkeypatch.setattr(invariant_linear, "is_fused", lambda weight, _: not shapes.append(weight.shape))
+    torch.testing.assert_close(step(layer, x), expected)
+    assert shapes == [(1, 16, 32), (1, 16, 32), (1, 32, 16), (1, 8, 32)]
+
+
 @pytest.mark.gpu
 @pytest.mark.hopper
 @torch.no_grad()
 def test_a_batch_invariant_gate_gives_a_token_the_same_bits_from_the_whole_layer():
     torch.manual_seed(0)
     gate = TopKGate(256, 128, 8, batch_invariant=True, backend="cutlass", device="cuda", dtype=torch.bfloat16)
-    layer, x = MoE(gate, 136), GPU.normal(4099, 256)
+    layer, x = MoE(gate, 136, shared_intermediate_size=2056, shared_gate=True, bias=True), GPU.normal(4099, 256)
     crowd = layer(x)
-    assert_rows_close(crowd, looped_experts(x, gate(x), *layer.experts.parameters()), roundings=8)
+    assert_rows_close(crowd[:99], by_hand(layer, x[:99], "swiglu"), roundings=8)
     for part in slice(0, 1), slice(131, 147), slice(5, 42), slice(-1031, None), torch.randperm(4099)[:257].cuda():
         assert torch.equal(layer(x[part]), crowd[part])
 

@@ -27,6 +27,7 @@ MODELS = {
     "moe": lambda: MoE(gate(), 16, shared_intermediate_size=8),
     "moe of odd size": lambda: MoE(gate(), 12, activation="gelu", bias=True),
     "moe whose up projection alone is aligned": lambda: MoE(gate(), 12),
+    "invariant shared expert": lambda: MoE(gate(batch_invariant=True), 5, shared_intermediate_size=8),
     "only the gate on kernels": lambda: MoE(gate(), 16, backend="torch"),
     "all but the gate on kernels": lambda: MoE(gate(backend="torch"), 16, backend="auto"),
     "mixture of attention": lambda: MixtureOfAttention(gate(), 2, 16),
