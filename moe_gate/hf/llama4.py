@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moe_gate.hf.activations import plain_activation
 from moe_gate.hf.experts import check_parameters
 from moe_gate.hf.probe import compare, noisy_copy, probing
-from moe_gate.hf.swap import Patched, Unsupported, runs_own_forward, stock_class, swap
+from moe_gate.hf.swap import Patched, Unsupported, is_monkey_patched, runs_own_forward, stock_class, swap
 from moe_gate.ops import apply_experts
 from moe_gate.routing import Routing
 from moe_gate.torch_internals import may_be_watched
@@ -62,7 +62,8 @@ def probe_llama4(module: Any) -> None:
     from transformers.models.llama4 import modeling_llama4
 
     experts = _unadapted(getattr(module, "experts", module))
-    if stock_class(experts) is not modeling_llama4.Llama4TextExperts or not runs_own_forward(experts):
+    is_stock = stock_class(experts) is modeling_llama4.Llama4TextExperts
+    if not is_stock or not runs_own_forward(experts) or is_monkey_patched(experts):
         raise Unsupported("its experts were replaced or wrapped")
     check_parameters(experts, {"gate_up_proj", "down_proj"})
     if plain_activation(experts.act_fn) is None:
@@ -83,7 +84,7 @@ def _takes_routing(experts: nn.Module) -> bool:
     inner = _unadapted(experts)
     if not isinstance(inner, PatchedLlama4Experts) or may_be_watched(experts) or may_be_watched(inner):
         return False
-    return runs_own_forward(inner) and plain_activation(inner.act_fn) is not None
+    return runs_own_forward(inner) and not inner.is_superseded() and plain_activation(inner.act_fn) is not None
 
 
 def _unadapted(experts: Any) -> Any:

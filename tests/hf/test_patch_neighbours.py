@@ -49,6 +49,8 @@ def test_a_forward_put_on_the_routers_class_runs(monkeypatch, patch_first):
     ("name", "part", "method"),
     [
         ("mixtral", "mlp.experts", "forward"),
+        ("llama4_text", "feed_forward", "forward"),
+        ("llama4_text", "feed_forward.experts", "forward"),
         ("jetmoe", "mlp", "forward"),
         ("jetmoe", "mlp.router", "forward"),
         ("jetmoe", "self_attention", "forward"),
@@ -67,6 +69,14 @@ def test_any_patched_method_gives_way_with_a_warning(monkeypatch, name, part, me
     with pytest.warns(UserWarning, match="runs unpatched"):
         assert_close(model(x)[0], expected)
     assert calls
+
+
+def test_llama4s_block_is_skipped_if_the_class_of_its_experts_was_changed(monkeypatch):
+    block = tiny("llama4_text").model.layers[0].feed_forward
+    kind, forward = type(block.experts), type(block.experts).forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: 2 * forward(self, x))
+    skipped = moe_gate.patch(block, experts=True).skipped
+    assert skipped == {"": "its experts were replaced or wrapped", "experts": "its forward was replaced"}
 
 
 def test_parameters_that_zero_3_has_partitioned_are_patched():
