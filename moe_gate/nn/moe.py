@@ -14,6 +14,7 @@ from moe_gate.nn.expert_choice import ExpertChoiceGate
 from moe_gate.nn.experts import SharedExperts, SwiGLUExperts, runs_only
 from moe_gate.nn.gate import Gate
 from moe_gate.nn.invariant_linear import InvariantLinear
+from moe_gate.nn.wrappers import wrapped_modules
 from moe_gate.ops import Activation
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import BACKENDS, FLOATS, check_choice, check_operand, check_rows
@@ -112,15 +113,17 @@ class MoE(nn.Module):
             if module is not self and hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, indices: Tensor | None = None) -> Tensor:
-        """Maps `[..., hidden]` tokens. `mask` and `indices` go to the gate, and a masked token's result is zero."""
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, indices: Tensor | None = None, *, documents: Tensor | None = None
+    ) -> Tensor:
+        """Maps `[..., hidden]` tokens. The other arguments go to the gate, and a masked token's result is zero."""
         gate, experts = module_attribute(self, "gate"), module_attribute(self, "experts")
         if not (is_compiling() or self._has_run):
             self._start_builds(x)
-        if not isinstance(gate, Gate):
-            routing = self._route_by_own_gate(x, mask, indices)
-        else:
-            routing = gate(x, mask) if indices is None else gate(x, mask, indices=indices)
+        given = {} if indices is None else {"indices": indices}
+        if documents is not None:
+            given["documents"] = documents
+        routing = gate(x, mask, **given) if isinstance(gate, Gate) else self._route_by_own_gate(x, mask, **given)
         max_kept = gate.max_kept(x.numel() // x.shape[-1]) if _chooses_tokens(gate) else None
 
         if self._mesh is None and runs_only(experts, SwiGLUExperts):
@@ -145,9 +148,8 @@ class MoE(nn.Module):
         if isinstance(experts, SwiGLUExperts) and isinstance(x, Tensor):
             start_builds(autocast(x.detach()), *experts.projection_shapes(), experts.backend)
 
-    def _route_by_own_gate(self, x: Tensor, mask: Tensor | None, indices: Tensor | None) -> Routing:
+    def _route_by_own_gate(self, x: Tensor, mask: Tensor | None, **given: Tensor) -> Routing:
         """Such a gate gets only the arguments that were given, and need know nothing of masks."""
-        given = {} if indices is None else {"indices": indices}
         if mask is not None:
             check_operand("mask", mask, (torch.bool,), x.device)
             if mask.shape != x.shape[:-1]:
@@ -209,8 +211,10 @@ def _sizes_of(gate: Any) -> tuple[int, int]:
 
 
 def _takes_mask(gate: nn.Module) -> bool:
-    parameters = inspect.signature(gate.forward).parameters.values()
-    return any(each.name == "mask" or each.kind is each.VAR_KEYWORD for each in parameters)
+    parameters = inspect.signature(gate.forward).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) and "mask" not in parameters:
+        return all(map(_takes_mask, wrapped_modules(gate)))  # A wrapper passes on whatever it is given.
+    return "mask" in parameters
 
 
 def _check_size_or_module(size_name: str, size: int | None, module_name: str, module: nn.Module | None) -> None:

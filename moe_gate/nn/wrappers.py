@@ -26,6 +26,11 @@ def block_name(name: str) -> str | None:
     return outermost.rpartition(".")[0][1:] if outermost[1:] else None
 
 
+def wrapped_modules(module: nn.Module) -> list[nn.Module]:
+    """What `module` wraps, if it is one of those wrappers."""
+    return [child for name, child in module.named_children() if re.fullmatch(_ANY, name)]
+
+
 def in_use(model: nn.Module, modules: Mapping[str, M]) -> dict[str, M]:
     """Without the originals and copies of `modules_to_save` that a forward pass would not call."""
 

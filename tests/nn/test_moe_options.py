@@ -163,6 +163,15 @@ def test_any_module_can_be_the_gate_and_need_not_know_of_masks():
     assert_rows_close(layer(x), looped_experts(x, layer.gate(x), *layer.experts.parameters()))
 
 
+@pytest.mark.parametrize("wrap", [checkpoint_wrapper, lambda gate: torch.compile(gate, backend="eager")])
+@torch.compiler.set_stance("force_eager")
+def test_a_wrapped_gate_gets_the_mask_only_if_it_takes_one(wrap):
+    x, mask, gate = tokens(3), torch.tensor([True, False, True]), TopKGate(32, 4, 2, track_load=True)
+    assert MoE(wrap(HashGate()), 24)(x, mask).any(-1).tolist() == mask.tolist()
+    MoE(wrap(gate), 24)(x, mask)
+    assert gate.load.sum() == 4
+
+
 def test_a_gate_that_takes_a_mask_and_ids_gets_them_and_gives_its_dtype():
     class Around(HashGate):
         def __init__(self):

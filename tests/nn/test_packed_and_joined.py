@@ -5,6 +5,7 @@ import torch
 from gate_models import HIDDEN, tokens
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moe_gate
 
@@ -26,6 +27,16 @@ def test_the_loss_of_packed_rows_is_the_mean_over_their_documents(rows, score):
     expected = sum(alone, 0 * gate.weight.sum()) / max(len(alone), 1)
     torch.testing.assert_close(moe_gate.auxiliary_losses(gate)["sequence_balance"][0], expected)
     torch.testing.assert_close(gate.weight.grad, torch.autograd.grad(expected, gate.weight)[0])
+
+
+@pytest.mark.parametrize("wrap", [lambda gate: gate, checkpoint_wrapper], ids=["ours", "any module"])
+def test_a_layer_gives_its_gate_the_documents(wrap):
+    gate, x, losses = moe_gate.TopKGate(HIDDEN, 8, 2, sequence_balance_coeff=1.0), tokens(2, 6), []
+    layer = moe_gate.MoE(wrap(gate), 8)
+    for rows, documents in (x, torch.arange(12).view(2, 6) // 3), (x.view(4, 3, HIDDEN), None):
+        layer(rows, documents=documents)
+        losses.append(moe_gate.auxiliary_losses(layer, reset=True))
+    torch.testing.assert_close(*losses)
 
 
 @pytest.mark.parametrize("documents", [torch.zeros(2, 7), torch.zeros(7, dtype=torch.int64), [[0] * 7] * 2])
