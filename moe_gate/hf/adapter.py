@@ -10,8 +10,6 @@ from torch import Tensor
 
 from moe_gate.nn.wrappers import left_out_by_adapter, saved_tensors
 
-_PREFIX = "base_model.model."
-
 
 def save_with_adapter(model: Any, biases: Iterable[Tensor]) -> None:
     """From now on, `model.save_pretrained` also writes those of `biases` that an adapter would leave out."""
@@ -26,7 +24,8 @@ def _save(model: Any, names: list[str], save_directory: str | Path, *args: Any, 
     if not kwargs.get("is_main_process", True) or not getattr(model, "peft_config", None):
         return
     tensors = saved_tensors(model)
-    biases = {_PREFIX + name.removeprefix(_PREFIX): tensors[name].detach().cpu() for name in names}
+    prefix = "" if names[0].startswith("base_model.") else "base_model.model."  # `add_adapter` wraps nothing.
+    biases = {prefix + name: tensors[name].detach().cpu() for name in names}
     # Any adapter but the default one has a folder of its own.
     folders = [Path(save_directory, name) for name in ("", *model.peft_config)]
     files = [file for folder in folders if (file := folder / "adapter_model.safetensors").exists()]

@@ -12,12 +12,15 @@ M = TypeVar("M", bound=nn.Module)
 _RUNTIME = r"module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module"
 # PEFT's `modules_to_save` keeps the original of a module beside a copy for each adapter.
 _VERSION = r"original_module|modules_to_save\.[^.]+"
-_ANY = rf"{_RUNTIME}|{_VERSION}|base_model\.model|base_layer"
+_ANY = rf"{_RUNTIME}|{_VERSION}|base_model(\.model)?|base_layer"
 
 
 def plain_name(name: str) -> str:
-    """The name that a module or a tensor had before any wrapping."""
-    return re.sub(rf"\.({_ANY})(?=\.|$)", "", f".{name}")[1:]
+    """The same for a module, however its model is wrapped.
+
+    It has no `model` in it, since LoRA adds `base_model.model` where prompt learning adds only `base_model`.
+    """
+    return re.sub(rf"\.({_ANY}|model)(?=\.|$)", "", f".{name}")[1:]
 
 
 def block_name(name: str) -> str | None:
@@ -43,7 +46,7 @@ def in_use(model: nn.Module, modules: Mapping[str, M]) -> dict[str, M]:
 
 def left_out_by_adapter(model: nn.Module, tensors: Iterable[Tensor]) -> dict[str, Tensor]:
     """Those of the model's `tensors` that its PEFT adapter, if it has one, is saved without. By their names."""
-    if not any(vars(module).get("peft_config") for module in model.modules()):
+    if not any(getattr(module, "peft_config", None) for module in model.modules()):
         return {}
     wanted = set(tensors)
     return {

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from test_patch_models import IDS, assert_close, tiny, transformers
-from test_patch_neighbours import adapt, peft
+from test_patch_neighbours import adapt, peft, tune_prefix
 
 import moe_gate
 from moe_gate.hf import BalancingCallback
@@ -131,8 +131,9 @@ def integrated(model):
         ("deepseek_v3", integrated),
         ("deepseek_v3", lambda model: adapt(model, target_parameters=["mlp.gate.weight"])),
         ("minimax_m2", lambda model: adapt(model, modules_to_save=["mlp.gate"])),
+        ("minimax_m2", tune_prefix),
     ],
-    ids=["lora", "add_adapter", "lora on the router", "modules_to_save"],
+    ids=["lora", "add_adapter", "lora on the router", "modules_to_save", "prefix tuning"],
 )
 def test_a_saved_adapter_has_the_trained_bias(tmp_path, name, wrap):
     run = trainer(wrap(patched(name)), tmp_path, save_strategy="epoch")

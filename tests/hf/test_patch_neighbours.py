@@ -19,6 +19,11 @@ def adapt(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, **({"target_modules": ["o_proj"]} | options)))
 
 
+def tune_prefix(model):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
 @pytest.mark.filterwarnings("ignore:moe_gate.patch found nothing", "ignore:.*runs unpatched")
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_a_forward_put_on_the_routers_class_runs(monkeypatch, patch_first):

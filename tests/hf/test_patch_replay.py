@@ -3,7 +3,7 @@
 import pytest
 import torch
 from test_patch_models import IDS, PADDING, assert_close, tiny
-from test_patch_neighbours import adapt
+from test_patch_neighbours import adapt, tune_prefix
 
 import moe_gate
 
@@ -88,3 +88,11 @@ def test_a_recording_replays_across_wrappers_both_ways(wrap):
     with moe_gate.replay(plain, recording):
         assert_close(plain(IDS).logits, expected)
     assert_close(list(recording.indices.values()), [[forced]] * 2)
+
+
+def test_a_recording_replays_under_prompt_learning():
+    model, recording, sequences = generated()
+    joined, model = recording.joined(), tune_prefix(model)
+    with moe_gate.replay(model, joined), moe_gate.record(model) as replayed:
+        model(sequences[:, :-1])
+    assert_close(list(replayed.joined().indices.values()), list(joined.indices.values()))
