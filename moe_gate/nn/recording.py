@@ -49,8 +49,10 @@ class Recording:
     def _is_joined_by_step(self, name: str, ids: Tensor) -> bool:
         """Whether `ids` is `torch.cat` of a batch's flat steps, which has the shape of one pass but not its order."""
         calls, batches = self.indices.get(name, []), set(self._batches.get(name, []))
-        if len(batches) != 1 or None in batches or len({len(each) for each in calls}) < 2:
-            return False  # Calls of one size may be micro-batches, for which that order is right.
+        if len(batches) != 1 or None in batches:
+            return False
+        if len(sizes := {len(each) for each in calls}) < 2 and sizes != batches:
+            return False  # Calls of one length above 1 may be micro-batches, for which that order is right.
         if ids.numel() != sum(each.numel() for each in calls):
             return False
         by_step, by_row = torch.cat(calls).flatten(), torch.cat(self._steps(name), -2).flatten()
@@ -58,6 +60,7 @@ class Recording:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_batches": {}} | state)  # Version 0.1.0 kept none.
+        _recordings[id(self)] = self
 
 
 # The living recordings by id, so that `replay` can tell when it is given their steps in the wrong order.

@@ -1,5 +1,7 @@
 """What `generate` routed replays in one training pass, whatever has wrapped the model since."""
 
+import pickle
+
 import pytest
 import torch
 from test_patch_models import IDS, PADDING, assert_close, tiny
@@ -37,8 +39,14 @@ def test_joined_steps_are_the_choices_of_one_pass(name, options):
         assert_close(one_pass(model, sequences), expected)
 
 
-def test_steps_in_the_wrong_order_and_a_token_too_many_are_named():
-    model, recording, sequences = generated()
+@pytest.mark.parametrize("prompt", [1, 7])
+@pytest.mark.parametrize("send", [lambda each: each, lambda each: pickle.loads(pickle.dumps(each))])
+def test_steps_in_the_wrong_order_and_a_token_too_many_are_named(prompt, send):
+    model = tiny("qwen3_moe")
+    moe_gate.patch(model)
+    with moe_gate.record(model) as recording:
+        sequences = model.generate(IDS[:, :prompt], max_new_tokens=4)
+    recording = send(recording)
     by_step = {key: torch.cat(steps) for key, steps in recording.indices.items()}
     with pytest.raises(ValueError, match=r"replay recording.joined\(\)"), moe_gate.replay(model, by_step):
         pass
