@@ -11,8 +11,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from moe_gate.hf.adapter import save_with_adapter
-from moe_gate.hf.router import RecipeRouter
-from moe_gate.hf.swap import configure
+from moe_gate.hf.patching import count_load
 from moe_gate.nn import add_auxiliary_losses, auxiliary_losses, expert_load, load_stats
 from moe_gate.nn.balancing import move_against_load, selection_biases, summed_over_ranks
 from moe_gate.nn.checks import check_not_negative
@@ -35,7 +34,7 @@ class BalancingCallback(TrainerCallback, ExportableState):
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
         # Already here, because only a router that counts keeps its bias in float32 when DeepSpeed casts the model.
-        _count_load(model)
+        count_load(model)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.n_gpu > 1:
@@ -43,7 +42,7 @@ class BalancingCallback(TrainerCallback, ExportableState):
         trainer = _calling_trainer()
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self._trained, self._micro_losses, self._window = None, {}, _Window()
-        _count_load(model)
+        count_load(model)
         auxiliary_losses(model, reset=True)
         expert_load(model, reset=True)
 
@@ -124,12 +123,6 @@ def _calling_trainer() -> Any:
     """A callback is not given its trainer, which alone knows a step's micro-batches and the order of the callbacks."""
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next(caller for caller in callers if isinstance(caller, Trainer))
-
-
-def _count_load(model: nn.Module) -> None:
-    for router in model.modules():
-        if isinstance(router, RecipeRouter):
-            configure(router, track_load=True)
 
 
 def _add_to(totals: dict[str, Tensor], values: dict[str, Tensor]) -> None:

@@ -106,6 +106,8 @@ def patch(
             if _is_experts(module, name, modules[name.rpartition(".")[0]]):
                 attempt(name, partial(_patch_experts, module, backend), backend=backend)
 
+    if track_load:
+        count_load(model)
     backbones = _watch_inputs(modules)
     if any(coeffs.values()) and any(map(has_own_loss, backbones)):
         warnings.warn(OWN_LOSS_WARNING, stacklevel=2)
@@ -116,6 +118,16 @@ def patch(
         why = "; ".join(dict.fromkeys(skipped.values())) or "it has no mixture-of-experts router of transformers"
         warnings.warn(f"moe_gate.patch found nothing to patch in this {type(model).__name__}: {why}", stacklevel=2)
     return report
+
+
+def count_load(model: nn.Module) -> None:
+    """Makes the patched routers count, and their selection biases float32: some families load them in 16 bits."""
+    for name, router in model.named_modules():
+        if isinstance(router, RecipeRouter):
+            configure(router, track_load=True)
+            bias = router.stored_selection_bias(model.get_submodule(block_name(name) or ""))
+            if type(bias) is Tensor and bias.itemsize < 4:  # Not a parameter, which may be part of a shard.
+                bias.data = bias.float()
 
 
 def _watch_inputs(modules: dict[str, nn.Module]) -> set[nn.Module]:

@@ -147,7 +147,7 @@ def _check_bias(name: str, gate: Router, bias: Tensor) -> None:
     if bias.dtype != torch.float32:
         raise ValueError(
             f"the selection bias of gate {name!r} was cast to {bias.dtype}, which loses small steps: "
-            "keep it in float32 (a cast of a stock model, or FullyShardedDataParallel's buffer_dtype, rounds it)"
+            "keep it in float32 (a cast after patch, or FullyShardedDataParallel's buffer_dtype, may round it)"
         )
     offloaded = bias.is_meta and not gate.load.is_meta  # With both on the meta device, the model runs on shapes alone.
     if offloaded or type(bias) not in (Tensor, nn.Parameter) or bias.numel() != len(gate.load):

@@ -96,6 +96,17 @@ def test_a_loaded_selection_bias_is_float32_as_a_gates_is():
     assert state[f"{GATE}.e_score_correction_bias"].dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("name", ["deepseek_v3", "minimax_m2"])
+def test_a_bias_that_came_in_bfloat16_can_be_trained(name):
+    model = tiny(name).bfloat16()
+    moe_gate.patch(model, track_load=True)
+    bias = next(each for key, each in model.named_buffers() if key.endswith("correction_bias"))
+    before = bias.clone()
+    step(model)
+    load = moe_gate.update_selection_bias(model, 1e-4)[GATE]
+    assert_close(bias - before, 1e-4 * (load.sum() - 8 * load).sign(), atol=1e-7)
+
+
 def test_the_selection_bias_evens_out_the_load():
     gate = tracking("deepseek_v3").train().get_submodule(GATE)
     x, history = torch.randn(512, 32) + 1, []
