@@ -30,6 +30,7 @@ from moe_gate.hf.swap import (
 )
 from moe_gate.nn import MoE
 from moe_gate.nn.accumulators import Accumulators
+from moe_gate.nn.balancing import is_whole
 from moe_gate.nn.checks import check_flag, check_not_negative
 from moe_gate.nn.router import Router
 from moe_gate.nn.wrappers import block_name
@@ -126,8 +127,8 @@ def count_load(model: nn.Module) -> None:
         if isinstance(router, RecipeRouter):
             configure(router, track_load=True)
             bias = router.stored_selection_bias(model.get_submodule(block_name(name) or ""))
-            if type(bias) is Tensor and bias.itemsize < 4:  # Not a parameter, which may be part of a shard.
-                bias.data = bias.float()
+            if bias is not None and bias.itemsize < 4 and is_whole(bias, router):
+                bias.data = bias.data.float()
 
 
 def _watch_inputs(modules: dict[str, nn.Module]) -> set[nn.Module]:

@@ -141,6 +141,11 @@ def summed_over_ranks(vectors: Mapping[str, Tensor], group: "dist.ProcessGroup |
     return dict(zip(vectors, summed.split([len(each) for each in vectors.values()]), strict=True))
 
 
+def is_whole(bias: Tensor, gate: Router) -> bool:
+    """Whether this selection bias is not sharded."""
+    return type(bias) in (Tensor, nn.Parameter) and bias.numel() == len(gate.load)
+
+
 def _check_bias(name: str, gate: Router, bias: Tensor) -> None:
     if not gate.track_load:
         raise ValueError(f"gate {name!r} has no load to balance: make it, or patch the model, with track_load=True")
@@ -150,7 +155,7 @@ def _check_bias(name: str, gate: Router, bias: Tensor) -> None:
             "keep it in float32 (a cast after patch, or FullyShardedDataParallel's buffer_dtype, may round it)"
         )
     offloaded = bias.is_meta and not gate.load.is_meta  # With both on the meta device, the model runs on shapes alone.
-    if offloaded or type(bias) not in (Tensor, nn.Parameter) or bias.numel() != len(gate.load):
+    if offloaded or not is_whole(bias, gate):
         raise ValueError(f"the selection bias of gate {name!r} is offloaded or sharded, so it cannot be updated")
 
 

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from test_patch_families import build, routers
+from test_patch_families import build, classes, routers
 from test_patch_models import IDS, assert_close, every_model, step, tiny
 
 import moe_gate
@@ -96,15 +96,19 @@ def test_a_loaded_selection_bias_is_float32_as_a_gates_is():
     assert state[f"{GATE}.e_score_correction_bias"].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "minimax_m2"])
-def test_a_bias_that_came_in_bfloat16_can_be_trained(name):
-    model = tiny(name).bfloat16()
-    moe_gate.patch(model, track_load=True)
-    bias = next(each for key, each in model.named_buffers() if key.endswith("correction_bias"))
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("deepseek_v3", "DeepseekV3MoE"), ("minimax_m2", "MiniMaxM2SparseMoeBlock"), ("laguna", "LagunaSparseMoeBlock")],
+    ids=["a buffer", "the block's", "a parameter"],
+)
+def test_a_bias_that_came_in_bfloat16_can_be_trained(family, kind):
+    block = build(family, classes(family, kind)[0]).bfloat16().train()
+    moe_gate.patch(block, track_load=True)
+    (bias,) = (each for key, each in block.state_dict().items() if key.endswith("correction_bias"))
     before = bias.clone()
-    step(model)
-    load = moe_gate.update_selection_bias(model, 1e-4)[GATE]
-    assert_close(bias - before, 1e-4 * (load.sum() - 8 * load).sign(), atol=1e-7)
+    block(torch.randn(1, 9, 32).bfloat16())
+    load = moe_gate.update_selection_bias(block, 1e-4)["gate"]
+    assert_close(bias - before, 1e-4 * (load.sum() - 16 * load).sign(), atol=1e-7)
 
 
 def test_the_selection_bias_evens_out_the_load():
