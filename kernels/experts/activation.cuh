@@ -11,7 +11,11 @@ struct Activation {
   Function function;
   int gated, interleaved, limit_after;
   float alpha, limit, shift;  // no limit is infinity
+
+  bool operator==(Activation const& other) const { return memcmp(this, &other, sizeof(other)) == 0; }
 };
+
+constexpr Activation swiglu() { return {Function::kSilu, true, false, false, 1.f, INFINITY, 0.f}; }
 
 struct Point {
   float value, slope;
@@ -76,7 +80,7 @@ struct Activated {
     if (!activation.gated) return;
     MOE_UNROLL
     for (int i = 0; i < 8; ++i) {
-      float factor = factors[i] + activation.shift;
+      float factor = activation.shift ? factors[i] + activation.shift : factors[i];
       values[i] *= factor, by_gate[i] *= factor;
     }
   }

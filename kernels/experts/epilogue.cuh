@@ -2,35 +2,34 @@
 // A thread has one unit of eight columns, in every few rows. It reads what it can before it waits for the product.
 #pragma once
 
-#include "experts/storage.cuh"
+#include "experts/producer.cuh"
 
 namespace moe_gate::experts {
 
-template <Dtype kDtype>
+template <Dtype kDtype, Form kForm>
 class TileEpilogue {
  public:
   MOE_DEVICE TileEpilogue(Params const& params, Storage& storage)
       : params_(params), args_(params.args), storage_(storage) {}
 
-  MOE_DEVICE void linear(Work const& work, int const* slots) {
-    if (args_.epilogue == Epilogue::kActivate) return activate(work, slots);
-    if (args_.epilogue == Epilogue::kGradient) return differentiate(work, slots);
-    int units = params_.tile_outputs() / 8;
-    store(units, work.first_row, work.rows, work.output_tile * units, args_.outputs / 8, work.expert);
-  }
-
-  MOE_DEVICE void outer(Work const& work) {
-    int2 first = {work.output_tile * params_.tile_outputs(), work.first_input};
-    int2 tile = {params_.tile_outputs(), kMostRows}, shape = {args_.outputs, args_.inputs};
-    if (args_.transposed) first = {first.y, first.x}, tile = {tile.y, tile.x}, shape = {shape.y, shape.x};
-    int64_t first_row = int64_t(work.expert) * shape.x + first.x;
-    store(tile.y / 8, first_row, least(tile.x, shape.x - first.x), first.y / 8, shape.y / 8, work.expert);
+  // Each kind has its own loop over the tiles, so that none holds registers for what another would keep.
+  MOE_DEVICE void run() {
+    if (kForm == Form::kOuter || args_.epilogue == Epilogue::kStore) {
+      for_each_part([&](Work const& work, int const*, int part) { store(work, part); });
+    } else if (params_.is_plain_swiglu) {
+      run(Settings<true>(args_));
+    } else {
+      run(Settings<false>(args_));
+    }
   }
 
  private:
+  static constexpr int kPacks = Staging::kPacks;
+  // A thread's packs of a part.
+  static constexpr int kHeld = (kForm == Form::kNarrow ? kRowGroup : kMostRows) * kPacks / kEpilogueThreads;
   using Eight = Pack<Codec<kDtype>, true>;
 
-  // A thread's place in a tile that is `units` wide, a power of two.
+  // A thread's place in a part that is `units` wide, a power of two.
   struct Place {
     int unit, row, row_step;
 
@@ -38,154 +37,253 @@ class TileEpilogue {
       int thread = threadIdx.x % kEpilogueThreads, shift = __ffs(units) - 1;
       unit = thread & (units - 1), row = thread >> shift, row_step = kEpilogueThreads >> shift;
     }
+
+    MOE_DEVICE int nth(int n) const { return row + n * row_step; }
   };
 
-  // A row's inputs to eight activations.
-  struct Inputs {
-    float gate[8], up[8];
+  // The common case is compiled again with its settings as constants, which halves its instructions.
+  template <bool kPlain>
+  struct Settings {
+    Activation activation;
+    bool weigh_inputs;
+    GateAndUp bias;
 
-    MOE_DEVICE Inputs(GateAndUp const& product, float scale, GateAndUp const& bias) {
+    MOE_DEVICE explicit Settings(GemmArguments const& args)
+        : activation(kPlain ? swiglu() : args.activation), weigh_inputs(!kPlain && args.weigh_inputs), bias{} {}
+
+    MOE_DEVICE void load_bias(void const* biases, int64_t row, int2 packs) {
+      if (kPlain || !biases) return;
+      auto* first = static_cast<uint4 const*>(biases) + row;
+      bias = GateAndUp::from_packs(activation, first[packs.x], first[packs.y]);
+    }
+
+    MOE_DEVICE Activated activate(GateAndUp const& product, float weight) const {
+      float scale = weigh_inputs ? weight : 1.f, gate[8], up[8];
       MOE_UNROLL
       for (int i = 0; i < 8; ++i) {
-        gate[i] = fmaf(scale, Eight{product.gate}[i], Eight{bias.gate}[i]);
-        up[i] = fmaf(scale, Eight{product.up}[i], Eight{bias.up}[i]);
+        gate[i] = Eight{product.gate}[i], up[i] = Eight{product.up}[i];
+        if (!kPlain) gate[i] = fmaf(scale, gate[i], Eight{bias.gate}[i]), up[i] = fmaf(scale, up[i], Eight{bias.up}[i]);
       }
+      return {activation, gate, up};
     }
   };
 
-  MOE_DEVICE void store(int units, int64_t first_row, int rows, int first_unit, int width, int expert) {
-    Place place(units);
-    int unit = first_unit + place.unit;
-    if (unit >= width) rows = 0;
-    Eight bias = Eight::load(args_.bias, int64_t(expert) * width + unit, args_.bias && rows > 0);
-    uint4* column = static_cast<uint4*>(args_.result) + first_row * width + unit;
-    with_product(units, [&](Staging product) {
-      _Pragma("unroll 4") for (int row = place.row; row < rows; row += place.row_step) {
-        Eight values{product.at(row, place.unit)};
-        if (args_.bias) values.word = encode([&](int i) { return values[i] + bias[i]; });
-        column[int64_t(row) * width] = values.word;
+  template <bool kPlain>
+  MOE_DEVICE void run(Settings<kPlain> const& settings) {
+    if (kForm == Form::kNarrow || args_.epilogue == Epilogue::kActivate) {
+      for_each_part([&](Work const& work, int const* slots, int part) { activate(work, slots, part, settings); });
+    } else {
+      for (Tiles tiles(storage_); tiles.valid(); tiles.advance()) differentiate(tiles.work, tiles.slots(), settings);
+    }
+  }
+
+  // Parts are numbered through all of an expert's outputs.
+  template <class Body>
+  MOE_DEVICE void for_each_part(Body body) {
+    for (Tiles tiles(storage_); tiles.valid(); tiles.advance()) {
+      MOE_NO_UNROLL
+      for (int i = 0; i < kParts<kForm>; ++i)
+        body(tiles.work, tiles.slots(), tiles.work.output_tile * kParts<kForm> + i);
+    }
+  }
+
+  MOE_DEVICE void store(Work const& work, int part) {
+    int output = part * kPartOutputs, outputs = args_.outputs, input = work.first_input, inputs = args_.inputs;
+    if constexpr (kForm != Form::kOuter) {
+      store(work.first_row, work.rows, output, outputs, work.expert);
+    } else {
+      if (args_.transposed) store(int64_t(work.expert) * inputs + input, inputs - input, output, outputs, 0);
+      else store(int64_t(work.expert) * outputs + output, outputs - output, input, inputs, 0);
+    }
+  }
+
+  // The staging goes to registers first, so that the next part can follow it at once.
+  MOE_DEVICE void store(int64_t first_row, int rows, int first_column, int columns, int expert) {
+    Place place(kPacks);
+    int unit = first_column / 8 + place.unit, width = columns / 8;
+    rows = unit < width ? rows - place.row : 0;  // from this thread's first on
+    Eight bias = Eight::load(args_.bias, int64_t(expert) * width + unit, args_.bias && rows > 0), values[kHeld];
+    Staging product = wait();
+    MOE_UNROLL
+    for (int i = 0; i < kHeld; ++i)
+      values[i].word = i * place.row_step < rows ? product.at(place.nth(i), place.unit) : uint4{};
+    release();
+    uint4* column = static_cast<uint4*>(args_.result) + (first_row + place.row) * width + unit;
+    with_constant(kForm != Form::kOuter && args_.bias, [&](auto biased) {
+      MOE_UNROLL
+      for (int i = 0, row = 0; i < kHeld; ++i, row += place.row_step) {
+        if (biased && row >= rows) break;  // which keeps the rows' sums from all being in registers at once
+        if (row < rows)
+          column[row * width] = biased ? encode([&](int j) { return values[i][j] + bias[j]; }) : values[i].word;
       }
     });
   }
 
-  MOE_DEVICE void activate(Work const& work, int const* slots) {
-    Activation const& activation = args_.activation;
-    int tile_packs = params_.tile_outputs() / 8, width = args_.outputs / 8;
-    int tile_units = tile_packs >> activation.gated, units = width >> activation.gated;
-    Place place(tile_units);
-    int unit = work.output_tile * tile_units + place.unit, rows = unit < units ? work.rows : 0;
-    int2 staged = GateAndUp::packs(activation, place.unit, tile_units),
+  template <bool kPlain>
+  MOE_DEVICE void activate(Work const& work, int const* slots, int part, Settings<kPlain> settings) {
+    Activation const& activation = settings.activation;
+    int width = args_.outputs / 8, part_units = kPacks >> activation.gated, units = width >> activation.gated;
+    Place place(part_units);
+    int unit = part * part_units + place.unit;
+    int2 staged = GateAndUp::packs(activation, place.unit, part_units),
          packs = GateAndUp::packs(activation, unit, units);
-    GateAndUp bias = load_bias(work.expert, width, packs, rows > 0);
-    with_product(tile_packs, [&](Staging product) {
+    if (unit < units) settings.load_bias(args_.bias, int64_t(work.expert) * width, packs);
+    auto finish = [&](int row, uint4 first, uint4 second) {
+      int64_t at = work.first_row + row;
+      if (args_.pre_activation) {
+        uint4* saved = static_cast<uint4*>(args_.pre_activation) + at * width;
+        saved[packs.x] = first;
+        if (activation.gated) saved[packs.y] = second;
+      }
+      float weight = settings.weigh_inputs ? weight_of(slots[row]) : 1.f;
+      Activated activated = settings.activate(GateAndUp::from_packs(activation, first, second), weight);
+      static_cast<uint4*>(args_.result)[at * units + unit] = encode([&](int i) { return activated.values[i]; });
+    };
+
+    int rows = unit < units ? work.rows : 0;
+    Staging product = wait();
+    if constexpr (kPlain && kForm == Form::kWide) {  // through registers, as in `store`
+      uint4 held[kHeld] = {};
+      MOE_UNROLL
+      for (int i = 0; i < kHeld; ++i) {
+        if (place.nth(i / 2) < rows) held[i] = product.at(place.nth(i / 2), i % 2 ? staged.y : staged.x);
+      }
+      release();
+      MOE_UNROLL
+      for (int i = 0; i < kHeld / 2; ++i) {
+        if (place.nth(i) < rows) finish(place.nth(i), held[2 * i], held[2 * i + 1]);
+      }
+    } else {
       MOE_NO_UNROLL
       for (int row = place.row; row < rows; row += place.row_step) {
-        int64_t at = work.first_row + row;
-        uint4 first = product.at(row, staged.x), second = product.at(row, staged.y);
-        if (args_.pre_activation) {
-          uint4* saved = static_cast<uint4*>(args_.pre_activation) + at * width;
-          saved[packs.x] = first;
-          if (activation.gated) saved[packs.y] = second;
-        }
-        float scale = args_.weigh_inputs ? weight_of(slots[row]) : 1.f;
-        Inputs inputs(GateAndUp::from_packs(activation, first, second), scale, bias);
-        Activated activated(activation, inputs.gate, inputs.up);
-        static_cast<uint4*>(args_.result)[at * units + unit] = encode([&](int i) { return activated.values[i]; });
+        finish(row, product.at(row, staged.x), product.at(row, staged.y));
       }
-    });
+      release();
+    }
   }
 
-  // The product is the unweighted gradient of the activation. A warp has a row, so the tile must have four blocks.
-  MOE_DEVICE void differentiate(Work const& work, int const* slots) {
-    Activation const& activation = args_.activation;
-    Place place(32);
-    int units = args_.outputs / 8, width = units << activation.gated, unit = work.output_tile * 32 + place.unit;
-    bool exists = unit < units;
-    int2 packs = GateAndUp::packs(activation, exists ? unit : 0, units);
-    GateAndUp bias = load_bias(work.expert, width, packs, true);
-    auto saved = [&](int row) {
-      return static_cast<uint4 const*>(args_.pre_activation) + int64_t(work.first_row + row) * width;
+  // The product is the unweighted gradient of the activation. Half a warp has a row at a time, and its lane n keeps
+  // the weight of its n-th, and that weight's gradient.
+  template <bool kPlain>
+  MOE_DEVICE void differentiate(Work const& work, int const* slots, Settings<kPlain> settings) {
+    constexpr int kAhead = SavedRows::kRows;
+    constexpr int kAtOnce = kPlain ? 2 : 1;  // rows that a thread takes together, so that their waits overlap
+    Activation const& activation = settings.activation;
+    Place place(kPacks);
+    int units = args_.outputs / 8, width = units << activation.gated;
+    int passes = round_up(ceil_div(work.rows, place.row_step), kAtOnce);
+    int first_unit = work.output_tile * 2 * kPacks + place.unit;
+    auto* saved = static_cast<uint4 const*>(args_.pre_activation) + int64_t(work.first_row) * width;
+    auto ring = [&](unsigned pass, int pack) -> uint4& {
+      return storage_.extra<SavedRows>(params_).packs[pass % kAhead][pack][threadIdx.x % kEpilogueThreads];
     };
-    for (int row = place.row; row < work.rows; row += place.row_step) {
-      if (place.unit % 2 == 0 || activation.interleaved)
-        prefetch_line(saved(row) + packs.x), prefetch_line(saved(row) + packs.y);
-    }
+    // Into shared memory, since a wait for one load into registers would also be a wait for those after it.
+    // Passes are counted on through the second part.
+    auto fetch = [&](int pass) {
+      int part = pass >= passes, row = place.nth(pass - part * passes), unit = first_unit + part * kPacks;
+      int2 packs = GateAndUp::packs(activation, unit, units);
+      bool exists = row < work.rows && unit < units;
+      copy_pack(shared_address(&ring(pass, 0)), saved + row * width + packs.x, exists);
+      copy_pack(shared_address(&ring(pass, 1)), saved + row * width + packs.y, exists);
+      asm volatile("cp.async.commit_group;" ::: "memory");
+    };
+    MOE_UNROLL
+    for (int pass = 0; pass < kAhead; ++pass) fetch(pass);
+    int own_slot = slots[place.nth(place.unit)];
+    float own_weight = weight_of(own_slot), own_sum = 0.f;
 
-    with_product(32, [&](Staging product) {
-      uint4 first, second;
-      float next_weight;
-      auto fetch = [&](int row) {
-        if (row < work.rows)
-          first = saved(row)[packs.x], second = saved(row)[packs.y], next_weight = weight_of(slots[row]);
-      };
-      fetch(place.row);
+    MOE_NO_UNROLL
+    for (int part = 0; part < 2; ++part) {
+      int unit = first_unit + part * kPacks;
+      int2 packs = GateAndUp::packs(activation, unit, units);
+      if (unit < units) settings.load_bias(args_.bias, int64_t(work.expert) * width, packs);
+      Staging product = wait();
       MOE_NO_UNROLL
-      for (int row = place.row; row < work.rows; row += place.row_step) {
-        GateAndUp const pre = GateAndUp::from_packs(activation, first, second);
-        float const weight = next_weight, after = args_.weigh_inputs ? 1.f : weight;
-        fetch(row + place.row_step);
-        Eight const incoming{product.at(row, place.unit)};
-        Inputs inputs(pre, args_.weigh_inputs ? weight : 1.f, bias);
-        Activated activated(activation, inputs.gate, inputs.up);
-        float d_gate[8], d_up[8], d_weight = 0.f;
+      for (int n = 0; n < passes; n += kAtOnce) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - kAtOnce) : "memory");
+        int pass = part * passes + n;
+        auto exists = [&](int i) { return unit < units && place.nth(n + i) < work.rows; };
+        Gradients rows[kAtOnce];
         MOE_UNROLL
-        for (int i = 0; i < 8; ++i)
-          d_gate[i] = incoming[i] * activated.by_gate[i], d_up[i] = incoming[i] * activated.by_up[i];
-        if (args_.weigh_inputs) {
-          MOE_UNROLL
-          for (int i = 0; i < 8; ++i) {
-            d_weight += d_gate[i] * Eight{pre.gate}[i] + (activation.gated ? d_up[i] * Eight{pre.up}[i] : 0.f);
-          }
-        } else {
-          MOE_UNROLL
-          for (int i = 0; i < 8; ++i) d_weight += incoming[i] * activated.values[i];
+        for (int i = 0; i < kAtOnce; ++i) {
+          GateAndUp pre = GateAndUp::from_packs(activation, ring(pass + i, 0), ring(pass + i, 1));
+          Eight incoming{product.at(exists(i) ? place.nth(n + i) : 0, place.unit)};
+          rows[i] = gradients(settings, incoming, pre, __shfl_sync(kWholeWarp, own_weight, n + i, kPacks));
         }
-
-        int64_t at = work.first_row + row;
-        auto store_scaled = [&](void* array, float scale) {
-          GateAndUp{encode([&](int i) { return scale * d_gate[i]; }), encode([&](int i) { return scale * d_up[i]; })}
-              .store(activation, static_cast<uint4*>(array) + at * width, packs);
-        };
-        if (exists && args_.result) store_scaled(args_.result, weight);
-        if (exists && args_.d_biased) store_scaled(args_.d_biased, 1.f);
-        if (exists && args_.weighted) {
-          static_cast<uint4*>(args_.weighted)[at * units + unit] =
-              encode([&](int i) { return after * activated.values[i]; });
+        // One butterfly sums both rows: the first in the even lanes, and the last in the odd ones.
+        float first = exists(0) ? rows[0].weight : 0.f;
+        if (!kPlain) first += through_down_bias(work, slots[place.nth(n)], unit);
+        float last = kAtOnce == 1 ? first : exists(1) ? rows[kAtOnce - 1].weight : 0.f;
+        float sum = place.unit % 2 ? last : first;
+        sum += __shfl_xor_sync(kWholeWarp, place.unit % 2 ? first : last, 1);
+        MOE_UNROLL
+        for (int step = 2; step < kPacks; step *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
+        if (place.unit / kAtOnce == n / kAtOnce) own_sum += sum;
+        MOE_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          fetch(pass + kAhead + i);
+          int64_t at = work.first_row + place.nth(n + i);
+          auto row_of = [&](void* array, int packs) { return static_cast<uint4*>(array) + at * packs; };
+          if (exists(i) && args_.result) rows[i].pre_activation.store(activation, row_of(args_.result, width), packs);
+          if (exists(i) && settings.weigh_inputs && args_.d_biased)
+            rows[i].biased.store(activation, row_of(args_.d_biased, width), packs);
+          if (exists(i) && args_.weighted) row_of(args_.weighted, units)[unit] = rows[i].weighted;
         }
-        if (args_.d_weights) add_to_weight_gradient(work, slots[row], unit, exists ? d_weight : 0.f);
       }
-    });
+      release();
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");  // The last fetches, of zeros, must not land on the next tile's.
+    if (args_.d_weights && place.nth(place.unit) < work.rows)
+      args_.d_weights[int64_t(work.output_tile) * args_.slots + own_slot] = own_sum;
   }
 
-  // By a warp. A weight also multiplies the down projection's bias, whose columns the tiles share out.
-  MOE_DEVICE void add_to_weight_gradient(Work const& work, int slot, int unit, float sum) const {
-    if (args_.down_bias) {
-      int width = args_.inputs / 8;
-      MOE_NO_UNROLL
-      for (; unit < width; unit += 32 * params_.ragged.rows.value) {
-        Eight d_y = Eight::load(args_.sources, int64_t(slot / params_.top_k) * width + unit, true);
-        Eight bias = Eight::load(args_.down_bias, int64_t(work.expert) * width + unit, true);
-        MOE_UNROLL
-        for (int i = 0; i < 8; ++i) sum += d_y[i] * bias[i];
-      }
+  // What one unit of a row gives.
+  struct Gradients {
+    GateAndUp pre_activation, biased;
+    uint4 weighted;
+    float weight;  // its part of the sum
+  };
+
+  template <bool kPlain>
+  static MOE_DEVICE Gradients gradients(Settings<kPlain> const& settings, Eight incoming, GateAndUp const& pre,
+                                        float weight) {
+    Activated activated = settings.activate(pre, weight);
+    auto scaled = [&](float scale) {
+      return GateAndUp{encode([&](int i) { return scale * incoming[i] * activated.by_gate[i]; }),
+                       encode([&](int i) { return scale * incoming[i] * activated.by_up[i]; })};
+    };
+    float sum = 0.f, after = settings.weigh_inputs ? 1.f : weight;
+    MOE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      float by_input = activated.by_gate[i] * Eight{pre.gate}[i];
+      if (settings.activation.gated) by_input += activated.by_up[i] * Eight{pre.up}[i];
+      sum = fmaf(incoming[i], settings.weigh_inputs ? by_input : activated.values[i], sum);
     }
-    sum = RowLayout<32, 1, 1>::sum(sum);
-    if (threadIdx.x % 32 == 0) args_.d_weights[int64_t(work.output_tile) * args_.slots + slot] = sum;
+    return {scaled(weight), scaled(1.f), encode([&](int i) { return after * activated.values[i]; }), sum};
   }
 
-  template <class Body>
-  MOE_DEVICE void with_product(int packs, Body body) {
-    storage_.staging_ring.wait(staged_);
-    body(storage_.staging(params_, packs));
-    storage_.staging_ring.template release<1>(staged_);
+  // A weight also multiplies the down projection's bias, whose columns the tiles share out.
+  MOE_DEVICE float through_down_bias(Work const& work, int slot, int unit) const {
+    int width = args_.down_bias ? args_.inputs / 8 : 0;
+    float sum = 0.f;
+    MOE_NO_UNROLL
+    for (; unit < width; unit += 2 * kPacks * params_.ragged.rows.value) {
+      Eight d_y = Eight::load(args_.sources, int64_t(slot / params_.top_k) * width + unit, true);
+      Eight bias = Eight::load(args_.down_bias, int64_t(work.expert) * width + unit, true);
+      MOE_UNROLL
+      for (int i = 0; i < 8; ++i) sum += d_y[i] * bias[i];
+    }
+    return sum;
+  }
+
+  MOE_DEVICE Staging wait() {
+    storage_.parts.wait(staged_);
+    return storage_.staging(params_, staged_);
+  }
+
+  MOE_DEVICE void release() {
+    storage_.parts.template release<1>(staged_);
     staged_.advance();
-  }
-
-  MOE_DEVICE GateAndUp load_bias(int expert, int width, int2 packs, bool wanted) const {
-    auto pack = [&](int at) {
-      return Eight::load(args_.bias, int64_t(expert) * width + at, wanted && args_.bias).word;
-    };
-    return GateAndUp::from_packs(args_.activation, pack(packs.x), pack(packs.y));
   }
 
   MOE_DEVICE float weight_of(int slot) const {
@@ -203,7 +301,7 @@ class TileEpilogue {
   Params const& params_;
   GemmArguments const& args_;
   Storage& storage_;
-  Cursor<1> staged_;
+  Cursor<2> staged_;
 };
 
 }  // namespace moe_gate::experts

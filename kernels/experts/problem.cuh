@@ -14,9 +14,19 @@
 
 namespace moe_gate::experts {
 
-constexpr int kMostExperts = 1024, kFewSlots = 256;
-constexpr int kMostRows = 128, kMostNarrowRows = 32;
+constexpr int kFewSlots = 256;
+constexpr int kMostRows = 128, kRowGroup = 32;  // A stage has whole groups of sources, and a narrow one has one.
 constexpr int kBlock = 64, kBlockBytes = kBlock * kTileRowBytes;  // of `matrices`: one wgmma's M by kTileDepth
+constexpr int kPartOutputs = 2 * kBlock;                          // the epilogue takes a tile in parts of two blocks
+
+// A kernel is one of these. Narrow is `linear` for a few rows an expert, where memory is the limit: its small tiles
+// spread over more SMs.
+enum class Form { kNarrow, kWide, kOuter };
+
+template <Form kForm>
+constexpr int kParts = kForm == Form::kNarrow ? 1 : 2;
+template <Form kForm>
+constexpr int kBlocks = 2 * kParts<kForm>;
 
 // What `linear` does with a product.
 enum class Epilogue : int {
@@ -35,7 +45,8 @@ struct GemmArguments {
   int experts, top_k, inputs, outputs;
   int transposed;  // each expert's matrix, or for outer its result, is [inputs, outputs]
 
-  // Given `ids`, of kFewSlots at most, `linear` sorts them itself and writes `offsets`, `order` and `positions`.
+  // Given `ids`, of kFewSlots at most, `linear` sorts them itself, and with `positions` writes that, `offsets` and
+  // `order`. Without, it must follow a launch that did, and starts on its matrices before that one has ended.
   void const* ids;
   bool const* kept;
   int* positions;
@@ -54,39 +65,43 @@ struct GemmArguments {
   void* weighted;         // [rows, outputs]: the activation, times any weight that follows it
   void* d_biased;         // as `result`, but without the weight of `weigh_inputs`
   float* d_weights;       // [tiles of outputs, slots]: their sum is the gradient, for kept slots
-
-  // What the next kernel will read of each expert, to pull into L2 while this one ends. Null for nothing.
-  char const* next;
-  int next_bytes;
 };
 
 struct Tiling {
   int ctas;
   int cluster;    // 2: neighbouring tiles of sources share the copies of their matrix
-  int blocks;     // 4, or 2 for a narrow tile of linear
-  int rows;       // of sources in a tile, at most
+  int blocks;     // 4, or 2 for the narrow form
+  int rows;       // of sources in a tile, at most: a multiple of kRowGroup
   int band;       // clusters' tiles of sources that meet all of a matrix before the next ones do, to stay in L2
   int streaming;  // the matrices are read about once, and should leave L2 first
-  int lookahead;
+  int stages;     // at most
 };
 
 struct Params {
-  CUtensorMap matrices;
+  CUtensorMap matrices, sources;
   GemmArguments args;
   Tiling tiling;
   RaggedGrid ragged;  // linear's tiles
   TileGrid dense;     // outer's: experts by tiles of outputs by clusters' tiles of inputs
   Divisor top_k;
-  int stages;
+  int stages, stage_bytes;
+  int stagings, staging_bytes;
+  bool copies_sources;   // by TMA, since they need no gathering
+  bool is_plain_swiglu;  // with no bias, and the weight after it
 
-  // Whether half of a tile's blocks are of the gate, and the others of the up projection below it.
+  // Whether a part's first block is of the gate, and its second of the up projection below it.
   MOE_HOST_DEVICE bool has_halves() const {
     return args.epilogue == Epilogue::kActivate && args.activation.gated && !args.activation.interleaved;
   }
-  MOE_HOST_DEVICE int tile_outputs() const { return tiling.blocks * kBlock; }
-  MOE_HOST_DEVICE int stage_bytes() const { return tiling.blocks * kBlockBytes + tiling.rows * kTileRowBytes; }
-  MOE_HOST_DEVICE int staging_bytes() const { return tiling.rows * tile_outputs() * 2; }
+  MOE_HOST_DEVICE bool starts_early() const { return args.ids && !args.positions; }
 };
+
+// Calls body(flag) with a flag that the compiler knows.
+template <class Body>
+MOE_DEVICE void with_constant(bool flag, Body body) {
+  if (flag) body(std::true_type{});
+  else body(std::false_type{});
+}
 
 // A tile, as the scheduler announces it.
 struct Work {

@@ -1,168 +1,227 @@
-// The warps that fill the stages: the matrices come by TMA, and the sources row by row, since TMA cannot gather.
+// The warps that fill the stages: by TMA, but for sources that must be gathered, which come row by row.
+// Every instruction between a stage's release and its copies delays the mainloop, so all that can be is settled first.
 #pragma once
 
+#include "common/wgmma.cuh"
 #include "experts/storage.cuh"
 
 namespace moe_gate::experts {
 
-// A block is one box of the map. In linear, the map is the matrices as they lie.
-//
-// Outer must read zeros past an expert's last row, where there may be NaN. Its map's second dimension is a window of 64
-// rows, which the third moves a row at a time from 64 before the first. A box that starts inside the window leaves it
-// early, and the rest of the box is zero.
-template <bool kOuter>
+constexpr int kPassBytes = 8 * kTileRowBytes;  // the lines after which the swizzle repeats
+
+// A block is one box of the map.
+template <Form kForm>
 cudaError_t encode_matrices(CUtensorMap& map, GemmArguments const& args) {
-  cuuint64_t inner = kOuter || args.transposed ? args.outputs : args.inputs, row_bytes = 2 * inner;
-  cuuint64_t rows = kOuter ? kTileDepth : args.transposed ? args.inputs : args.outputs;
-  cuuint64_t shape[] = {inner, rows, cuuint64_t(kOuter ? args.rows + kTileDepth : args.experts)};
-  cuuint64_t strides[] = {row_bytes, kOuter ? row_bytes : rows * row_bytes};
+  constexpr bool kOuter = kForm == Form::kOuter;
+  cuuint64_t inner = kOuter || args.transposed ? args.outputs : args.inputs;
+  cuuint64_t rows = kOuter ? args.rows : args.transposed ? args.inputs : args.outputs;
+  cuuint64_t shape[] = {inner, rows, cuuint64_t(kOuter ? 1 : args.experts)}, strides[] = {2 * inner, 2 * inner * rows};
   cuuint32_t box[] = {kTileDepth, kBlock, 1};
-  uintptr_t start = reinterpret_cast<uintptr_t>(args.matrices) - (kOuter ? kTileDepth * row_bytes : 0);
-  return encode_map(map, reinterpret_cast<void*>(start), shape, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  return encode_map(map, args.matrices, shape, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
-template <bool kOuter>
-MOE_DEVICE int3 corner_of_block(Params const& params, Work const& work, int block, int step) {
-  int blocks = params.tiling.blocks, output = (work.output_tile * blocks + block) * kBlock, depth = step * kTileDepth;
-  if constexpr (kOuter) {
-    int missing = most(0, depth + kTileDepth - work.rows);
-    return {output, missing, work.first_row + depth + kTileDepth - missing};
-  }
-  if (params.has_halves()) {
-    bool is_up = 2 * block >= blocks;
-    output = (work.output_tile * blocks / 2 + block) * kBlock + is_up * (params.args.outputs - blocks * kBlock) / 2;
-  }
-  return params.args.transposed ? int3{output, depth, work.expert} : int3{depth, output, work.expert};
+// Starts a copy of 16 bytes, or of zeros unless they exist.
+MOE_DEVICE void copy_pack(uint32_t target, void const* source, bool exists) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.eq.s32 zeros, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(
+          target),
+      "l"(source), "r"(int(exists))
+      : "memory");
 }
 
-// Starts a copy to the same place in both CTAs of a cluster if `shared`.
-MOE_DEVICE void load_block(void* block, CUtensorMap const& map, int3 corner, Barrier& full, bool shared,
-                           uint64_t policy) {
-#define MOE_LOAD_BLOCK(multicast, mask)                                                                              \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast               \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask "%7;" ::"r"(shared_address(block)),           \
-               "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&full)), "h"(uint16_t(3)), \
-               "l"(policy)                                                                                           \
-               : "memory")
-  if (shared) MOE_LOAD_BLOCK(".multicast::cluster", "%6, ");
-  else MOE_LOAD_BLOCK("", "");
-#undef MOE_LOAD_BLOCK
-}
-
-// A tile's share of what the next kernel will read of its expert.
-MOE_DEVICE void prefetch_next(Params const& params, Work const& work) {
-  constexpr int kPiece = 16384;
-  int bytes = params.args.next_bytes;
-  for (int at = work.output_tile * kPiece; at < bytes; at += params.ragged.rows.value * kPiece) {
-    char const* piece = params.args.next + int64_t(work.expert) * bytes + at;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "r"(least(kPiece, bytes - at)));
-  }
-}
-
-// By one warp.
-template <bool kOuter>
-MOE_DEVICE void load_matrices(Params const& params, Storage& storage) {
-  Tiling const& tiling = params.tiling;
-  uint64_t policy;
-  if (tiling.streaming) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  int rank = blockIdx.x % tiling.cluster;
-  RuntimeCursor at;
-  for (Tiles tiles(storage); tiles.valid(); tiles.advance()) {
-    Work const& work = tiles.work;
-    MOE_NO_UNROLL
-    for (int step = 0; step < work.steps; ++step, at.advance(params.stages)) {
-      Barrier& full = storage.operands.acquire(at);
-      if (elect_one()) {
-        full.arrive_expecting(tiling.blocks * kBlockBytes);
-        MOE_NO_UNROLL
-        for (int block = rank; block < tiling.blocks; block += tiling.cluster) {
-          int3 corner = corner_of_block<kOuter>(params, work, block, step);
-          char* target = storage.stage(params, at.stage()) + block * kBlockBytes;
-          load_block(target, params.matrices, corner, full, tiling.cluster > 1, policy);
-        }
-        if (tiling.lookahead && step + tiling.lookahead < work.steps) {
-          MOE_NO_UNROLL
-          for (int block = rank; block < tiling.blocks; block += tiling.cluster) {
-            int3 corner = corner_of_block<kOuter>(params, work, block, step + tiling.lookahead);
-            asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&params.matrices),
-                         "r"(corner.x), "r"(corner.y), "r"(corner.z));
-          }
-        }
-      }
-      __syncwarp();
-    }
-    if (params.args.next && elect_one()) prefetch_next(params, work);
-    __syncwarp();
-  }
-}
-
-// Eight threads copy 128 bytes of a source, so a pass of the two warps fills eight lines of a stage, swizzled as TMA
-// would. In linear a line is 64 inputs of one row of the tile. In outer the first 64 lines are 64 inputs of the step's
-// rows, and the others the next 64 inputs.
-class Gather {
+// One warp.
+template <Form kForm>
+class MatrixLoader {
  public:
-  MOE_DEVICE Gather(Params const& params, Storage& storage)
-      : params_(params), storage_(storage), line_(threadIdx.x % kGatherThreads / 8), pack_(threadIdx.x % 8) {}
-
-  MOE_DEVICE void linear(Work const& work, int const* slots) {
-    unsigned sources[kMostRows / 8];
-    MOE_UNROLL
-    for (int pass = 0; pass < kMostRows / 8; ++pass) sources[pass] = slots[8 * pass + line_] / params_.top_k;
-    MOE_NO_UNROLL
-    for (int step = 0; step < work.steps; ++step) {
-      fill_stage([&](uint32_t target) {
-        int input = step * kTileDepth + 8 * pack_;
-        MOE_UNROLL
-        for (int pass = 0; pass < kMostRows / 8; ++pass) {
-          if (8 * pass + line_ < work.rows) copy(target + pass * kPassBytes, sources[pass], input, true);
-        }
-      });
-    }
+  MOE_DEVICE MatrixLoader(Params const& params, Storage& storage) : params_(params), storage_(storage) {
+    if (params.tiling.streaming) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy_));
   }
 
-  MOE_DEVICE void outer(Work const& work, int const* slots) {
-    constexpr int kPasses = kTileDepth / 8;
-    int const* order = params_.args.order;
-    int own[kPasses];  // read a step ahead
-    MOE_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) own[pass] = slots[8 * pass + line_];
-    MOE_NO_UNROLL
-    for (int row = line_; row < line_ + work.rows; row += kTileDepth) {
-      fill_stage([&](uint32_t target) {
+  MOE_DEVICE void load(Work const& work) {
+    GemmArguments const& args = params_.args;
+    auto uniform = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
+    // Block b of part p starts at the output `first + p * part_step + b * block_step`.
+    int part_step = params_.has_halves() ? kBlock : kPartOutputs;
+    int block_step = params_.has_halves() ? args.outputs / 2 : kBlock;
+    int first = uniform(work.output_tile) * kParts<kForm> * part_step;
+    int depth = kOuter ? uniform(work.first_row) : 0, expert = kOuter ? 0 : uniform(work.expert);
+    int steps = uniform(kOuter ? work.rows / kTileDepth : work.steps);
+    auto run = [&](auto transposed, auto paired) {
+      int rank = paired ? blockIdx.x % 2 : 0;
+      MOE_NO_UNROLL
+      for (; steps > 0; --steps, depth += kTileDepth, at_.advance(params_.stages)) {
+        uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + rank * 2 * kBlockBytes;
+        Barrier& full = storage_.operands.acquire(at_);
+        if (!elect_one()) continue;
         MOE_UNROLL
-        for (int pass = 0; pass < 2 * kPasses; ++pass) {
-          int input = work.first_input + pass / kPasses * kTileDepth + 8 * pack_, i = pass % kPasses;
-          copy(target + pass * kPassBytes, own[i] / params_.top_k, input, row + 8 * i < work.rows);
+        for (int block = 0; block < (paired ? 2 : kBlocks<kForm>); ++block) {
+          int output = first + (rank + block / 2) * part_step + block % 2 * block_step;
+          int3 corner = transposed ? int3{output, depth, expert} : int3{depth, output, expert};
+          load_block<paired>(stage + block * kBlockBytes, corner, full);
         }
-      });
-      MOE_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        int next = work.first_row + least(row + kTileDepth + 8 * pass, work.rows - 1);
-        own[pass] = order ? order[next] : next;
+        full.arrive_expecting(kBlocks<kForm> * kBlockBytes);
       }
-    }
+    };
+    with_constant(kOuter || args.transposed, [&](auto transposed) {
+      with_constant(kForm != Form::kNarrow && params_.tiling.cluster > 1,
+                    [&](auto paired) { run(transposed, paired); });
+    });
+    __syncwarp();
+    if (kOuter && work.rows % kTileDepth) load_last_rows(first, depth, work.rows % kTileDepth);
   }
 
  private:
-  static constexpr int kPassBytes = 8 * kTileRowBytes;
+  static constexpr bool kOuter = kForm == Form::kOuter;
+
+  // If paired, to the same place in both CTAs.
+  template <bool kPaired>
+  MOE_DEVICE void load_block(uint32_t target, int3 corner, Barrier& full) const {
+#define MOE_LOAD_BLOCK(multicast, mask)                                                                         \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast          \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask "%7;" ::"r"(target),                     \
+               "l"(&params_.matrices), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&full)), \
+               "h"(uint16_t(3)), "l"(policy_)                                                                   \
+               : "memory")
+    if constexpr (kPaired) MOE_LOAD_BLOCK(".multicast::cluster", "%6, ");
+    else MOE_LOAD_BLOCK("", "");
+#undef MOE_LOAD_BLOCK
+  }
+
+  // TMA would read on into the next expert's rows, where a NaN would survive its product with zero. So the lanes copy
+  // outer's last step themselves, with zeros to the end of the last wgmma.
+  MOE_DEVICE void load_last_rows(int first_output, int first_row, int rows) {
+    int lane = threadIdx.x % 32, output = first_output + 8 * lane, outputs = params_.args.outputs;
+    uint32_t block = shared_address(storage_.stage(params_, at_.stage())) + lane / 8 * kBlockBytes;
+    auto* source = static_cast<uint16_t const*>(params_.args.matrices) + int64_t(first_row) * outputs + output;
+    Barrier& full = storage_.operands.acquire(at_);
+    MOE_NO_UNROLL
+    for (int first = 0; first < rows; first += 16) {
+      MOE_UNROLL
+      for (int i = 0; i < 16; ++i, source += outputs) {
+        uint32_t target = block + (first + i) * kTileRowBytes + (lane ^ i) % 8 * 16;
+        copy_pack(target, source, first + i < rows && output < outputs);
+      }
+    }
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&full)) : "memory");
+    __syncwarp();
+    if (lane == 0) full.arrive();
+    at_.advance(params_.stages);
+  }
+
+  Params const& params_;
+  Storage& storage_;
+  uint64_t policy_;
+  RuntimeCursor at_;
+};
+
+// Two warps. Eight threads copy 128 bytes of a source, so a pass of both fills eight lines of a stage, swizzled as TMA
+// would. In linear a line is 64 inputs of one row of the tile. In outer the first 64 lines are 64 inputs of the step's
+// rows, and the others the next 64 inputs.
+//
+// Each copy of a step has its address in registers of its own. A register is free again only once its copy has left the
+// queue to shared memory, which the wgmmas keep long.
+template <Form kForm>
+class SourceLoader {
+ public:
+  MOE_DEVICE SourceLoader(Params const& params, Storage& storage)
+      : params_(params), storage_(storage), line_(threadIdx.x % kGatherThreads / 8), pack_(threadIdx.x % 8) {}
+
+  MOE_DEVICE void load(Work const& work, int const* slots) {
+    if constexpr (kForm == Form::kOuter) load_outer(work, slots);
+    else if (kForm == Form::kWide && params_.copies_sources) copy_rows(work);
+    else load_linear<kRowGroup>(work, slots);
+  }
+
+ private:
+  // The box may reach into the next tile's rows, whose products nobody reads.
+  MOE_DEVICE void copy_rows(Work const& work) {
+    if (threadIdx.x % kGatherThreads >= 32) return;
+    MOE_NO_UNROLL
+    for (int input = 0; input < params_.args.inputs; input += kTileDepth, at_.advance(params_.stages)) {
+      char* lines = storage_.stage(params_, at_.stage()) + kBlocks<kForm> * kBlockBytes;
+      Barrier& full = storage_.operands.acquire(at_);
+      if (!elect_one()) continue;
+      load_tile(lines, params_.sources, work.first_row, input, full);
+      full.arrive_expecting(params_.tiling.rows * kTileRowBytes);
+    }
+  }
+
+  // Finds the least `Rows` that holds the tile, since a condition on every copy would cost more than it saves.
+  template <int Rows>
+  MOE_DEVICE void load_linear(Work const& work, int const* slots) {
+    if constexpr (kForm == Form::kWide && Rows < kMostRows) {
+      if (work.rows > Rows) return load_linear<Rows + kRowGroup>(work, slots);
+    }
+    constexpr int kSteps = 4;  // that share their addresses
+    MOE_NO_UNROLL
+    for (int first = 0; first < params_.args.inputs; first += kSteps * kTileDepth) {
+      char const* packs[Rows / 8];
+      MOE_UNROLL
+      for (int pass = 0; pass < Rows / 8; ++pass)
+        packs[pass] = source(slots[8 * pass + line_]) + 2 * first + 16 * pack_;
+      int left = params_.args.inputs - first;
+      MOE_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        if (step * kTileDepth >= left) break;
+        fill_stage([&](uint32_t target) {
+          MOE_UNROLL
+          for (int pass = 0; pass < Rows / 8; ++pass) {
+            bool has_row = 8 * pass < Rows - kRowGroup || 8 * pass < work.rows - line_;
+            bool has_inputs = step * kTileDepth < left - 8 * pack_;
+            copy_pack(target + pass * kPassBytes, packs[pass] + step * kTileRowBytes, has_row && has_inputs);
+          }
+        });
+      }
+    }
+  }
+
+  // Of the eight threads of a line, each finds the source for one pass. They read its slot two steps early.
+  MOE_DEVICE void load_outer(Work const& work, int const* slots) {
+    constexpr int kPasses = kTileDepth / 8;
+    int const* order = params_.args.order;
+    int own = 8 * pack_ + line_, left = params_.args.inputs - work.first_input - 8 * pack_;
+    auto step = [&](int first, char const* found) {
+      char const* packs[kPasses];
+      MOE_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        packs[pass] = reinterpret_cast<char const*>(__shfl_sync(kWholeWarp, uintptr_t(found), pass, 8)) + 16 * pack_;
+      }
+      fill_stage([&](uint32_t target) {
+        MOE_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
+          bool exists = 8 * pass < work.rows - first - line_;
+          copy_pack(target + pass * kPassBytes, packs[pass], exists && left > 0);
+          copy_pack(target + pass * kPassBytes + kBlockBytes, packs[pass] + kTileRowBytes, exists && left > kTileDepth);
+        }
+      });
+    };
+    auto slot_of = [&](int row) {
+      row = work.first_row + least(row, work.rows - 1);
+      return order ? order[row] : row;
+    };
+    int2 ahead{slots[own], slots[kTileDepth + own]};
+    MOE_NO_UNROLL
+    for (int first = 0; first < work.rows; first += 2 * kTileDepth) {
+      char const *even = source(ahead.x) + 2 * work.first_input, *odd = source(ahead.y) + 2 * work.first_input;
+      ahead = {slot_of(first + 2 * kTileDepth + own), slot_of(first + 3 * kTileDepth + own)};
+      step(first, even);
+      if (first + kTileDepth < work.rows) step(first + kTileDepth, odd);
+    }
+  }
+
+  MOE_DEVICE char const* source(int slot) const {
+    return static_cast<char const*>(params_.args.sources) +
+           uint64_t(unsigned(slot / params_.top_k)) * unsigned(2 * params_.args.inputs);
+  }
 
   template <class Copies>
   MOE_DEVICE void fill_stage(Copies copies) {
-    char* lines = storage_.stage(params_, at_.stage()) + params_.tiling.blocks * kBlockBytes;
+    char* lines = storage_.stage(params_, at_.stage()) + kBlocks<kForm> * kBlockBytes;
     Barrier& full = storage_.operands.acquire(at_);
     copies(shared_address(lines) + line_ * kTileRowBytes + (pack_ ^ line_) * 16);
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&full)) : "memory");
     at_.advance(params_.stages);
-  }
-
-  // Eight inputs, or zeros if the source or the inputs do not exist.
-  MOE_DEVICE void copy(uint32_t target, unsigned source, int input, bool exists) const {
-    unsigned inputs = params_.args.inputs;
-    auto* column = static_cast<char const*>(params_.args.sources) + 2 * input;
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target),
-                 "l"(column + uint64_t(source) * (2 * inputs)), "r"(exists && input < inputs ? 16 : 0)
-                 : "memory");
   }
 
   Params const& params_;
@@ -170,15 +229,5 @@ class Gather {
   int line_, pack_;
   RuntimeCursor at_;
 };
-
-template <bool kOuter>
-MOE_DEVICE void gather_sources(Params const& params, Storage& storage) {
-  Gather gather(params, storage);
-  for (Tiles tiles(storage); tiles.valid(); tiles.advance()) {
-    if constexpr (kOuter) gather.outer(tiles.work, tiles.slots());
-    else gather.linear(tiles.work, tiles.slots());
-  }
-  asm volatile("cp.async.wait_all;" ::: "memory");
-}
 
 }  // namespace moe_gate::experts

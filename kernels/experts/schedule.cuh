@@ -7,48 +7,49 @@
 namespace moe_gate::experts {
 
 // Every CTA sorts a few slots for itself, which is quicker than another launch. Keys order by bucket and then by slot,
-// and a slot's row is the number of lower keys. The first CTA writes the result out for the kernels that follow.
-MOE_DEVICE void sort_few_slots(GemmArguments const& args, Storage& storage) {
-  int slot = threadIdx.x, key = INT_MAX;
-  bool stray = false;
-  if (slot < kFewSlots) {
-    int bucket[1];
+// and a slot's row is the number of lower keys.
+//
+// The scheduler then walks the rows and not the many idle experts: `ends` cuts them into a segment for each row, which
+// is its expert's rows if it is the last of them, and else empty.
+MOE_DEVICE void sort_few_slots(GemmArguments const& args, FewSlots& few) {
+  auto& [keys, order, ends] = few;
+  int slot = threadIdx.x, bucket[1];
+  bool stray = false, writes = args.positions && blockIdx.x == gridDim.x - 1;  // the CTA with the least to do
+  if (slot < round_up(args.slots, 4)) {
     stray = load_buckets(args, slot, 0, args.slots, bucket);
-    storage.keys[slot] = key = slot < args.slots ? (stray ? args.experts : bucket[0]) * kFewSlots + slot : INT_MAX;
+    if (stray) bucket[0] = args.experts;
+    keys[slot] = slot < args.slots ? bucket[0] * kFewSlots + slot : INT_MAX;
   }
   __syncthreads();
-  auto count_below = [&](int bound) {
-    int count = 0;
-    for (int i = 0; i < args.slots; i += 4) {
-      int4 keys = reinterpret_cast<int4 const&>(storage.keys[i]);
-      count += (keys.x < bound) + (keys.y < bound) + (keys.z < bound) + (keys.w < bound);
-    }
-    return count;
+  auto count_below = [&](int4 keys, int bound) {
+    return (keys.x < bound) + (keys.y < bound) + (keys.z < bound) + (keys.w < bound);
   };
+  auto* fours = reinterpret_cast<int4 const*>(keys);
   if (slot < args.slots) {
-    int row = count_below(key);
-    storage.order[row] = slot;
-    if (blockIdx.x == 0) args.positions[slot] = stray ? kStray : row, args.order[row] = slot;
+    int first = bucket[0] * kFewSlots, begin = 0, row = 0, end = 0;
+    MOE_NO_UNROLL
+    for (int i = 0; 4 * i < args.slots; ++i) {
+      int4 four = fours[i];
+      begin += count_below(four, first), row += count_below(four, first + slot),
+          end += count_below(four, first + kFewSlots);
+    }
+    order[row] = slot;
+    ends[row] = row == end - 1 && bucket[0] < args.experts ? end : begin;
+    if (writes) args.positions[slot] = stray ? kStray : row, args.order[row] = slot;
   }
+  if (!writes) return;
+  MOE_NO_UNROLL
   for (int expert = kThreads - 1 - threadIdx.x; expert < args.experts; expert += kThreads) {
-    storage.offsets[expert] = count_below((expert + 1) * kFewSlots);
-    if (blockIdx.x == 0) args.offsets[expert] = storage.offsets[expert];
+    int end = 0;
+    MOE_NO_UNROLL
+    for (int i = 0; 4 * i < args.slots; ++i) end += count_below(fours[i], (expert + 1) * kFewSlots);
+    args.offsets[expert] = end;
   }
 }
 
-// By all threads.
-MOE_DEVICE void read_routing(GemmArguments const& args, Storage& storage) {
-  if (args.ids) {
-    sort_few_slots(args, storage);
-  } else {
-    for (int expert = threadIdx.x; expert < args.experts; expert += kThreads)
-      storage.offsets[expert] = args.offsets[expert];
-  }
-  __syncthreads();
-}
-
-// An expert's `index`-th tile of `rows` by `columns`. Columns run fastest, in bands.
+// An expert's `index`-th tile of `rows` by `columns`. Columns run fastest, in even bands of at most `band`.
 MOE_DEVICE Tile banded(int index, int rows, int columns, int band) {
+  band = ceil_div(columns, ceil_div(columns, band));
   int first = index / (band * rows) * band, width = least(band, columns - first), within = index - first * rows;
   return {within / width, first + within % width};
 }
@@ -57,50 +58,59 @@ class TileAnnouncer {
  public:
   MOE_DEVICE TileAnnouncer(Params const& params, Storage& storage)
       : params_(params),
+        args_(params.args),
         storage_(storage),
-        experts_{storage.offsets, params.args.experts, params.args.rows},
-        cluster_(params.tiling.cluster),
-        rank_(blockIdx.x % cluster_) {}
+        few_(storage.extra<FewSlots>(params)),
+        segments_{args_.ids ? few_.ends : args_.offsets, args_.ids ? args_.slots : args_.experts, args_.rows},
+        paired_(params.tiling.cluster - 1) {}
 
   // An expert's rows are shared out evenly, in eights, over as few tiles as hold them.
   MOE_DEVICE void linear() {
     RaggedGrid grid = params_.ragged;
-    grid.segments = experts_;
-    for (RaggedScheduler tiles(grid, blockIdx.x / cluster_, gridDim.x / cluster_); tiles.valid(); tiles.advance()) {
+    grid.segments = segments_;
+    for (RaggedScheduler tiles(grid, blockIdx.x >> paired_, gridDim.x >> paired_); tiles.valid(); tiles.advance()) {
       Tile ragged = tiles.tile();
-      int expert = ragged.row / grid.rows, columns = grid.columns(expert), rows = grid.rows.value;
-      if (expert == experts_.cuts) break;  // the slots that are not kept
-      Tile tile = banded((ragged.column - expert) * rows + ragged.row, rows, columns, params_.tiling.band);
-      int length = experts_.length(expert), eights = ceil_div(length, 8), parts = columns * cluster_;
-      auto start = [&](int part) { return least(length, 8 * (eights / parts * part + least(part, eights % parts))); };
-      int part = tile.column * cluster_ + rank_, steps = ceil_div(params_.args.inputs, kTileDepth);
-      announce({expert, tile.row, experts_.begin(expert) + start(part), start(part + 1) - start(part), 0, steps});
+      int segment = ragged.row / grid.rows, columns = grid.columns(segment), rows = grid.rows.value;
+      if (segment == segments_.cuts) break;  // the slots that are not kept
+      int expert = args_.ids ? few_.keys[few_.order[segment]] / kFewSlots : segment;
+      Work work{expert, ragged.row - segment * rows,       segments_.begin(segment), segments_.length(segment),
+                0,      ceil_div(args_.inputs, kTileDepth)};
+      if (int parts = columns << paired_; parts > 1) {
+        Tile tile = banded(ragged.column * rows + work.output_tile, rows, columns, params_.tiling.band);
+        int part = tile.column << paired_ | blockIdx.x & paired_;
+        int eights = ceil_div(work.rows, 8);
+        auto start = [&](int part) {
+          return least(work.rows, 8 * (eights / parts * part + least(part, eights % parts)));
+        };
+        work = {expert, tile.row, work.first_row + start(part), start(part + 1) - start(part), 0, work.steps};
+      }
+      announce(work);
     }
-    announce({-1});
+    finish();
   }
 
   MOE_DEVICE void outer() {
     TileGrid const& grid = params_.dense;
-    for (StaticPersistentScheduler tiles(grid, blockIdx.x / cluster_, gridDim.x / cluster_); tiles.valid();
+    for (StaticPersistentScheduler tiles(grid, blockIdx.x >> paired_, gridDim.x >> paired_); tiles.valid();
          tiles.advance()) {
       auto [expert, row, column] = tiles.tile();
       Tile tile = banded(row * grid.splits.value + column, grid.columns.value, grid.splits.value, params_.tiling.band);
-      int length = experts_.length(expert), first_input = (tile.column * cluster_ + rank_) * kMostRows;
-      announce({expert, tile.row, experts_.begin(expert), length, first_input, ceil_div(length, kTileDepth)});
+      int length = segments_.length(expert), first_input = (tile.column << paired_ | blockIdx.x & paired_) * kMostRows;
+      announce({expert, tile.row, segments_.begin(expert), length, first_input, ceil_div(length, kTileDepth)});
     }
-    announce({-1});
+    finish();
   }
 
  private:
   MOE_DEVICE void announce(Work const& work) {
-    int const* order = params_.args.ids ? storage_.order : params_.args.order;
+    int const* order = args_.ids && args_.order ? few_.order : args_.order;
+    Barrier& full = storage_.work_ring.acquire(at_);
     int lane = threadIdx.x % 32, slots[kMostRows / 32];
     MOE_UNROLL
     for (int i = 0; i < kMostRows / 32; ++i) {
       int row = lane + 32 * i;
       slots[i] = row >= work.rows ? 0 : order ? order[work.first_row + row] : work.first_row + row;
     }
-    Barrier& full = storage_.work_ring.acquire(at_);
     MOE_UNROLL
     for (int i = 0; i < kMostRows / 32; ++i) storage_.slots[at_.stage()][lane + 32 * i] = slots[i];
     if (lane == 0) storage_.work[at_.stage()] = work;
@@ -108,10 +118,18 @@ class TileAnnouncer {
     at_.advance();
   }
 
+  MOE_DEVICE void finish() {
+    Barrier& full = storage_.work_ring.acquire(at_);
+    if (threadIdx.x % 32 == 0) storage_.work[at_.stage()].expert = -1;
+    full.arrive();
+  }
+
   Params const& params_;
+  GemmArguments const& args_;
   Storage& storage_;
-  Segments experts_;
-  int cluster_, rank_;
+  FewSlots const& few_;
+  Segments segments_;
+  int paired_;  // 1 in a cluster of two
   Cursor<kWorkStages> at_;
 };
 

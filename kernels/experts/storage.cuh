@@ -11,39 +11,54 @@ constexpr int kGatherThreads = 64, kMathWarps = 8, kEpilogueThreads = 128, kThre
 constexpr int kMostStages = 12;
 constexpr int kWorkStages = 4;  // one tile each for the epilogue, the mainloop, the loads and the scheduler
 
-// A tile's product, rounded to 16 bits: rows of `packs` 16-byte packs. Pack p of row r lies at p ^ r % 8, which keeps
-// both its writers and its readers free of bank conflicts.
+// A part of a tile's product, rounded to 16 bits, in rows of 16-byte packs. Pack p of row r lies at p ^ r % 8, which
+// keeps both its writers and its readers free of bank conflicts.
 struct Staging {
+  static constexpr int kPacks = kPartOutputs / 8;
   uint4* data;
-  int packs;
 
-  MOE_DEVICE uint4& at(int row, int pack) const { return data[row * packs + (pack ^ (row & 7))]; }
+  MOE_DEVICE uint4& at(int row, int pack) const { return data[row * kPacks + (pack ^ (row & 7))]; }
 };
 
-// The stages follow it, each the matrix's blocks and then the sources' rows, and the staging comes last.
+struct FewSlots {
+  alignas(16) int keys[kFewSlots];
+  int order[kFewSlots], ends[kFewSlots];
+};
+
+// The pre-activation on its way to the gradient's epilogue: each thread's two packs, of its next few rows.
+struct SavedRows {
+  static constexpr int kRows = 4;
+  uint4 packs[kRows][2][kEpilogueThreads];
+};
+
+// After it come the stages, each the matrix's blocks and then the sources' rows, one or two stagings, and `FewSlots` or
+// `SavedRows` if the launch needs either. It is small enough to leave room for four stages beside one staging.
 struct alignas(1024) Storage {
   Ring<kMostStages> operands;
   Ring<kWorkStages> work_ring;
-  Ring<1> staging_ring;
+  Ring<2> parts;
   Work work[kWorkStages];
   int slots[kWorkStages][kMostRows];  // of a tile's first rows
-  int offsets[kMostExperts];
-  alignas(16) int keys[kFewSlots];
-  int order[kFewSlots];
 
   MOE_DEVICE char* stage(Params const& params, int index) {
-    return reinterpret_cast<char*>(this + 1) + index * params.stage_bytes();
+    return reinterpret_cast<char*>(this + 1) + index * params.stage_bytes;
   }
-  MOE_DEVICE Staging staging(Params const& params, int packs) {
-    return {reinterpret_cast<uint4*>(stage(params, params.stages)), packs};
+  MOE_DEVICE Staging staging(Params const& params, Cursor<2> part) {
+    int index = part.stage() * (params.stagings - 1);
+    return {reinterpret_cast<uint4*>(stage(params, params.stages) + index * params.staging_bytes)};
+  }
+  template <class Extra>
+  MOE_DEVICE Extra& extra(Params const& params) {
+    return *reinterpret_cast<Extra*>(stage(params, params.stages) + params.stagings * params.staging_bytes);
   }
 
   // By one warp.
-  MOE_DEVICE void initialize(Params const& params) {
+  MOE_DEVICE void initialize(Params const& params, int parts_per_tile) {
     int lane = threadIdx.x % 32;
-    if (lane < params.stages) operands.initialize_stage(lane, kMathWarps * params.tiling.cluster, 1 + kGatherThreads);
+    int producers = 1 + (params.copies_sources ? 1 : kGatherThreads);
+    if (lane < params.stages) operands.initialize_stage(lane, kMathWarps * params.tiling.cluster, producers);
     if (lane < kWorkStages) work_ring.initialize_stage(lane, kThreads - 32, 32);
-    if (lane == 0) staging_ring.initialize_stage(0, kEpilogueThreads, 32 * kMathWarps);
+    if (lane < 2) parts.initialize_stage(lane, kEpilogueThreads, 32 * kMathWarps / parts_per_tile);
     Barrier::publish();
   }
 };

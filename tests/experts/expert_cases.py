@@ -15,7 +15,7 @@ from moe_gate.cuda.experts import gemm
 from moe_gate.ops.experts import grouped
 from moe_gate.reference.experts import as_activation
 
-TILINGS = {"narrow": 1, "short": 40, "single": 128, "paired": 1000}
+TILINGS = {"narrow": 1, "single": 30, "short pair": 100, "paired": 1000}
 """The mean number of rows for which each is chosen."""
 
 

@@ -19,7 +19,6 @@ def test_instructions_and_no_spills(tmp_path, monkeypatch):
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}
     assert "serialized" not in report  # ptxas's warning that it gave up on overlapping wgmma
     gemms = [kernel for kernel in ptx.split(".entry ") if re.match(r"\w*gemm_kernel", kernel)]
-    assert gemms
-    for kernel in gemms:
-        for instruction in r"wgmma\.mma_async", r"cp\.async\.bulk\.tensor\S*multicast::cluster", r"cp\.async\.cg":
-            assert re.search(instruction, kernel), (instruction, kernel.partition("(")[0])
+    for instruction in "wgmma.mma_async", "cp.async.bulk.tensor", "cp.async.cg":
+        assert [instruction in kernel for kernel in gemms] == [True] * 3, instruction
+    assert sum("multicast::cluster" in kernel for kernel in gemms) == 2  # The narrow form has no pairs.

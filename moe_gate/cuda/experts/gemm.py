@@ -60,8 +60,6 @@ class GemmArguments(NamedTuple):
     weighted: Pointer
     d_biased: Pointer
     d_weights: Pointer
-    next: Pointer
-    next_bytes: Int
 
 
 class Tiling(NamedTuple):
@@ -71,7 +69,7 @@ class Tiling(NamedTuple):
     rows: Int
     band: Int
     streaming: Int
-    lookahead: Int = 0
+    stages: Int
 
 
 class Shape(NamedTuple):
@@ -99,15 +97,18 @@ def build(dtype: torch.dtype) -> jit.Build:
 def choose_tiling(function: str, shape: Shape, sms: int, may_be_narrow: bool) -> Tiling:
     """Only the mean of the experts' rows is known here. Any tiling serves any routing, and gives the same bits."""
     mean = shape.rows / shape.experts
+    paired = Tiling(sms, cluster=2, blocks=4, rows=128, band=8, streaming=False, stages=12)
     if function == "outer":
-        return Tiling(sms, cluster=2, blocks=4, rows=128, band=8, streaming=False)
-    if mean <= 16 and may_be_narrow:
-        return Tiling(sms, cluster=1, blocks=2, rows=min(32, round_up(shape.rows, 8)), band=16, streaming=True)
-    if mean <= 160:
-        return Tiling(
-            sms, cluster=1, blocks=4, rows=min(128, round_up(int(1.5 * mean) + 16, 8)), band=16, streaming=True
-        )
-    return Tiling(sms, cluster=2, blocks=4, rows=128, band=8, streaming=False)
+        return paired
+    if mean <= 24 and may_be_narrow:
+        return paired._replace(cluster=1, blocks=2, rows=32, streaming=True)
+    if mean < 48:
+        return paired._replace(cluster=1, rows=round_up(int(1.5 * mean) + 8, 32), band=16)
+    if mean <= 128:
+        return paired._replace(rows=96)
+    # Operands this large are shared in L2 only by tiles that keep in step. With few stages, whichever leads waits for
+    # memory, and the others catch up.
+    return paired._replace(stages=3) if mean >= 2048 and shape.inputs >= 4096 else paired
 
 
 @functools.lru_cache(maxsize=4096)

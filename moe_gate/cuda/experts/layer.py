@@ -17,8 +17,6 @@ from moe_gate.cuda.integers import ceil_div
 from moe_gate.cuda.permute import combine, dispatch
 from moe_gate.cuda.structs import DTYPE_CODES, address, contiguous
 
-_PREFETCHED_BYTES = 2**25  # Down projections up to this size in all wait in L2 for their kernel.
-
 
 def forward(
     x: Tensor,
@@ -50,25 +48,22 @@ def forward(
     offsets = own_offsets if offsets is None else offsets.contiguous()
     if indices is not None and slots <= gemm.FEW_SLOTS:
         indices, kept = indices.contiguous(), contiguous(kept)
-        sorting = {"ids": indices.data_ptr(), "kept": address(kept), "positions": positions.data_ptr()}
-        sorting["int64_ids"] = indices.dtype == torch.int64
+        sorting = {"ids": indices.data_ptr(), "kept": address(kept), "int64_ids": indices.dtype == torch.int64}
 
     x, weights, up_bias, down_bias = aligned(x), contiguous(weights), _aligned(up_bias), _aligned(down_bias)
     (up_proj, up_transposed), (down_proj, down_transposed) = readable(up_proj), readable(down_proj)
-    activated, down_bytes = x.new_empty(rows, intermediate), 2 * hidden * intermediate
+    activated = x.new_empty(rows, intermediate)
     gemm.launcher("linear", dtype, device, rows, experts, hidden, width, epilogue=gemm.ACTIVATE)(
         x.data_ptr(), up_proj.data_ptr(), activated.data_ptr(), offsets.data_ptr(), order.data_ptr(),
         slots=slots, top_k=1 if indices is None else indices.shape[-1], transposed=up_transposed,
         activation=gemm.packed_activation(activation), weigh_inputs=weigh_inputs, weights=address(weights),
         weights_dtype=0 if weights is None else DTYPE_CODES[weights.dtype], bias=address(up_bias),
-        pre_activation=pre_activation.data_ptr(),
-        next=down_proj.data_ptr() if rows * down_bytes <= _PREFETCHED_BYTES else 0, next_bytes=min(down_bytes, 2**30),
-        **sorting,
+        pre_activation=pre_activation.data_ptr(), positions=positions.data_ptr(), **sorting,
     )  # fmt: skip
     y = x.new_empty(rows, hidden)
     gemm.launcher("linear", dtype, device, rows, experts, intermediate, hidden)(
         activated.data_ptr(), down_proj.data_ptr(), y.data_ptr(), offsets.data_ptr(), transposed=down_transposed,
-        bias=address(down_bias),
+        bias=address(down_bias), slots=slots, **sorting,
     )  # fmt: skip
     del activated
     if indices is not None:
