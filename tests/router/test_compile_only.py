@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from moe_gate import PRESETS, jit
+from moe_gate import PRESETS, Rule, jit
 from moe_gate.cuda.router import Call, source
 
 pytestmark = pytest.mark.compile
@@ -16,11 +16,14 @@ pytestmark = pytest.mark.compile
 TMA, WGMMA, WAIT = "cp.async.bulk.tensor", "wgmma.mma_async", "griddepcontrol.wait"
 PORTABLE = "sm_80", "sm_89", "sm_100", "sm_120"
 
+GATES = PRESETS | {"160 experts": replace(PRESETS["qwen3"], rule=Rule(160, 6))}  # not one of CuTe's common widths
+
 # (model, kind, architecture): the instructions that it must have.
 EXPECTED = {
     ("qwen3", "persistent", "sm_90a"): [TMA, WGMMA, WAIT, "setmaxnreg"],
     ("deepseek-v3", "persistent", "sm_90a"): [TMA, WGMMA, WAIT, "multicast::cluster"],
     ("qwen3-next", "persistent", "sm_90a"): [TMA, WGMMA, WAIT, "multicast::cluster", "st.async"],
+    ("160 experts", "persistent", "sm_90a"): [TMA, f"{WGMMA}.sync.aligned.m64n160k16", WAIT],
     ("deepseek-v3", "split", "sm_90a"): [TMA, WGMMA, WAIT, "cp.async.bulk.shared::cluster.shared::cta"],
     ("deepseek-v3", "decode", "sm_90a"): ["cp.async.cg", "mma.sync", WAIT],
     ("deepseek-v3", "backward", "sm_90a"): [WAIT],
@@ -39,7 +42,7 @@ def compiled(tmp_path_factory):
     root = tmp_path_factory.mktemp("kernels")
     builds = []
     for number, (model, kind, arch) in enumerate(EXPECTED):
-        build = source.builds_by_kind(Call.of_preset(PRESETS[model], torch.bfloat16, torch.device("cuda")), arch)[kind]
+        build = source.builds_by_kind(Call.of_preset(GATES[model], torch.bfloat16, torch.device("cuda")), arch)[kind]
         (root / str(number)).mkdir()
         builds.append(replace(build, flags=(*build.flags, "--keep", f"--keep-dir={root / str(number)}")))
     with pytest.MonkeyPatch.context() as patch:

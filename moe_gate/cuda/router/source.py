@@ -26,6 +26,8 @@ KERNELS = {
 }
 
 _MOST_EXPERTS = {HOPPER: MAX_FUSED_EXPERTS} | dict.fromkeys(BLACKWELL, MAX_BLACKWELL_EXPERTS)
+# CuTe has a wgmma for any other width only on request, since their header slows a build. A tile must be one wgmma.
+_COMMON_WIDTHS = 16, 32, 64, 96, 128, 192, 256
 _CUTLASS_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
@@ -64,7 +66,10 @@ def builds_by_kind(call: Call, arch: str) -> dict[str, Build]:
 def persistent(call: Call, tiling: Tiling) -> Build:
     source = _gemm_source("persistent", call, tiling)
     generator = _generator(call.x_dtype, tiling, "cooperative" if tiling.cooperative else "pingpong")
-    return Build(_name("large-batch", call.rule), source, HOPPER, ("-DCUTLASS_ENABLE_GDC_FOR_SM90=1",), generator)
+    flags = ["-DCUTLASS_ENABLE_GDC_FOR_SM90=1"]
+    if tiling.experts not in _COMMON_WIDTHS:
+        flags.append("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
+    return Build(_name("large-batch", call.rule), source, HOPPER, tuple(flags), generator)
 
 
 def blackwell(call: Call, arch: str) -> Build:
