@@ -15,6 +15,8 @@ Races = Sequence[Sequence[Timing]]
 """For each problem, the timings of its options."""
 
 _SHARED_ERROR = 0.3  # An error that all of a problem's options share changes no choice, so it counts for less.
+_CHOICE = 6.0  # What a wrong choice counts for, beside a wrong time.
+_DOUBT = 0.02  # Estimates this close are about as likely to be chosen.
 _INERTIA = 0.03  # Holds a constant that the timings say little about near its start.
 _NUDGE = 1e-3
 
@@ -48,12 +50,16 @@ def regrets(races: Races, card: Card, constants: Constants) -> list[float]:
 
 
 def _errors(races: Races, card: Card, constants: Constants) -> Tensor:
-    """Of the logarithm of each time. Options far behind the fastest count for less."""
+    """Of the logarithm of each time, and of each choice. Options far behind the fastest count for less."""
     errors: list[float] = []
     for race in races:
         best = min(each.microseconds for each in race)
         weights = [(best / each.microseconds) ** 2 for each in race]
-        wrong = [math.log(microseconds(option, problem, card, constants) / time) for problem, option, time in race]
+        estimates = [microseconds(option, problem, card, constants) for problem, option, _ in race]
+        wrong = [math.log(estimate / each.microseconds) for estimate, each in zip(estimates, race, strict=True)]
+        odds = [(min(estimates) / estimate) ** (1 / _DOUBT) for estimate in estimates]
+        losses = [1 - best / each.microseconds for each in race]
+        errors.append(_CHOICE * sum(a * b for a, b in zip(odds, losses, strict=True)) / sum(odds))
         shared = (1 - _SHARED_ERROR) * statistics.fmean(
             each * weight for each, weight in zip(wrong, weights, strict=True)
         )

@@ -1,14 +1,18 @@
 """The choice of schedule, which is pure and needs no GPU."""
 
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_gate import Rule
+from moe_gate.bench import fit
+from moe_gate.bench.schedules import Timing
 from moe_gate.cuda.router.clusters import H100
-from moe_gate.cuda.router.cost import microseconds
+from moe_gate.cuda.router.cost import FITTED, microseconds
 from moe_gate.cuda.router.options import SHARED_BYTES, Card, Decode, Problem, Split
-from moe_gate.cuda.router.schedule import bucket, candidates, choose, persistent_tiling
+from moe_gate.cuda.router.schedule import LARGE_BATCH, bucket, candidates, choose, persistent_tiling
 
 SMALLEST_MIG_SLICE = Card((16, 8, 5, 4, 3, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0, 0))
 
@@ -66,3 +70,24 @@ def test_the_kinds_come_in_order_and_the_estimate_has_no_cliff(experts, hidden):
     times = [microseconds(option, case, H100) for option, case in zip(chosen, cases, strict=True)]
     for n in range(1, len(counts)):
         assert 0.95 < times[n] / times[n - 1] < 1.3 * counts[n] / counts[n - 1], counts[n]
+
+
+@pytest.mark.parametrize(
+    ("experts", "float32_weight", "kind"), [(64, False, "persistent"), (64, True, "split"), (256, True, "persistent")]
+)
+def test_the_kind_is_settled_for_the_largest_batches(experts, float32_weight, kind):
+    for tokens in LARGE_BATCH, 17 * LARGE_BATCH, 2**30:
+        assert choose(Problem(Rule(experts, 8), tokens, 2048, float32_weight=float32_weight), H100).kind == kind
+
+
+def test_the_fit_finds_the_constants_of_another_card():
+    other = FITTED._replace(decode_start=2 * FITTED.decode_start, tma=FITTED.tma / 2)
+    races = []
+    for tokens in 1, 48, 320, 4096:
+        problem = Problem(Rule(128, 8), tokens, 4096)
+        options = sorted(candidates(problem, H100), key=lambda option: microseconds(option, problem, H100))[::7][:8]
+        races.append([Timing(problem, option, microseconds(option, problem, H100, other)) for option in options])
+    fitted = fit.fit(races, H100, rounds=6)
+    for problem, option, time in itertools.chain(*races):
+        assert microseconds(option, problem, H100, fitted) == pytest.approx(time, rel=0.1)
+    assert max(fit.regrets(races, H100, fitted)) < 1.02 < max(fit.regrets(races, H100, FITTED))

@@ -20,46 +20,55 @@ from moe_gate.cuda.router.options import (
     packed_rows,
 )
 
+_GPCS = 8  # groups of 16 or 18 SMs, which no cluster can span
 _L2_BYTES = 20e6  # what stays of the norm's output, which both halves of the cache may hold
 
 
 class Constants(NamedTuple):
     """Rates are per microsecond, and the rest are microseconds."""
 
-    memory: float = 2.84e6  # bytes, for the card
-    l2: float = 1.62e7  # bytes, for the card
-    tensor: float = 3.92e6  # multiply-adds, for an SM
+    memory: float = 3.12e6  # bytes, for the card
+    l2: float = 2.07e7  # bytes, for the card
+    tensor: float = 4.28e6  # multiply-adds, for an SM
     tma: float = 162000  # bytes into an SM, through the TMA engine
-    loads: float = 187000  # bytes into an SM, by its own loads
-    peers: float = 26900  # bytes from an SM to its cluster
-    tma_step: float = 0.105  # to issue a step's copies
-    cached_tokens: float = 0.399  # the share of their time that tokens take from L2
-    persistent_start: float = 2.81
-    persistent_select: float = 0.0318  # per expert of a tile
-    persistent_terms: float = 5.99  # to store the bfloat16 terms of a float32 weight
-    split_start: float = 1.79
-    split_wave: float = 1.33
-    split_stream: float = 1.06  # the share of the weight's time in memory that comes before all else
-    split_latency: float = 0.00182  # for each lap of the pipeline
-    split_terms: float = 0.232  # for a warpgroup to cut a step of a float32 weight into terms
-    split_terms_latency: float = 0.239  # what that adds to a step
-    cluster: float = 0.0267
-    peer: float = 0.061
-    select_pass: float = 0.135  # a warp's latency
-    select_packed: float = 0.31  # more, when packed
-    select_warp: float = 0.0303  # an SM's throughput, per pass of a warp
-    select_logit: float = 7.87e-05  # and per logit
-    decode_start: float = 2.75
-    decode_wave: float = 0.533
-    decode_round: float = 0.0946  # each 512 hidden elements
-    decode_latency: float = 0.245  # for each lap of a warp's stages
-    decode_multiply: float = 0.0679  # each 128 logits of a tile, in each round and term
-    decode_terms: float = 0.108  # to cut eight experts' float32 weights into terms, in each round
-    decode_block: float = 0.0213  # to sum each 128 logits of a tile
-    decode_stream: float = 1.16  # the share of the memory's time that nothing hides
-    decode_cta: float = 0.00019
-    decode_collect: float = 0.000423  # per partial logit of a token
-    decode_selector: float = 0.0371  # for each further token of a selector
+    loads: float = 414000  # bytes into an SM, by its own loads
+    peers: float = 20800  # bytes from an SM to its cluster
+    tma_step: float = 0.115  # to issue a step's copies
+    cached_tokens: float = 0.0302  # the share of their time that tokens take from L2
+    persistent_l2: float = 1.25e7  # bytes, for the card, once every SM streams the whole weight
+    persistent_start: float = 2.17
+    persistent_select: float = 0.0408  # per expert of a tile
+    persistent_terms: float = 0.519  # to store the bfloat16 terms of a float32 weight
+    split_start: float = 0.535
+    split_wave: float = 1.29
+    split_stream: float = 0.418  # the share of the weight's time in memory that comes before all else
+    split_skew: float = 0.0111  # and the share that each further CTA of a cluster adds, as all wait for the slowest
+    split_fill: float = 0.0345  # for each megabyte of the first lap, behind which the first stage queues
+    split_crowding: float = 1.34  # for each megabyte into an SM, where large clusters fill their GPC
+    split_warp: float = 0.0814
+    split_latency: float = 0.132  # for each lap of the pipeline
+    split_terms: float = 0.227  # for a warpgroup to cut a step of a float32 weight into terms
+    split_terms_latency: float = 0.256  # what that adds to a step
+    cluster: float = 0.0207
+    peer: float = 0.0943
+    select_pass: float = 0.0843  # a warp's latency
+    select_packed: float = 0.43  # more, when packed
+    select_groups: float = 1.43  # more again, with groups
+    select_warp: float = 0.0194  # an SM's throughput, per pass of a warp
+    select_logit: float = 0.00016  # and per logit
+    decode_start: float = 2.09
+    decode_wave: float = 0.456
+    decode_round: float = 0.205  # each 512 hidden elements
+    decode_latency: float = 0.34  # for each lap of a warp's stages
+    decode_multiply: float = 0.0949  # each 128 logits of a tile, in each round and term
+    decode_terms: float = 0.0693  # to cut eight experts' float32 weights into terms, in each round
+    decode_block: float = 0.00731  # to sum each 128 logits of a tile
+    decode_stream: float = 0.964  # the share of the memory's time that nothing hides
+    decode_l2: float = 0.024  # for each megabyte that the CTAs read between them
+    decode_weight: float = 0.0177  # and for each of the weight
+    decode_cta: float = 0.00086
+    decode_collect: float = 0.000707  # per partial logit of a token
+    decode_selector: float = 0.0382  # for each further token of a selector
 
 
 FITTED = Constants()
@@ -74,6 +83,8 @@ def microseconds(option: Option, problem: Problem, card: Card, c: Constants = FI
 def _persistent(option: Persistent, problem: Problem, c: Constants) -> float:
     tiling, tiles = option.tiling, option.tiles(problem.tokens, problem.rule.experts)
     step = _step(2 * STEP * (tiling.tokens + tiling.experts), tiling.tokens * tiling.experts, c)
+    unshared = 2 * STEP * (tiling.tokens / tiling.parts + tiling.experts / tiling.across)
+    step = _overlapped(step, min(tiles, option.ctas) * unshared / c.persistent_l2)
     multiply, select = problem.terms * problem.steps * step, tiling.experts * c.persistent_select
     start = c.persistent_start + problem.float32_weight * c.persistent_terms
     if tiling.cooperative:
@@ -93,35 +104,38 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
         step = _overlapped(step, option.tile_experts // 64 * c.split_terms) + c.split_terms_latency / sharing
     step = _overlapped(sharing * step, min(tiles, sharing * card.resident()) * step_bytes / c.l2)
     multiply = steps * step + steps / option.stages * c.split_latency
+    if cluster >= 8 and cluster * ceil_div(tiles, _GPCS * cluster) >= 15:
+        multiply += steps * step_bytes / 1e6 * c.split_crowding
 
     owned = min(problem.tokens, ceil_div(option.tile_tokens, cluster))
     rows = packed_rows(experts) if option.packed else 1
     exchange = (cluster > 1) * c.cluster + (cluster - 1) * (c.peer + owned * 4 * option.tile_experts / c.peers)
-    select = ceil_div(owned, rows * option.warps) * (c.select_pass + option.packed * c.select_packed)
+    packing = option.packed * (c.select_packed + problem.rule.grouped * c.select_groups)
+    select = ceil_div(owned, rows * option.warps) * (c.select_pass + packing)
     select += owned * (c.select_warp / rows + experts * c.select_logit)
     waves = _waves(problem, tiles, sharing * card.resident(cluster), multiply, c.split_wave + exchange + select, c)
-    return c.split_start + c.split_stream * _weight_bytes(problem) / c.memory + waves
+    stream = (c.split_stream + (cluster - 1) * c.split_skew) * _weight_bytes(problem) / c.memory
+    fill = min(tiles, sharing * card.resident(cluster)) * option.stages * step_bytes / 1e6 * c.split_fill
+    return c.split_start + option.warps * c.split_warp + stream + fill + waves
 
 
 def _decode(option: Decode, problem: Problem, card: Card, c: Constants) -> float:
     tokens, experts, steps = problem.tokens, problem.rule.experts, ceil_div(problem.steps, option.splits)
-    tiles, rounds, layout = (
-        option.tiles(tokens, experts),
-        decode.rounds(option, problem),
-        decode.lay_out(option, problem),
-    )
+    tiles, layout = option.tiles(tokens, experts), decode.lay_out(option, problem)
+    rounds = decode.rounds(option, problem)
     blocks, per_sm = option.tile_tokens * option.tile_experts / 128, ceil_div(tiles, card.resident())
     resident = card.resident() * (2 if decode.WARPS * layout.warp_bytes <= HALF_SHARED_BYTES else 1)
 
     arithmetic = blocks * problem.terms * c.decode_multiply
     arithmetic += problem.float32_weight * option.tile_experts / 8 * c.decode_terms
     busy = per_sm * (steps * layout.stage_bytes / c.loads + rounds * arithmetic + blocks * c.decode_block)
-    latency = rounds * c.decode_round + ceil_div(rounds, option.stages) * c.decode_latency
+    latency = steps / decode.WARPS * c.decode_round + ceil_div(rounds, option.stages) * c.decode_latency
     multiply = _overlapped(busy + ceil_div(tiles, resident) * latency, c.decode_stream * _stream(problem, c))
     waves = (ceil_div(tiles + option.selectors, resident) - 1) * c.decode_wave
     per_selector = tokens / option.selectors
     collect = (1 + per_selector / 8) * option.splits * experts * c.decode_collect + per_selector * c.decode_selector
-    return c.decode_start + (tiles + option.selectors) * c.decode_cta + multiply + waves + collect
+    traffic = (tiles * steps * layout.stage_bytes * c.decode_l2 + _weight_bytes(problem) * c.decode_weight) / 1e6
+    return c.decode_start + (tiles + option.selectors) * c.decode_cta + traffic + multiply + waves + collect
 
 
 def _waves(problem: Problem, tiles: int, resident: int, multiply: float, after: float, c: Constants) -> float:

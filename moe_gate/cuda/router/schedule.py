@@ -26,6 +26,8 @@ from moe_gate.rule import Rule
 KINDS = ("select", "decode", "split", "persistent")
 MAX_FUSED_EXPERTS = 1024
 MAX_BLACKWELL_EXPERTS = 256
+LARGE_BATCH = 2**16
+"""From this many tokens on, the kind of kernel is settled. The cost model is fitted no further."""
 SMALL_CTAS_PER_SM = 8
 """How many CTAs of the select kernel, or of the backward kernel, an SM gets."""
 
@@ -65,6 +67,8 @@ def bucket(tokens: int) -> int:
 def choose(problem: Problem, card: Card, prefer: str | None = None) -> Option:
     """The option that should be fastest, among those of the kind `prefer` if there are any."""
     options = list(candidates(problem, card))
+    if prefer is None and problem.tokens >= LARGE_BATCH:  # The split kernel reads a float32 weight a third less.
+        prefer = "split" if problem.float32_weight and problem.rule.experts <= 128 else "persistent"
     options = [option for option in options if option.kind == prefer] or options
     return min(options, key=lambda option: microseconds(option, problem, card))
 

@@ -15,8 +15,6 @@ MAX_GROUPS = 32
 MAX_GROUP_TOP = 32
 MAX_TOKENS = 2**31 - 1024  # a tile past the last token is still indexed by an int
 
-_MOST_LISTED_TOKENS = 2**18
-
 
 def obstacle(call: Call) -> str | None:
     """Why the kernels cannot serve such calls, or None if they can."""
@@ -50,12 +48,12 @@ def describe(call: Call) -> str:
 def describe_ranges(call: Call, card: Card) -> str:
     """Near a switch two kernels are about as fast, and take turns as the tiles fill the card well or badly."""
     spans: dict[str, list[str]] = {}
-    counts = sorted({schedule.bucket(tokens) for tokens in range(1, _MOST_LISTED_TOKENS + 1)})
+    counts = sorted({schedule.bucket(tokens) for tokens in range(1, schedule.LARGE_BATCH + 1)})
     first = 1
     for kind, run in itertools.groupby(counts, lambda tokens: schedule.choose(call.problem(tokens), card).kind):
         *_, last = run
         span = f"{first:,}" if first == last else f"{first:,} to {last:,}"
-        spans.setdefault(kind, []).append(span)
+        spans.setdefault(kind, []).append(f"{first:,} or more" if last == counts[-1] else span)
         first = last + 1
     return "\n".join(f"{kind}: {', '.join(each)}" for kind, each in spans.items())
 
