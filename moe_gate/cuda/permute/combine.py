@@ -18,7 +18,7 @@ class CombineArguments(NamedTuple):
     top_k: Int
     width: Int
     dtype: Int
-    weights_dtype: Int = 0
+    weights_dtype: Int
 
 
 class CombineBackwardArguments(NamedTuple):
@@ -34,7 +34,7 @@ class CombineBackwardArguments(NamedTuple):
     width: Int
     row_count: Int
     dtype: Int
-    weights_dtype: Int = 0
+    weights_dtype: Int
 
 
 KERNEL = Kernel("permute/combine.cuh", combine=(CombineArguments,), combine_backward=(CombineBackwardArguments,))
@@ -82,6 +82,7 @@ def backward(d_y: Tensor, rows: Tensor, weights: Tensor, positions: Tensor, offs
             width=width,
             row_count=row_count,
             dtype=DTYPE_CODES[rows.dtype],
+            weights_dtype=DTYPE_CODES[weights.dtype],
         )
         KERNEL.launch("combine_backward", rows.get_device(), arguments)
     return d_rows, d_weights

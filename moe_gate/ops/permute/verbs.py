@@ -70,7 +70,7 @@ def combine_rows(expert_rows: Tensor, plan: DispatchPlan, backend: str) -> Tenso
     offsets, positions, weights = plan.offsets, plan.positions, plan.weights
     dtype = torch.float64 if weights.dtype == torch.float64 else expert_rows.dtype
     if on_kernels(backend, obstacle, dtype, expert_rows.device):
-        return operators.combine(expert_rows, weights.float(), positions, offsets)
+        return operators.combine(expert_rows, weights, positions, offsets)
     return reference.combine(expert_rows, weights, positions, offsets)
 
 
