@@ -20,7 +20,7 @@ train: $(READY)
 setup: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest -m "not gpu" $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not gpu" -n auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
 
 test-gpu: $(READY)
 	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"

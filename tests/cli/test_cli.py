@@ -97,6 +97,8 @@ def test_flags_describe_a_gate_or_override_a_preset(run, requested, monkeypatch,
         ("bench --tokens 0", "'0' is not a positive integer"),
         ("bench --json nowhere/times.json", "nowhere/times.json"),
         ("bench --plot times.txt", "image format"),
+        ("bench --layer --float32-weight", "--float32-weight has no meaning with --layer"),
+        ("fit", "needs a Hopper GPU"),
     ],
 )
 def test_bad_input_is_named_before_any_work(run, no_gpu, line, cause):
@@ -111,7 +113,9 @@ def test_a_plot_without_matplotlib_says_what_to_install(run, no_gpu, monkeypatch
     assert "[plot] extra" in run(f"bench --plot {tmp_path}/times.png")[2]
 
 
-@pytest.mark.parametrize("mode", ["", "--train --bias", "--batch-invariant", "--host"])
+@pytest.mark.parametrize(
+    "mode", ["", "--train --bias", "--batch-invariant", "--host", "--back-to-back", "--float32-weight"]
+)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bench_times_both_routers(run, tmp_path, device, mode):
     gate = f"{TINY} --cpu" if device == "cpu" else "--preset qwen3"
@@ -119,6 +123,10 @@ def test_bench_times_both_routers(run, tmp_path, device, mode):
     assert status == 0, errors
     assert ("on the CPU" in output) == (device == "cpu")
     assert ("graph replay" in output) == (device == "cuda" and mode != "--host")
+    assert ("behind an RMSNorm" in output) == (
+        device == "cuda" and mode in ("", "--batch-invariant", "--float32-weight")
+    )
+    assert ("float32 weight" in output) == (mode == "--float32-weight")
     results = json.loads((tmp_path / "times.json").read_text())["results"]
     assert [result["tokens"] for result in results] == [1, 37]
     for result in results:

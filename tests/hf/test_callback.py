@@ -96,10 +96,9 @@ def test_accumulation_with_a_short_last_step(tmp_path, scaled):
     assert_close(ours(reporter.logs), logs)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="forks, to spare two imports, which CUDA does not survive")
 @pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="needs gloo")
 def test_two_ranks_take_the_steps_of_one_process(tmp_path):
-    torch.multiprocessing.start_processes(run_rank, (tmp_path,), nprocs=2, start_method="fork")
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
     expected = by_hand([[[0], [1], [2], [3]], [[4], [5], [6], [7]]])
     for rank in range(2):
         assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)

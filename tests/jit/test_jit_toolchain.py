@@ -51,7 +51,7 @@ def test_an_old_nvcc_hides_no_later_one_on_the_path(tmp_path, monkeypatch):
         (tmp_path / version / "nvcc").write_text(f"#!/bin/sh\necho V{version}\n")
         (tmp_path / version / "nvcc").chmod(0o755)
     monkeypatch.delenv("CUDA_HOME", raising=False)
-    monkeypatch.setenv("PATH", f"{tmp_path / '12.4.131'}:{tmp_path / '13.0.88'}")
+    monkeypatch.setenv("PATH", f"{tmp_path / '12.4.131'}:{tmp_path / '13.0.88'}", prepend=":")
     assert toolchain.find_nvcc().path == tmp_path / "13.0.88" / "nvcc"
 
 

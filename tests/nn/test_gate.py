@@ -129,6 +129,13 @@ def test_bad_settings_are_refused_at_construction(options, message):
         TopKGate(**({"hidden_size": 16, "num_experts": 8, "top_k": 2} | options))
 
 
+def test_a_gate_without_a_weight_does_not_take_its_tokens_for_logits():
+    gate = TopKGate(8, 8, 2)
+    gate.weight = None
+    with pytest.raises(ValueError, match="weight is None"):
+        gate(torch.randn(3, 8))
+
+
 def test_a_gate_that_cannot_learn_warns_its_maker():
     with pytest.warns(UserWarning, match="always 1") as caught:
         TopKGate(16, 8, 1)
