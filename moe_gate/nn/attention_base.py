@@ -85,11 +85,16 @@ class ExpertAttention(nn.Module):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **lengths: Any) -> Tensor:
         return attend(q, k, v, causal=self.causal, window=self.window, backend=self.backend, **lengths)
 
-    def _attend_segments(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, cache: KeyValueCache | None) -> Tensor:
-        """Attention within each segment of packed rows, and over what the cache holds of that segment."""
+    def _attend_segments(
+        self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, cache: KeyValueCache | None, tokens: Tensor, length: int
+    ) -> Tensor:
+        """Attention within each segment of packed rows, and over what the cache holds of that segment.
+
+        `tokens` are the rows' places among the call's `[batch * length]`.
+        """
         if cache is None:
             return self._attend(q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
-        k, v, starts, used = cache._extend(k, v, bounds)
+        k, v, starts, used = cache._extend(k, v, bounds, tokens % max(length, 1))
         return self._attend(q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=starts, seqused_k=used)
 
     def _check(self, x: Tensor, mask: Tensor | None, cache: KeyValueCache | None, rotary: Rotary | None) -> None:

@@ -68,15 +68,17 @@ class MixtureOfAttention(ExpertAttention):
         k, v = keys_and_values(F.linear(x, self.kv_proj), self.head_dim, rotary, self.backend)
         heads = self._attend(q, k, v) if mask is None and cache is None else self._attend_real(q, k, v, real, cache)
         y = expert_outputs(heads, plan, self.o_proj, self.backend)
-        if self.bias is None:
-            return y
-        bias = self.bias.to(y.dtype)
-        return y + (bias if mask is None else mask[..., None] * bias)
+        if self.bias is not None:
+            bias = self.bias.to(y.dtype)
+            y = y + (bias if mask is None else mask[..., None] * bias)
+        if cache is not None:
+            cache._commit(self, real)
+        return y
 
     def _attend_real(self, q: Tensor, k: Tensor, v: Tensor, real: Tensor, cache: KeyValueCache | None) -> Tensor:
         """Packs the real tokens first, so that padding may lie anywhere and no shape depends on it."""
         order = real.flatten().byte().argsort(descending=True, stable=True)
         bounds = F.pad(real.sum(1).cumsum(0), (1, 0))
         queries, keys, values = (each.flatten(0, 1).index_select(0, order) for each in (q, k, v))
-        heads = self._attend_segments(queries, keys, values, bounds, cache)
+        heads = self._attend_segments(queries, keys, values, bounds, cache, order, real.shape[1])
         return torch.empty_like(heads).index_copy_(0, order, heads).view(q.shape)

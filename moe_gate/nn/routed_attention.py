@@ -63,7 +63,7 @@ class RoutedAttention(ExpertAttention):
         rotary: Rotary | None = None,
     ) -> Tensor:
         """As `MixtureOfAttention.forward`."""
-        routing, _, rotary = self._begin(x, mask, indices, cache, rotary)
+        routing, real, rotary = self._begin(x, mask, indices, cache, rotary)
         batch, length, _hidden = x.shape
         rows, plan = dispatch(autocast(x), routing, backend=self.backend)
         tokens, bounds = _segments(plan, batch, length)
@@ -74,9 +74,13 @@ class RoutedAttention(ExpertAttention):
         backend = self.backend
         heads = grouped_linear(rows, autocast(self.qkv_proj), plan.offsets, backend).unflatten(1, (-1, self.head_dim))
         q, k, v = heads.split([self.num_heads, self.num_key_value_heads, self.num_key_value_heads], 1)
-        heads = self._attend_segments(rotate(q, rotary, backend), rotate(k, rotary, backend), v, bounds, cache)
+        q, k = rotate(q, rotary, backend), rotate(k, rotary, backend)
+        heads = self._attend_segments(q, k, v, bounds, cache, tokens, length)
         rows = grouped_linear(heads.flatten(1), autocast(self.o_proj), plan.offsets, backend)
-        return combine(rows, plan, backend=backend)
+        y = combine(rows, plan, backend=backend)
+        if cache is not None:
+            cache._commit(self, real)
+        return y
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_key_value_heads={self.num_key_value_heads}"

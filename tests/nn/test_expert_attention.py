@@ -1,10 +1,15 @@
 import copy
+import pickle
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import moe_gate
 from moe_gate import KeyValueCache, MixtureOfAttention, RoutedAttention
+from moe_gate.nn import attention_base, routed_attention
+from moe_gate.ops.attention import heads
 
 kinds = pytest.mark.parametrize("kind", [MixtureOfAttention, RoutedAttention])
 MASK = torch.tensor([[1] * 9, [0, 0, 1, 1, 0, 1, 1, 1, 0], [0] * 9], dtype=torch.bool)
@@ -24,10 +29,10 @@ def tokens(mask=None):
     return x if mask is None else x.masked_fill(~mask[..., None], torch.nan)
 
 
-def rotated(heads, position):
-    half = heads.shape[-1] // 2
+def rotated(rows, position):
+    half = rows.shape[-1] // 2
     angles = position * 10000 ** (-torch.arange(half, dtype=torch.float64) / half)
-    result = torch.complex(heads[:, :half], heads[:, half:]) * torch.exp(1j * angles)
+    result = torch.complex(rows[:, :half], rows[:, half:]) * torch.exp(1j * angles)
     return torch.cat([result.real, result.imag], 1)
 
 
@@ -79,6 +84,68 @@ def test_generating_equals_the_full_forward(kind, mask, window):
         layer(x[:, 2:3], cache=cache)
     cache.reset()
     torch.testing.assert_close(layer(x[:1], cache=cache), layer(x[:1]))
+
+
+@kinds
+@pytest.mark.parametrize("before", [0, 3])
+@pytest.mark.parametrize("step", ["dtype", "attend", "combine"])
+@torch.no_grad()
+def test_a_call_that_raises_leaves_the_cache_as_it_was(kind, before, step, monkeypatch):
+    layer, x, cache = make(kind), tokens(MASK), KeyValueCache(9)
+    if before:
+        layer(x[:, :before], MASK[:, :before], cache=cache)
+    wrong = torch.randn(3 if before else 2, 2, 16, dtype=torch.float64)
+    with monkeypatch.context() as patch, pytest.raises((ValueError, RuntimeError, TypeError)):
+        if step == "attend":
+            patch.setattr(attention_base, "attend", None)
+        elif step == "combine":
+            patch.setattr(heads if kind is MixtureOfAttention else routed_attention, "combine", None)
+        layer(wrong.float() if step == "dtype" else wrong, cache=cache)
+    assert cache.length == before
+    torch.testing.assert_close(layer(x[:, before:], MASK[:, before:], cache=cache), layer(x, MASK)[:, before:])
+
+
+@kinds
+@given(data=st.data(), window=st.sampled_from([None, 3]))
+@torch.no_grad()
+def test_any_order_of_steps_crops_and_reorders_equals_the_full_forward(kind, data, window):
+    layer, cache = make(kind, window=window), KeyValueCache(24)
+    x, mask = torch.empty(2, 0, 16, dtype=torch.float64), torch.empty(2, 0, dtype=torch.bool)
+    for _ in range(6):
+        count = data.draw(st.integers(1, 4))
+        x = torch.cat([x, torch.randn(len(x), count, 16, dtype=x.dtype)], 1)
+        mask = torch.cat([mask, torch.rand(len(x), count) < 0.7], 1)
+        step = layer(x[:, -count:], mask[:, -count:], cache=cache)
+        torch.testing.assert_close(step, layer(x, mask)[:, -count:])
+        if (length := data.draw(st.none() | st.integers(-x.shape[1], 30))) is not None:
+            cache.crop(length)
+            x, mask = x[:, :length], mask[:, :length]
+        if chosen := data.draw(st.lists(st.integers(0, len(x) - 1), max_size=4)):
+            cache.reorder(torch.tensor(chosen))
+            x, mask = x[chosen], mask[chosen]
+        cache = pickle.loads(pickle.dumps(cache)) if data.draw(st.booleans()) else cache
+        assert cache.length == x.shape[1]
+
+
+@pytest.mark.parametrize(
+    ("method", "argument", "cause"),
+    [
+        ("reorder", [0, 3], "sequences 0 to 2"),
+        ("reorder", [-1], "sequences 0 to 2"),
+        ("reorder", [[0]], "has shape"),
+        ("reorder", [], "at least one"),
+        ("reorder", [True, False, True], "batch_indices"),
+        ("crop", -10, "length=-10"),
+        ("crop", 2.0, "length=2.0"),
+    ],
+)
+@torch.no_grad()
+def test_a_bad_crop_or_reorder_is_named(method, argument, cause):
+    cache = KeyValueCache(9)
+    make(RoutedAttention)(tokens(), cache=cache)
+    with pytest.raises(ValueError, match=cause):
+        getattr(cache, method)(argument)
+    assert cache.length == 9
 
 
 @kinds

@@ -94,6 +94,10 @@ def test_pickled_values_work():
 def test_a_pickled_cache_goes_on_generating():
     saved = load("values")
     assert_close(saved["attention"](cases.tokens(1), cache=saved["cache"]), saved["next token"])
+    saved["cache"].crop(-1)
+    assert_close(saved["attention"](cases.tokens(1), cache=saved["cache"]), saved["next token"])
+    with pytest.raises(ValueError, match="cannot be cropped"):
+        saved["cache"].crop(-2)
 
 
 def test_the_training_example_resumes_from_its_checkpoint(tmp_path, monkeypatch):
