@@ -5,6 +5,7 @@ import torch
 from attention_cases import WAYS, Way, assert_within, on, oracle
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import moe_gate
 from moe_gate import jit
@@ -83,6 +84,29 @@ def test_the_unused_part_of_a_cache_may_be_nan(way, head_dim):
     options = {"seqused_k": way.ints([48, 0, 1, 47] * 10), "causal": True}
     way.check(q, k, v, **options)
     way.check_gradients(q[:4], k[:4], v[:4], seqused_k=options["seqused_k"][:4])
+
+
+@both
+def test_lengths_beyond_int32_are_clamped(way):
+    q, k, v = way.operands(4, 3, 37)
+    huge = torch.tensor([2**31, 2**32 + 5, 5 - 2**32, 9], device=q.device)
+    assert torch.equal(way.attend(q, k, v, seqused_k=huge), way.attend(q, k, v, seqused_k=way.ints([37, 37, 0, 9])))
+
+
+def test_bounds_beyond_int32_are_refused():
+    rows, bounds = torch.randn(5, 1, 8), torch.tensor([0, 2**32 + 5])
+    with pytest.raises(ValueError, match="must lie between 0 and its 5 rows"):
+        moe_gate.attend(rows, rows, rows, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
+
+
+@pytest.mark.parametrize("head_dim", [1, 8])
+@pytest.mark.parametrize("strided", range(3))
+def test_a_strided_last_dimension_never_holds_all_the_scores(strided, head_dim):
+    operands = [torch.randn(1, 37, 2, 2 * head_dim)[..., ::2] for _ in range(3)]
+    dense = [each.clone(memory_format=torch.contiguous_format) for each in operands]
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # The other way would raise.
+        out = moe_gate.attend(*dense[:strided], operands[strided], *dense[strided + 1 :], causal=True)
+    assert torch.equal(out, moe_gate.attend(*dense, causal=True))
 
 
 @both

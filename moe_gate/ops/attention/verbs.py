@@ -58,7 +58,7 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
 
     on_kernel = on_kernels(backend, kernel.obstacle, q.dtype, q.device, q.shape[-1])
     if not (on_kernel or return_lse) and _pytorch_serves(q, k, options):
-        q, k, v = (operand.transpose(1, 2) for operand in (q, k, v))
+        q, k, v = (_with_dense_heads(operand).transpose(1, 2) for operand in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).contiguous()
     if is_packed:
@@ -75,6 +75,11 @@ def _pytorch_serves(q: Tensor, k: Tensor, options: Options) -> bool:
     if q.numel() == 0 or k.numel() == 0 or (options.causal and q.shape[1] != k.shape[1]):
         return False
     return q.is_cpu or (q.is_cuda and q.dtype in (torch.bfloat16, torch.float16) and q.shape[-1] <= 256)
+
+
+def _with_dense_heads(operand: Tensor) -> Tensor:
+    """For a strided last dimension, `scaled_dot_product_attention` would hold all the scores."""
+    return operand if operand.stride(-1) == 1 else operand.clone(memory_format=torch.contiguous_format)
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, is_packed: bool) -> None:
@@ -114,7 +119,7 @@ def _checked_lengths(
         check_operand(name, lengths, INDEX_DTYPES, q.device)
         if lengths.shape != (size,):
             raise ValueError(f"{name} has shape {list(lengths.shape)}, but must be [{size}] for these sequences")
-        return lengths.int()
+        return lengths if lengths.dtype == torch.int32 else lengths.clamp(-1, 2**31 - 1).int()  # so that none wraps
 
     sequences = q.shape[0]
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
