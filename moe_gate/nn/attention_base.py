@@ -3,20 +3,25 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_flag, check_integer, check_positive
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import attend
-from moe_gate.ops.attention.heads import Rotary
+from moe_gate.ops.attention.heads import Rotary, rotate
 from moe_gate.ops.checks import BACKENDS, check_choice, check_operand, check_tensor
 from moe_gate.reference.precision import working_dtype
 from moe_gate.routing import Routing
 
+_NORM_EPSILON = 1e-6
+
 
 class ExpertAttention(nn.Module):
     """The base of `MixtureOfAttention` and `RoutedAttention`."""
+
+    qk_norm = False  # A layer of version 0.1.0 lacks it when it is unpickled.
 
     def __init__(
         self,
@@ -52,21 +57,34 @@ class ExpertAttention(nn.Module):
         self.rope_theta = rope_theta
 
     def reset_parameters(self) -> None:
-        """Resets the gate, and draws each projection as `nn.Linear` does. A bias starts at zero."""
+        """Resets the gate, and draws each projection as `nn.Linear` does. A bias starts at zero, and a gain at one."""
         self.gate.reset_parameters()
         self._reset_projections()
 
     def extra_repr(self) -> str:
-        names = ("num_heads", "head_dim", "causal", "window", "rope_theta", "backend")
+        names = ("num_heads", "head_dim", "causal", "window", "rope_theta", *["qk_norm"] * self.qk_norm, "backend")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def _parameter(self, *shape: int, device: torch.device | str | None, dtype: torch.dtype | None) -> nn.Parameter:
         return nn.Parameter(self.gate.weight.new_empty(shape, device=device, dtype=dtype))
 
+    def _add_norms(self, qk_norm: bool, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
+        check_flag("qk_norm", qk_norm)
+        self.qk_norm = qk_norm
+        if qk_norm:
+            self.q_norm, self.k_norm = (self._parameter(self.head_dim, device=device, dtype=dtype) for _ in range(2))
+
     def _reset_projections(self) -> None:
         for parameter in self.parameters(recurse=False):
             bound = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.0
             nn.init.uniform_(parameter, -bound, bound)
+        for gain in (self.q_norm, self.k_norm) if self.qk_norm else ():
+            nn.init.ones_(gain)
+
+    def _normalise_and_rotate(self, q: Tensor, k: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor]:
+        if self.qk_norm:
+            q, k = _normalise(q, self.q_norm), _normalise(k, self.k_norm)
+        return rotate(q, rotary, self.backend), rotate(k, rotary, self.backend)
 
     def _begin(
         self, x: Tensor, mask: Tensor | None, indices: Tensor | None, cache: KeyValueCache | None, rotary: Rotary | None
@@ -115,3 +133,8 @@ class ExpertAttention(nn.Module):
             tables = rotary if isinstance(rotary, tuple | list) and len(rotary) == 2 else [None]
             if self.head_dim % 2 or not all(isinstance(table, Tensor) and table.shape in allowed for table in tables):
                 raise ValueError(f"rotary must be (cos, sin), each {list(allowed[0])} or a batch of 1, of even width")
+
+
+def _normalise(heads: Tensor, gain: Tensor) -> Tensor:
+    """Under autocast the gain may be wider than the heads, and PyTorch may widen the result."""
+    return F.rms_norm(heads, gain.shape, gain.to(heads.dtype), _NORM_EPSILON).to(heads.dtype)

@@ -22,6 +22,7 @@ class MixtureOfAttention(ExpertAttention):
         bias: Add a learned vector to the result.
         causal: As in `attend`, and so is `window`.
         rope_theta: The base of the rotary embedding, or None for none.
+        qk_norm: Put each head of queries and keys through an RMSNorm, before that embedding.
         backend: For all but the gate. By default the gate's.
         device: Of the parameters made here, as is `dtype`. By default the gate's.
     """
@@ -36,6 +37,7 @@ class MixtureOfAttention(ExpertAttention):
         causal: bool = True,
         window: int | None = None,
         rope_theta: float | None = 10000.0,
+        qk_norm: bool = False,
         backend: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -47,6 +49,7 @@ class MixtureOfAttention(ExpertAttention):
         self.kv_proj = self._parameter(2 * width, hidden, device=device, dtype=dtype)
         self.o_proj = self._parameter(experts, hidden, width, device=device, dtype=dtype)
         self.bias = self._parameter(hidden, device=device, dtype=dtype) if bias else None
+        self._add_norms(qk_norm, device, dtype)
         self._reset_projections()
 
     def forward(
@@ -64,8 +67,11 @@ class MixtureOfAttention(ExpertAttention):
         """
         routing, real, rotary = self._begin(x, mask, indices, cache, rotary)
         x = autocast(x if mask is None else torch.where(mask[..., None], x, 0))
-        q, plan = expert_queries(x, routing, self.q_proj, self.head_dim, rotary, self.backend)
-        k, v = keys_and_values(F.linear(x, self.kv_proj), self.head_dim, rotary, self.backend)
+        fused_rotary = None if self.qk_norm else rotary  # The norm has to come first.
+        q, plan = expert_queries(x, routing, self.q_proj, self.head_dim, fused_rotary, self.backend)
+        k, v = keys_and_values(F.linear(x, self.kv_proj), self.head_dim, fused_rotary, self.backend)
+        if self.qk_norm:
+            q, k = self._normalise_and_rotate(q, k, rotary)
         heads = self._attend(q, k, v) if mask is None and cache is None else self._attend_real(q, k, v, real, cache)
         y = expert_outputs(heads, plan, self.o_proj, self.backend)
         if self.bias is not None:

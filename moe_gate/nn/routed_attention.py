@@ -8,7 +8,7 @@ from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_integer
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import DispatchPlan, combine, dispatch
-from moe_gate.ops.attention.heads import Rotary, rotate
+from moe_gate.ops.attention.heads import Rotary
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.experts.grouped import grouped_linear
 
@@ -24,6 +24,7 @@ class RoutedAttention(ExpertAttention):
         causal: By position in the sequence, which is also what the rotary embedding takes.
         window: As in `attend`, counting only the expert's own tokens.
         rope_theta: The base of the rotary embedding, or None for none.
+        qk_norm: Put each head of queries and keys through an RMSNorm, before that embedding.
         backend: For all but the gate. By default the gate's.
         device: Of the parameters made here, as is `dtype`. By default the gate's.
     """
@@ -38,6 +39,7 @@ class RoutedAttention(ExpertAttention):
         causal: bool = True,
         window: int | None = None,
         rope_theta: float | None = 10000.0,
+        qk_norm: bool = False,
         backend: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -51,6 +53,7 @@ class RoutedAttention(ExpertAttention):
         experts, hidden, all_heads = gate.num_experts, gate.hidden_size, num_heads + 2 * key_heads
         self.qkv_proj = self._parameter(experts, all_heads * head_dim, hidden, device=device, dtype=dtype)
         self.o_proj = self._parameter(experts, hidden, num_heads * head_dim, device=device, dtype=dtype)
+        self._add_norms(qk_norm, device, dtype)
         self._reset_projections()
 
     def forward(
@@ -74,7 +77,10 @@ class RoutedAttention(ExpertAttention):
         backend = self.backend
         heads = grouped_linear(rows, autocast(self.qkv_proj), plan.offsets, backend).unflatten(1, (-1, self.head_dim))
         q, k, v = heads.split([self.num_heads, self.num_key_value_heads, self.num_key_value_heads], 1)
-        q, k = rotate(q, rotary, backend), rotate(k, rotary, backend)
+        if self.qk_norm:  # Rows past the last offset hold any bits, which would reach the gains' gradients.
+            is_kept = (torch.arange(q.shape[0], device=q.device) < plan.offsets[-1])[:, None, None]
+            q, k = torch.where(is_kept, q, 0), torch.where(is_kept, k, 0)
+        q, k = self._normalise_and_rotate(q, k, rotary)
         heads = self._attend_segments(q, k, v, bounds, cache, tokens, length)
         rows = grouped_linear(heads.flatten(1), autocast(self.o_proj), plan.offsets, backend)
         y = combine(rows, plan, backend=backend)

@@ -21,6 +21,9 @@ def make(kind, hidden=16, head_dim=8, **options):
     layer = kind(moe_gate.TopKGate(hidden, 4, 2, backend="torch", dtype=torch.float64), 2, head_dim, **own, **options)
     if kind is MixtureOfAttention:
         torch.nn.init.normal_(layer.bias, std=0.1)
+    for gain in (layer.q_norm, layer.k_norm) if layer.qk_norm else ():
+        assert (gain == 1).all()
+        torch.nn.init.uniform_(gain, 0.5, 2)
     return layer
 
 
@@ -46,6 +49,11 @@ def loop(layer, x):
             q, k, v = (torch.cat([layer.q_proj[expert], layer.kv_proj]) @ x[t]).view(3, 2, size)
         else:
             q, k, v = (layer.qkv_proj[expert] @ x[t]).view(4, size).split([2, 1, 1])
+        if layer.qk_norm:
+            q, k = (
+                gain * h / (h.square().mean(1, True) + 1e-6).sqrt()
+                for h, gain in ((q, layer.q_norm), (k, layer.k_norm))
+            )
         return rotated(q, t), rotated(k, t).expand(2, -1), v.expand(2, -1)
 
     for t in range(len(x)):
@@ -61,7 +69,7 @@ def loop(layer, x):
 
 @kinds
 @pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padded"])
-@pytest.mark.parametrize("options", [{}, {"window": 3}, {"causal": False}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 3}, {"causal": False}, {"qk_norm": True}], ids=str)
 def test_result_and_gradients_match_a_loop(kind, mask, options):
     layer, x = make(kind, **options), tokens(mask).requires_grad_()
     real = torch.ones_like(MASK) if mask is None else mask
@@ -148,6 +156,17 @@ def test_a_bad_crop_or_reorder_is_named(method, argument, cause):
     assert cache.length == 9
 
 
+def test_unwritten_rows_reach_no_gain(monkeypatch):
+    def poisoned(rows, weight, offsets, backend, linear=routed_attention.grouped_linear):
+        spare = torch.arange(len(rows))[:, None] >= offsets[-1]
+        return linear(rows, weight, offsets, backend).masked_fill(spare, torch.nan)
+
+    layer, x = make(RoutedAttention, qk_norm=True), tokens(MASK)
+    expected = torch.autograd.grad(layer(x, MASK).sum(), [layer.q_norm, layer.k_norm])
+    monkeypatch.setattr(routed_attention, "grouped_linear", poisoned)
+    torch.testing.assert_close(torch.autograd.grad(layer(x, MASK).sum(), [layer.q_norm, layer.k_norm]), expected)
+
+
 @kinds
 def test_a_later_token_changes_no_earlier_result(kind):
     layer, x = make(kind), tokens()
@@ -170,8 +189,9 @@ def test_no_tokens(kind, shape):
 
 
 @kinds
-def test_trains_under_autocast_in_one_graph(kind):
-    layer, x = make(kind).float(), tokens(MASK).float()
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_trains_under_autocast_in_one_graph(kind, qk_norm):
+    layer, x = make(kind, qk_norm=qk_norm).float(), tokens(MASK).float()
     with torch.autocast("cpu", torch.bfloat16):
         y, expected = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, MASK), layer(x, MASK)
     assert y.dtype == torch.bfloat16
@@ -217,10 +237,10 @@ def test_matches_jetmoe():
 
 @pytest.mark.gpu
 @kinds
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(("padded", "qk_norm"), [(False, False), (True, False), (True, True)])
 @pytest.mark.hopper
-def test_kernels_train_and_generate_without_waiting_for_the_host(kind, padded):
-    layer = make(kind, 64, 64, backend="cutlass").to("cuda", torch.bfloat16)
+def test_kernels_train_and_generate_without_waiting_for_the_host(kind, padded, qk_norm):
+    layer = make(kind, 64, 64, qk_norm=qk_norm, backend="cutlass").to("cuda", torch.bfloat16)
     exact = copy.deepcopy(layer).double()
     exact.backend = "torch"
     x = torch.randn(3, 299, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
