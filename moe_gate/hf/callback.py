@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 from moe_gate.hf.adapter import save_with_adapter
 from moe_gate.hf.patching import count_load
 from moe_gate.nn import add_auxiliary_losses, auxiliary_losses, expert_load, load_stats
-from moe_gate.nn.balancing import move_against_load, selection_biases, summed_over_ranks
+from moe_gate.nn.balancing import is_whole, move_against_load, selection_biases, stored_biases, summed_over_ranks
 from moe_gate.nn.checks import check_not_negative
 from moe_gate.nn.wrappers import plain_name
 
@@ -50,6 +50,9 @@ class BalancingCallback(TrainerCallback, ExportableState):
         saved = kept["attributes"]["biases"] if state.global_step else {}
         if self.rate or saved:
             self._keep_biases(model, saved)
+        # Without a rate too, since they may have come from an adapter that trained them.
+        held = [bias for _, gate, bias in stored_biases(model) if is_whole(bias, gate) and not bias.is_meta]
+        save_with_adapter(model, held)
         trainer.accelerator.backward = partial(self._backward, trainer, model)
         # TensorBoard and the like are given the logs before any user's callback, and would miss what this one adds.
         handler = trainer.callback_handler
@@ -79,12 +82,11 @@ class BalancingCallback(TrainerCallback, ExportableState):
         return {"args": {"rate": self.rate}, "attributes": {"biases": saved}}
 
     def _keep_biases(self, model: Any, saved: dict[str, Any]) -> None:
-        """Restores those of a checkpoint, and sees that they are saved from now on."""
+        """Restores those of a checkpoint, and sees that later checkpoints have them."""
         biases = selection_biases(model)
         for name, bias in biases.items() if saved else ():
             bias.data.copy_(torch.tensor(saved[plain_name(name)]))
         self._trained = model
-        save_with_adapter(model, biases.values())
 
     def _backward(self, trainer: Any, model: nn.Module, loss: Tensor, **options: Any) -> None:
         """`loss` is a micro-batch's part of the step's. The accelerator may scale it further, as for float16."""

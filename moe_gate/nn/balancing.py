@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -108,17 +108,22 @@ def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGro
     return loads
 
 
-def selection_biases(model: nn.Module) -> dict[str, Tensor]:
-    """By the name of their gate. Raises unless there are some, and all can be updated."""
-    gates = in_use(model, find(model, Router, _GATES))
-    biases = {}
-    for name, gate in gates.items():
+def stored_biases(model: nn.Module) -> Iterator[tuple[str, Router, Tensor]]:
+    """The gates in use that have a selection bias: each one's name, itself and that bias."""
+    for name, gate in in_use(model, find(model, Router, _GATES)).items():
         block = block_name(name)
         if (bias := gate.stored_selection_bias(None if block is None else model.get_submodule(block))) is not None:
-            _check_bias(name, gate, bias)
-            biases[name] = bias
+            yield name, gate, bias
+
+
+def selection_biases(model: nn.Module) -> dict[str, Tensor]:
+    """By the name of their gate. Raises unless there are some, and all can be updated."""
+    biases = {}
+    for name, gate, bias in stored_biases(model):
+        _check_bias(name, gate, bias)
+        biases[name] = bias
     if not biases:
-        reasons = dict.fromkeys(gate._why_no_selection_bias() for gate in gates.values())
+        reasons = dict.fromkeys(gate._why_no_selection_bias() for gate in find(model, Router, _GATES).values())
         raise ValueError(f"no gate of this model has a selection bias: {'; '.join(reasons)}")
     return biases
 

@@ -143,6 +143,18 @@ def test_a_saved_adapter_has_the_trained_bias(tmp_path, name, wrap):
         assert_close(loaded(IDS).logits, run.model.eval()(IDS).logits)
 
 
+def test_a_second_run_without_a_rate_keeps_the_bias_of_the_first(tmp_path):
+    first = trainer(adapt(patched()), tmp_path)
+    first.train()
+    first.save_model(tmp_path / "first")
+    loaded = peft.PeftModel.from_pretrained(patched(), tmp_path / "first", is_trainable=True)
+    second = trainer(loaded, tmp_path, rate=0.0)
+    second.train()
+    second.save_model(tmp_path / "second")
+    again = peft.PeftModel.from_pretrained(tiny("deepseek_v3"), tmp_path / "second")
+    assert_close(again.state_dict(), second.model.state_dict())
+
+
 @pytest.mark.parametrize("restores_callbacks", [False, True])
 def test_a_resumed_run_is_an_unbroken_one(tmp_path, restores_callbacks):
     options = {"save_strategy": "steps", "save_steps": 1, "restore_callback_states_from_checkpoint": restores_callbacks}
