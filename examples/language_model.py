@@ -1,0 +1,90 @@
+"""The byte-level mixture-of-experts language model of the training examples, and the text that it learns."""
+
+import argparse
+import sysconfig
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+import moe_gate
+
+HEAD_SIZE = 32
+BALANCE_COEFF = 1e-2
+EXPERT_ATTENTION = {"mixture": moe_gate.MixtureOfAttention, "routed": moe_gate.RoutedAttention}
+
+
+def make_gate(args: argparse.Namespace) -> moe_gate.TopKGate:
+    return moe_gate.TopKGate(
+        args.width,
+        args.experts,
+        args.top_k,
+        renormalize=args.top_k > 1,
+        selection_bias=args.balancing == "loss-free",
+        balance_coeff=BALANCE_COEFF if args.balancing == "auxiliary" else 0.0,
+        backend=args.backend,
+    )
+
+
+class DenseAttention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = rearrange(self.qkv(x), "b t (three h d) -> three b h t d", three=3, d=HEAD_SIZE)
+        return self.out(rearrange(F.scaled_dot_product_attention(q, k, v, is_causal=True), "b h t d -> b t (h d)"))
+
+
+class Block(nn.Module):
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__()
+        self.attention_norm, self.moe_norm = nn.RMSNorm(args.width), nn.RMSNorm(args.width)
+        self.attention: nn.Module
+        if args.attention == "dense":
+            self.attention = DenseAttention(args.width)
+        else:
+            heads = max(1, args.width // HEAD_SIZE // args.top_k)  # A token has as many in all as in the dense block.
+            self.attention = EXPERT_ATTENTION[args.attention](make_gate(args), heads, HEAD_SIZE)
+        self.moe = moe_gate.MoE(make_gate(args), intermediate_size=args.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x))
+        return x + self.moe(self.moe_norm(x))
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(256, args.width)
+        nn.init.normal_(self.embedding.weight, std=0.1)
+        self.positions = nn.Parameter(0.1 * torch.randn(args.context, args.width))
+        self.blocks = nn.Sequential(*(Block(args) for _ in range(args.layers)))
+        self.head = nn.Sequential(nn.RMSNorm(args.width), nn.Linear(args.width, 256))
+
+    def forward(self, text: Tensor) -> Tensor:
+        """The loss of predicting each of `[batch, context + 1]` bytes from those before it."""
+        with torch.autocast("cuda", torch.bfloat16, enabled=text.is_cuda):
+            logits = self.head(self.blocks(self.embedding(text[:, :-1]) + self.positions))
+        return F.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
+
+
+def read_text(args: argparse.Namespace) -> tuple[Tensor, Tensor]:
+    """The bytes to train on, and the last twentieth to validate on."""
+    files = [args.text] if args.text else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text, least = bytearray().join(file.read_bytes() for file in files), 20 * (args.context + 1)
+    if len(text) < least:
+        raise SystemExit(f"the text has {len(text)} bytes, but --context {args.context} needs at least {least}")
+    data, held_out = torch.frombuffer(text, dtype=torch.uint8), len(text) // 20
+    return data[:-held_out], data[-held_out:]
+
+
+def draw_batch(text: Tensor, args: argparse.Namespace, number: int, device: torch.device) -> Tensor:
+    """A batch depends only on the seed and its number, so a resumed run sees what an unbroken one would."""
+    windows = text.unfold(0, args.context + 1, 1)
+    generator = torch.Generator().manual_seed(args.seed * 1_000_003 + number)
+    batch = windows[torch.randint(len(windows), (args.batch_size,), generator=generator)]
+    return batch.to(device, non_blocking=True).long()
