@@ -13,7 +13,7 @@ import moe_gate
 from moe_gate.cuda import force_schedule
 from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
 from moe_gate.cuda.experts.swiglu import swiglu
-from moe_gate.cuda.router import terms
+from moe_gate.cuda.router import invariant, terms
 from moe_gate.ops.attention.heads import arrange_heads
 from moe_gate.ops.experts.grouped import grouped_linear
 
@@ -27,6 +27,7 @@ for variant in "8_of_60", "deepseek_v3", "qwen3_next":
             for weight in p.weight, p.weight.float():
                 oracle.check(moe_gate.route(p.x, weight, stats=True, backend="cutlass", **p.options), p)
     terms.split(p.weight.float(), marked=True)
+    invariant.product(p.x, p.weight)
     p = make_problem(CUDA, variant, 141, integers=True, masked=True, given_logits=True)
     routing = moe_gate.select(p.x.requires_grad_(), stats=True, backend="cutlass", **p.options)
     (routing.weights.square().sum() + routing.balance_loss() + routing.z_loss()).backward()
@@ -71,6 +72,8 @@ for tiling in "narrow", "single", "paired":
         layer(5, 4)  # The GEMM sorts so few slots itself.
         layer(141, 2, intermediate=136, activation=gpt_oss, bias=True, transposed=True)
 layer(37, 5, activation="gelu", bias=True, weigh_inputs=True)
+for _ in range(2):  # A repeated call without gradients has launches of its own.
+    make_layer(GPU, GPU.routing(5, 3, 4), trained=()).run("cutlass")
 torch.cuda.synchronize()
 print("the grouped GEMMs", flush=True)
 

@@ -15,6 +15,7 @@ struct CombineArguments {
   void* y;               // [tokens, width]
   int tokens, top_k, width;
   Dtype dtype, weights_dtype;
+  int only_rows_are_new;  // the launch before is one of ours and writes nothing else, so the rest is read while it runs
 };
 
 struct CombineBackwardArguments {
@@ -37,7 +38,7 @@ template <bool kWide>
 __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
     combine_kernel(__grid_constant__ Packed<CombineArguments> const args) {
   Cell cell(args.packs);
-  wait_for_previous_kernel();
+  if (!args.only_rows_are_new) wait_for_previous_kernel();
   if (cell.row >= args.tokens) return;
   unsigned end = *args.end;
   int first_slot = int(cell.row) * args.top_k;
@@ -58,6 +59,7 @@ __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
         MOE_UNROLL
         for (int j = 0; j < kLoadsInFlight; ++j) weights[j] = args.weights ? load(narrow, args.weights, slot(j)) : 1.f;
       });
+      if (k == 0 && args.only_rows_are_new) wait_for_previous_kernel();
       MOE_UNROLL
       for (int j = 0; j < kLoadsInFlight; ++j) {
         bool kept = k + j < args.top_k && unsigned(rows[j]) < end;

@@ -52,12 +52,15 @@ class Kernel:
         return jit.Build(f"the kernels of {self.header}", self.source(), arch)
 
     def launch(self, function: str, device: int, arguments: tuple[Any, ...]) -> None:
-        """Calls a function of `build`'s library."""
+        self.launcher(function, device)(*arguments)
+
+    def launcher(self, function: str, device: int) -> Launcher:
+        """Of a function of `build`'s library."""
         launcher = self._launchers.get((function, device))
         if launcher is None:
             build = self.build(device_arch(torch.device("cuda", device)))
             launcher = self._launchers[function, device] = self.bind(function, build, device)
-        launcher(*arguments)
+        return launcher
 
     def source(self, config: str = "", template: str = "") -> str:
         """`config` declares the types that `template`, such as "<Config>", gives to the launch functions."""

@@ -60,6 +60,11 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, and starting on 16 bytes."""
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
+
+
 def last_offset(offsets: Tensor) -> int:
     """The address of the int32 that says where the last expert's rows end."""
     return offsets.data_ptr() + 4 * (offsets.numel() - 1) * offsets.stride(0)

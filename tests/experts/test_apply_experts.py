@@ -259,3 +259,23 @@ def test_the_operator_matches_its_fake(transposed):
     layer = make_layer(GPU, GPU.routing(5, 2, 4), bias=True, transposed=transposed)
     arguments = *layer[:6], layer.routing.indices, None, None, 10, Activation().code, False, True
     assert set(torch.library.opcheck(torch.ops.moe_gate.experts, arguments).values()) == {"SUCCESS"}
+
+
+@fused
+@pytest.mark.parametrize(
+    "options", [{}, {"activation": GPT_OSS, "bias": True, "transposed": True, "weigh_inputs": True}]
+)
+@pytest.mark.parametrize(("tokens", "keep"), [(1, None), (37, 0.6), (64, None)])
+def test_a_repeated_call_without_gradients_skips_the_checks_and_keeps_its_bits(tokens, keep, options, monkeypatch):
+    layer = make_layer(GPU, GPU.routing(tokens, 4, 16, keep=keep), **options)
+    expected = check_layer(GPU, layer).detach()
+    shifted = torch.cat([layer.x.new_zeros(1), layer.x.flatten()])[1:].view_as(layer.x)
+    with torch.no_grad():
+        layer._replace(x=torch.zeros_like(layer.x)).run("cutlass")
+        assert torch.equal(layer._replace(x=shifted).run("cutlass"), expected)
+        with pytest.raises(ValueError, match="up_proj has dtype"):
+            layer._replace(up_proj=layer.up_proj.half()).run("cutlass")
+    assert layer.run("cutlass").requires_grad
+    monkeypatch.delattr("moe_gate.ops.experts.verbs.check_routing")
+    with torch.no_grad():
+        assert torch.equal(layer.run("cutlass"), expected)

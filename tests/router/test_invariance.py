@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from math import inf, nan
 
 import oracle
@@ -9,6 +10,7 @@ import pytest
 import torch
 from backends import NAMES, on, on_select
 
+import moe_gate
 from moe_gate import reference
 
 OPTIONS = {"batch_invariant": True, "return_logits": True}
@@ -88,3 +90,20 @@ def test_the_product_keeps_infinities_and_nans(backend):
     expected = backend.tensor([*expected, [inf, 0, 3e38, inf]])
     z = reference.linear(x, weight, None, batch_invariant=True)
     torch.testing.assert_close(z, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@on("select")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("float32_weight", [False, True])
+@pytest.mark.parametrize("hidden", [8, 199, 2056])
+def test_16_bit_tokens_reach_no_float64_gemm(backend, dtype, float32_weight, hidden, monkeypatch):
+    monkeypatch.setattr(reference, "linear", None)
+    problem = backend.problem("float32_biased_257", 199, hidden=hidden)
+    problem = replace(
+        problem, x=problem.x.to(dtype), weight=problem.weight if float32_weight else problem.weight.to(dtype)
+    )
+    run = partial(moe_gate.route, weight=problem.weight, backend="cutlass", **problem.options, **OPTIONS)
+    crowd = run(problem.x)
+    torch.testing.assert_close(crowd.logits.double(), problem.x.double() @ problem.weight.double().T, rtol=0, atol=5e-5)
+    for rows in slice(131, 132), slice(5, 42):
+        oracle.check_same_bits(run(problem.x[rows]), crowd, rows)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moe_gate.cuda.experts.layout import aligned, readable
+from moe_gate.cuda.experts.layout import readable
 from moe_gate.cuda.kernel import Kernel
-from moe_gate.cuda.structs import DTYPE_CODES, Int, Pointer
+from moe_gate.cuda.structs import DTYPE_CODES, Int, Pointer, aligned
 
 # On average. The kernel makes a pass over an expert's weights for every 8 rows, so at 8 `grouped_mm` is the faster.
 ROWS_PER_EXPERT = 4

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from moe_gate import jit
 from moe_gate.cuda.card import HOPPER, sm_count
-from moe_gate.cuda.experts.layout import aligned, readable
+from moe_gate.cuda.experts.layout import readable
 from moe_gate.cuda.integers import round_up
 from moe_gate.cuda.kernel import Kernel, Launcher, config_struct, with_defaults
-from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Pointer, pack
+from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Pointer, aligned, pack
 
 MAX_EXPERTS = 1024
 FEW_SLOTS = 256

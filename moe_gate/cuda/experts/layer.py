@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from moe_gate.cuda.experts import gemm
-from moe_gate.cuda.experts.layout import aligned, empty_gradient, is_transposed, readable
+from moe_gate.cuda.experts.layout import empty_gradient, is_transposed, readable
 from moe_gate.cuda.integers import ceil_div
 from moe_gate.cuda.permute import combine, dispatch
-from moe_gate.cuda.structs import DTYPE_CODES, address, contiguous
+from moe_gate.cuda.structs import DTYPE_CODES, address, aligned, contiguous
 
 
 def forward(

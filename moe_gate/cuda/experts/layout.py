@@ -1,12 +1,8 @@
 """The layouts that the experts' kernels read in place."""
 
-import torch
 from torch import Tensor
 
-
-def aligned(tensor: Tensor) -> Tensor:
-    """Contiguous, and starting on 16 bytes."""
-    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
+from moe_gate.cuda.structs import aligned
 
 
 def is_transposed(weight: Tensor) -> bool:

@@ -19,6 +19,7 @@ class CombineArguments(NamedTuple):
     width: Int
     dtype: Int
     weights_dtype: Int
+    only_rows_are_new: Int = 0
 
 
 class CombineBackwardArguments(NamedTuple):

@@ -23,6 +23,9 @@ from moe_gate.cuda.router.support import MAX_TOKENS
 from moe_gate.cuda.structs import DTYPE_CODES, address, pack
 from moe_gate.torch_internals import current_device, empty_on_current_device
 
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""The shape, the strides and the dtype of an output."""
+
 _ABSENT = None, 0, 0
 _NO_STATISTICS = pack(Statistics())
 _REMEMBERED_SHAPES = 16384
@@ -41,8 +44,8 @@ class _Launch(NamedTuple):
     """Floats that each call allocates for the kernel."""
     records: int
     tokens: int
-    slots: tuple[int, ...]
-    slot_strides: tuple[int, ...]
+    layouts: tuple[_Layout, _Layout, _Layout | None]
+    """Of the weights, the ids and, if the call returns nothing more, the logits."""
 
 
 class Forward:
@@ -52,9 +55,8 @@ class Forward:
         self.call, self.arch = call, device_arch(call.device)
         self.launches: dict[tuple[torch.Size, bool], _Launch] = {}
         self._launchers: dict[str, Launcher] = {}
-        self._device, self._width, self._index_dtype = call.device.index, call.width, call.index_dtype
+        self._device, self._width, self._trains = call.device.index, call.width, call.picked or call.stats
         self._is_fused, self._replays = source.is_fused(call, self.arch), self.arch not in BLACKWELL
-        self._weights_dtype, self._has_extras = call.weights_dtype, call.logits or call.picked or call.stats
         _forwards.add(self)
 
     def fuses(self, replay: bool) -> bool:
@@ -74,12 +76,14 @@ class Forward:
             with torch.cuda.device(self._device):
                 return self(x, weight, bias, selection_bias, mask, replay)
         key = x.shape, replay is not None
-        launch, option, workspace, records, tokens, slots, strides = self.launches.get(key) or self._plan(*key)
-        weights = empty_on_current_device(slots, strides, self._weights_dtype)
-        ids = empty_on_current_device(slots, strides, self._index_dtype)
+        launch, option, workspace, records, tokens, layouts = self.launches.get(key) or self._plan(*key)
+        weights_layout, ids_layout, logits_layout = layouts
+        weights, ids = empty_on_current_device(*weights_layout), empty_on_current_device(*ids_layout)
         logits = counts = shares = balance = z = picked = None
         stats = _NO_STATISTICS
-        if self._has_extras:
+        if logits_layout:
+            logits = empty_on_current_device(*logits_layout)
+        elif self._trains:
             logits, counts, shares, balance, z, picked = allocate_extras(self.call, ids)
             if counts is not None:
                 totals = counts, shares, balance, z
@@ -129,7 +133,7 @@ class Forward:
 
     def use(self, option: Option | None, shape: torch.Size, replay: bool = False) -> _Launch:
         """From now on, routes an `x` of this shape by `option`, or by the select kernel if it is None."""
-        call, tokens, slots = self.call, math.prod(shape[:-1]), (*shape[:-1], self.call.rule.top_k)
+        call, tokens = self.call, math.prod(shape[:-1])
         experts, problem, x_dtype, workspace = call.rule.experts, call.problem(tokens), call.x_dtype, 0
         if option is None:
             ctas = schedule.SMALL_CTAS_PER_SM * sm_count(call.device)
@@ -156,8 +160,13 @@ class Forward:
         )
         if len(self.launches) >= _REMEMBERED_SHAPES:
             self.launches.clear()
-        strides = torch.empty(slots, device="meta").stride()
-        launch = self.launches[shape, replay] = _Launch(launcher, option, workspace, records, tokens, slots, strides)
+
+        def layout(width: int, dtype: torch.dtype) -> _Layout:
+            return (*shape[:-1], width), torch.empty(*shape[:-1], width, device="meta").stride(), dtype
+
+        logits = layout(experts, call.logits_dtype) if call.logits and not self._trains else None
+        layouts = layout(call.rule.top_k, call.weights_dtype), layout(call.rule.top_k, call.index_dtype), logits
+        launch = self.launches[shape, replay] = _Launch(launcher, option, workspace, records, tokens, layouts)
         return launch
 
     def _plan(self, shape: torch.Size, replay: bool) -> _Launch:

@@ -7,7 +7,7 @@ import torch
 
 from moe_gate.cuda.card import BLACKWELL, HALVES, HOPPER
 from moe_gate.cuda.kernel import Kernel, config_struct
-from moe_gate.cuda.router import clusters, decode, split, terms
+from moe_gate.cuda.router import clusters, decode, invariant, split, terms
 from moe_gate.cuda.router.arguments import Arguments, BackwardArguments
 from moe_gate.cuda.router.call import Call
 from moe_gate.cuda.router.options import Residency, Tiling
@@ -50,7 +50,7 @@ def builds_by_kind(call: Call, arch: str) -> dict[str, Build]:
     if terms.may_serve(call):
         portable["terms"] = terms.KERNEL.build(arch)
     if not is_fused(call, arch):
-        return portable
+        return portable | ({"invariant": invariant.KERNEL.build(arch)} if invariant.may_serve(call) else {})
     if arch in BLACKWELL:
         return {"blackwell": blackwell(call, arch)} | portable
     tiling = None if call.batch_invariant else persistent_tiling(call.rule)

@@ -8,7 +8,7 @@ from moe_gate.cuda import permute
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.backend import on_kernels
 from moe_gate.ops.checks import check_operand, check_rows
-from moe_gate.ops.experts import operators
+from moe_gate.ops.experts import decoders, operators
 from moe_gate.ops.experts.few_tokens import few_tokens_swiglu
 from moe_gate.ops.experts.fused import fused_experts
 from moe_gate.ops.experts.grouped import are_few, grouped_linear, is_fused
@@ -56,6 +56,11 @@ def apply_experts(
     if may_autocast():
         x, parameters = autocast(x), (autocast(up_proj), autocast(down_proj), autocast(up_bias), autocast(down_bias))
     activation = reference.as_activation(activation)
+    if max_kept is None and isinstance(routing, Routing):
+        operands = x, routing.weights, *parameters, routing.indices, routing.kept
+        y = decoders.decode(operands, activation.code, weigh_inputs, routing.num_experts, backend)
+        if y is not None:
+            return y
     check_routing(x, routing)
     _check_parameters(routing.num_experts, x, "up_proj", parameters, activation)
     if weigh_inputs not in (False, True):
@@ -66,6 +71,8 @@ def apply_experts(
 
     if weights.dtype != torch.float64 and is_fused(down_proj, backend):
         if on_kernels(backend, permute.obstacle, x.dtype, x.device):
+            if max_kept is None:
+                decoders.remember(operands, activation.code, bool(weigh_inputs), routing.num_experts, backend)
             ids, count = (routing.indices, routing.kept, None), slots if row_count is None else row_count
             return fused_experts((x, weights, *parameters), ids, count, activation.code, bool(weigh_inputs))
     elif weights.dtype != torch.float64 and _is_plain_swiglu(parameters, activation) and not weigh_inputs:

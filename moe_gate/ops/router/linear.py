@@ -1,4 +1,4 @@
-"""The router's linear layer where cuBLAS computes it: the logits ahead of the select kernel, and the gradients.
+"""The router's linear layer outside the fused kernels: the logits ahead of the select kernel, and the gradients.
 
 Beside 16-bit tokens, a float32 operand is cut into three bfloat16 terms that sum to it, so the tensor cores take every
 bit of it whatever PyTorch's flags allow, and the tokens are never widened.
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_gate import reference
 from moe_gate.cuda.card import HALVES
-from moe_gate.cuda.router import Forward, Outputs, terms
+from moe_gate.cuda.router import Forward, Outputs, invariant, terms
 from moe_gate.operators import define
 
 _WIDENED_AT_ONCE = 2**24  # elements
@@ -50,14 +50,15 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 def _logits(x: Tensor, weight: Tensor, mask: Tensor | None, batch_invariant: bool) -> Tensor:
     """`x @ weight.T` in float32."""
-    if x.dtype in HALVES and not batch_invariant:
+    if x.dtype in HALVES:
+        multiply = invariant.product if batch_invariant else lambda a, b: torch.mm(a, b.T, out_dtype=torch.float32)
         # With that flag on, PyTorch refuses a float32 result from float16 operands.
         refused = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
         if x.dtype == weight.dtype and not refused:
-            return torch.mm(x, weight.T, out_dtype=torch.float32)
+            return multiply(x, weight)
         weight = weight.float()
-        right = terms.split(weight, marked=True).flatten(0, 1).T
-        first, *rest = (torch.mm(part, right, out_dtype=torch.float32) for part in _in_bfloat16(x))
+        right = terms.split(weight, marked=True).flatten(0, 1)
+        first, *rest = (multiply(part, right) for part in _in_bfloat16(x))
         return terms.sum_products(sum(rest, first), x, weight, mask)
     # The definition widens its operands, so it gets the tokens a few at a time.
     chunks = x.split(max(1, _WIDENED_AT_ONCE // x.shape[-1]))
