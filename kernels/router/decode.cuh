@@ -8,12 +8,12 @@
 
 #include "common/scheduler.cuh"
 #include "common/workspace.cuh"
-#include "router/decode_mainloop.cuh"
+#include "router/decode_tma.cuh"
 #include "router/selector.cuh"
 
 namespace moe_gate {
 
-using DecodePool = WorkspacePool<16 << 20>;
+using DecodePool = WorkspacePool<32 << 20>;
 static __device__ DecodePool decode_pool;
 
 struct DecodeParams {
@@ -21,7 +21,8 @@ struct DecodeParams {
   DecodeSchedule schedule;
   TileGrid grid;
   int multipliers;
-  float* partial;  // [tokens, splits, pitch]
+  float* partial;   // [tokens, splits, pitch]
+  DecodeMaps maps;  // only for tiles of kTmaTileExperts
 };
 
 template <class Rule>
@@ -130,9 +131,14 @@ MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>,
       return multiply_as<Rule, kOperands>(DecodeTiles<Others...>{}, params, tile, shared);
     }
   }
-  using Multiplier =
-      DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, DecodeSelector<Rule>::kPitch, Tokens, Experts>;
-  Multiplier::run(params.args, params.schedule, params.grid, tile, params.partial, shared);
+  constexpr int kPitch = DecodeSelector<Rule>::kPitch;
+  if constexpr (Experts == kTmaTileExperts) {
+    multiply_by_tma<kOperands, Rule::kFloat32Weight, Rule::kExperts, kPitch, Tokens>(
+        params.args, params.maps, params.schedule, params.grid, tile, params.partial, shared);
+  } else {
+    using Multiplier = DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, kPitch, Tokens, Experts>;
+    Multiplier::run(params.args, params.schedule, params.grid, tile, params.partial, shared);
+  }
 }
 
 // `Config` has kOperands, and the `DecodeTiles` to compile, as Tiles.
@@ -140,7 +146,7 @@ MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>,
 template <class Rule, class Config>
 __global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_constant__ DecodeParams const params) {
   using Selector = DecodeSelector<Rule>;
-  extern __shared__ __align__(128) char shared[];
+  extern __shared__ __align__(1024) char shared[];
   if (int index = blockIdx.x - params.multipliers; index >= 0) {
     Selector::run(params, *reinterpret_cast<typename Selector::Shared*>(shared), index);
   } else {
@@ -160,6 +166,11 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
   TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
                 schedule.splits};
   DecodeParams params{args, schedule, grid, SingleTileScheduler::ctas(grid, 0), static_cast<float*>(partial)};
+  if (schedule.tile_experts == kTmaTileExperts) {
+    using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
+    MOE_TRY(Mainloop::encode(params.maps.weight, params.maps.x, args, Rule::kExperts, kTmaTileExperts,
+                             schedule.tile_tokens));
+  }
   int shared_bytes = most(kDecodeWarps * schedule.warp_bytes, sizeof(typename DecodeSelector<Rule>::Shared));
   Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, shared_bytes};
   MOE_TRY((launch<decode_kernel<Rule, Config>>(geometry, queue, params)));

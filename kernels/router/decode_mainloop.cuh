@@ -20,13 +20,26 @@ constexpr unsigned kNegativeZero = 0x80000000u;
 struct DecodeSchedule {
   int tile_tokens, tile_experts;  // one of the kernel's `DecodeTiles`
   int splits;                     // slices of the hidden dimension
-  int stages;                     // up to kMostDecodeStages
+  int stages;                     // up to kMostDecodeStages, or by TMA as many as a `SplitRing` has
   int selectors;                  // CTAs
   int token_lines;                // of a stage: no more than the batch needs
-  int stage_bytes, warp_bytes;
+  int stage_bytes, warp_bytes;    // kDecodeWarps times the second is a multiplier's shared memory
 };
 
 constexpr int kMostDecodeStages = 8;
+
+// A word of all zeros means "not yet", so zero is written as -0.
+MOE_DEVICE unsigned published(float x) { return x == 0.f ? kNegativeZero : __float_as_uint(x); }
+
+MOE_DEVICE void publish(float* address, float x) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(published(x)) : "memory");
+}
+
+MOE_DEVICE void publish(float* address, float first, float second) {
+  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(published(first)),
+               "r"(published(second))
+               : "memory");
+}
 
 // Writes partial[token, split, expert], in rows of `Pitch` floats.
 template <Dtype kOperands, bool kFloat32Weight, int AllExperts, int Pitch, int Tokens, int Experts>
@@ -69,8 +82,7 @@ class DecodeMultiplier {
     auto prefetch = [&](auto const* matrix, int64_t stride, int first, int last, int limit) {
       if (int row = first + lane * kDecodeWarps + warp; row < last) {
         auto const* start = matrix + row * stride + slice;
-        int bytes = int(sizeof(*start)) * least(end - slice, limit);
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+        prefetch_bytes(start, int(sizeof(*start)) * least(end - slice, limit));
       }
     };
     // It pays while an earlier kernel still runs. When none does, more than 2 MB would delay the loads behind it.
@@ -181,13 +193,6 @@ class DecodeMultiplier {
         }
       }
     }
-  }
-
-  // A word of all zeros means "not yet", so zero is written as -0.
-  static MOE_DEVICE void publish(float* address, float first, float second) {
-    auto word = [](float x) { return x == 0.f ? kNegativeZero : __float_as_uint(x); };
-    asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(word(first)), "r"(word(second))
-                 : "memory");
   }
 };
 

@@ -232,11 +232,9 @@ cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const
   params.cluster = grid.columns.value * schedule.splits;
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
-  constexpr int kHalves = Kernel::Mainloop::kWeightTiles;
-  params.prefetched_steps = (1 << 20) / (Rule::kExperts * kHalves * kTileRowBytes * schedule.splits);
-  Matrix weight{args.weight, Rule::kExperts, kHalves * args.hidden, kHalves * args.weight_stride};
-  MOE_TRY(encode_tiles(params.weight, weight, schedule.weight_rows));
-  MOE_TRY(encode_tiles(params.x, {args.x, args.tokens, args.hidden, args.x_stride}, schedule.tile_tokens));
+  params.prefetched_steps = Kernel::Mainloop::prefetched_steps(Rule::kExperts) / schedule.splits;
+  MOE_TRY(Kernel::Mainloop::encode(params.weight, params.x, args, Rule::kExperts, schedule.weight_rows,
+                                   schedule.tile_tokens));
 
   Geometry geometry{Kernel::Scheduler::ctas(grid, 0), 32 * schedule.warps, schedule.shared_bytes, params.cluster};
   MOE_TRY((launch<split_kernel<Rule, Config>>(geometry, queue, params)));

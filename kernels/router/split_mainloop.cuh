@@ -35,9 +35,20 @@ struct SplitMainloop {
     __syncwarp();
   }
 
+  // Over all slices. More than a megabyte or so would delay the first stage.
+  static MOE_HOST_DEVICE constexpr int prefetched_steps(int experts) {
+    return (1 << 20) / (experts * kWeightTiles * kTileRowBytes);
+  }
+
+  static cudaError_t encode(CUtensorMap& weight, CUtensorMap& x, Arguments const& args, int experts, int weight_rows,
+                            int tile_tokens) {
+    Matrix halves{args.weight, experts, kWeightTiles * args.hidden, kWeightTiles * args.weight_stride};
+    MOE_TRY(encode_tiles(weight, halves, weight_rows));
+    return encode_tiles(x, {args.x, args.tokens, args.hidden, args.x_stride}, tile_tokens);
+  }
+
   // By `threads` threads. Pulls the weight's first steps into L2 while the TMA engine is still fetching its
-  // descriptors, and shares them among the `tiles` tiles of tokens. More than a megabyte or so would delay the first
-  // stage.
+  // descriptors, and shares them among the `tiles` tiles of tokens.
   MOE_DEVICE void prefetch_weight(Arguments const& args, int experts, int most_steps, int tile, int tiles,
                                   int threads) const {
     constexpr int kElementBytes = 2 * kWeightTiles;

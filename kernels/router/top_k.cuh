@@ -8,6 +8,7 @@
 // Only when many values tie does the list overflow; a slower scan then finds exactly K.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "common/row.cuh"
 #include "router/sorted_keys.cuh"
 
@@ -217,6 +218,20 @@ struct TopK {
     return found;
   }
 
+  // If `bits` has any of `wanted`, stores a word in shared memory and returns the address `Step` bytes on. That is a
+  // new register: to advance the old one, a thread would wait until the store had read it.
+  template <int Step>
+  static MOE_DEVICE uint32_t push(uint32_t bits, uint32_t wanted, uint32_t address, uint32_t word) {
+    uint32_t next;
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 t; and.b32 t, %1, %2; setp.ne.b32 p, t, 0; @p st.shared.b32 [%3], %4;\n"
+        "selp.b32 t, %5, 0, p; add.s32 %0, %3, t; }"
+        : "=r"(next)
+        : "r"(bits), "r"(wanted), "r"(address), "r"(word), "n"(Step)
+        : "memory");
+    return next;
+  }
+
   static MOE_DEVICE void append(Values const& logits, Subset<N> found, int first_id, Entry* slots) {
     if constexpr (N <= 16) {
       MOE_UNROLL
@@ -224,24 +239,26 @@ struct TopK {
         if (found.has(i)) *slots++ = {logits[i], first_id + Row::column(i)};
       }
     } else {
-      Entry* next[kWords] = {slots};
+      constexpr int kStep = sizeof(Entry);
+      uint32_t next[kWords] = {shared_address(slots)};
       MOE_UNROLL
-      for (int w = 1; w < kWords; ++w) next[w] = next[w - 1] + __popc(found.words[w - 1]);
+      for (int w = 1; w < kWords; ++w) next[w] = next[w - 1] + kStep * __popc(found.words[w - 1]);
       // Registers cannot be indexed, so the logits take a pass over all values.
       MOE_UNROLL
       for (int w = 0; w < kWords; ++w) {
         MOE_UNROLL
-        for (int i = w; i < N; i += kWords) {
-          if (found.has(i)) next[w]++->logit = logits[i];
-        }
+        for (int i = w; i < N; i += kWords)
+          next[w] = push<kStep>(found.words[w], Subset<N>::bit(i), next[w], __float_as_uint(logits[i]));
+        next[w] -= kStep - offsetof(Entry, id);
       }
       // The ids need only the set bits, and walk back over the same slots.
       for (unsigned left = 1; left;) {
         left = 0;
         MOE_UNROLL
         for (int w = 0; w < kWords; ++w) {
-          unsigned top = 31 - __clz(found.words[w] | 1);
-          if (found.words[w]) (--next[w])->id = first_id + Row::column(top * kWords + w);
+          unsigned top;
+          asm("bfind.u32 %0, %1;" : "=r"(top) : "r"(found.words[w] | 1));
+          next[w] = push<-kStep>(found.words[w], ~0u, next[w], first_id + Row::column(top * kWords + w));
           left |= found.words[w] &= ~(1u << top);
         }
       }

@@ -67,6 +67,10 @@ class Constants(NamedTuple):
     decode_l2: float = 0.024  # for each megabyte that the CTAs read between them
     decode_weight: float = 0.0177  # and for each of the weight
     decode_cta: float = 0.00086
+    decode_tma_start: float = 0.3  # to fetch the descriptors
+    decode_tma_latency: float = 0.2  # for each lap of the pipeline
+    decode_tma_terms: float = 0.2  # to cut a step of a float32 weight into terms
+    decode_tma_publish: float = 0.003  # for each token of a tile
     decode_collect: float = 0.000707  # per partial logit of a token
     decode_selector: float = 0.0382  # for each further token of a selector
 
@@ -122,20 +126,34 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
 def _decode(option: Decode, problem: Problem, card: Card, c: Constants) -> float:
     tokens, experts, steps = problem.tokens, problem.rule.experts, ceil_div(problem.steps, option.splits)
     tiles, layout = option.tiles(tokens, experts), decode.lay_out(option, problem)
-    rounds = decode.rounds(option, problem)
-    blocks, per_sm = option.tile_tokens * option.tile_experts / 128, ceil_div(tiles, card.resident())
     resident = card.resident() * (2 if decode.WARPS * layout.warp_bytes <= HALF_SHARED_BYTES else 1)
 
-    arithmetic = blocks * problem.terms * c.decode_multiply
-    arithmetic += problem.float32_weight * option.tile_experts / 8 * c.decode_terms
-    busy = per_sm * (steps * layout.stage_bytes / c.loads + rounds * arithmetic + blocks * c.decode_block)
-    latency = steps / decode.WARPS * c.decode_round + ceil_div(rounds, option.stages) * c.decode_latency
-    multiply = _overlapped(busy + ceil_div(tiles, resident) * latency, c.decode_stream * _stream(problem, c))
+    busy, latency = (_tile_by_tma if option.by_tma else _tile_by_warps)(option, problem, layout.stage_bytes, c)
+    multiply = ceil_div(tiles, card.resident()) * busy + ceil_div(tiles, resident) * latency
+    multiply = _overlapped(multiply, c.decode_stream * _stream(problem, c))
     waves = (ceil_div(tiles + option.selectors, resident) - 1) * c.decode_wave
     per_selector = tokens / option.selectors
     collect = (1 + per_selector / 8) * option.splits * experts * c.decode_collect + per_selector * c.decode_selector
     traffic = (tiles * steps * layout.stage_bytes * c.decode_l2 + _weight_bytes(problem) * c.decode_weight) / 1e6
-    return c.decode_start + (tiles + option.selectors) * c.decode_cta + traffic + multiply + waves + collect
+    start = c.decode_start + option.by_tma * c.decode_tma_start + (tiles + option.selectors) * c.decode_cta
+    return start + traffic + multiply + waves + collect
+
+
+def _tile_by_warps(option: Decode, problem: Problem, stage_bytes: int, c: Constants) -> tuple[float, float]:
+    """How long a tile of the decode kernel keeps its SM busy, and how long it waits."""
+    steps, rounds = ceil_div(problem.steps, option.splits), decode.rounds(option, problem)
+    blocks = option.tile_tokens * option.tile_experts / 128
+    arithmetic = blocks * problem.terms * c.decode_multiply
+    arithmetic += problem.float32_weight * option.tile_experts / 8 * c.decode_terms
+    busy = steps * stage_bytes / c.loads + rounds * arithmetic + blocks * c.decode_block
+    return busy, steps / decode.WARPS * c.decode_round + ceil_div(rounds, option.stages) * c.decode_latency
+
+
+def _tile_by_tma(option: Decode, problem: Problem, stage_bytes: int, c: Constants) -> tuple[float, float]:
+    steps = ceil_div(problem.steps, option.splits)
+    step = _step(stage_bytes, option.tile_tokens * option.tile_experts * problem.terms, c)
+    latency = steps * problem.float32_weight * c.decode_tma_terms + steps / option.stages * c.decode_tma_latency
+    return steps * step + option.tile_tokens * c.decode_tma_publish, latency
 
 
 def _waves(problem: Problem, tiles: int, resident: int, multiply: float, after: float, c: Constants) -> float:

@@ -1,18 +1,20 @@
 """The decode kernel's shared memory, laid out here so that a schedule can be known to fit before anything is built.
 
 Each warp has its own stages. A stage is a line of 128 bytes for each expert, or two in float32, and one for each token.
-The warp's float32 sums then take their place.
+The warp's float32 sums then take their place. A tile that comes by TMA has the split kernel's stages, after their ring.
 """
 
 from typing import NamedTuple
 
 from moe_gate.cuda.integers import ceil_div
-from moe_gate.cuda.router.options import STEP, Decode, Problem
+from moe_gate.cuda.router.options import STEP, TMA_TILE_EXPERTS, Decode, Problem
+from moe_gate.cuda.router.split import MAX_STAGES as _MAX_TMA_STAGES
 from moe_gate.cuda.structs import Int
 
 WARPS = 8
 
 _MAX_STAGES = 8
+_RING_BYTES = 1024
 
 
 class DecodeSchedule(NamedTuple):
@@ -26,15 +28,19 @@ class DecodeSchedule(NamedTuple):
     warp_bytes: Int
 
 
-def tiles(float32_weight: bool) -> list[tuple[int, int]]:
-    """The kernel's shapes, as tokens by experts. A float32 weight's terms leave no registers for the largest."""
-    return [(16, 8), (16, 16), (16, 32), (32, 32), (32, 48), *([] if float32_weight else [(64, 32)])]
+def tiles(experts: int, float32_weight: bool) -> list[tuple[int, int]]:
+    """The kernel's shapes, as tokens by experts. A float32 weight's terms leave no registers for 64 by 32."""
+    by_tma = [(tokens, TMA_TILE_EXPERTS) for tokens in (32, 64, 96, 128) if experts > 128]
+    return [(16, 8), (16, 16), (16, 32), (32, 32), (32, 48), *([] if float32_weight else [(64, 32)]), *by_tma]
 
 
 def lay_out(option: Decode, problem: Problem) -> DecodeSchedule:
-    tokens = min(option.tile_tokens, problem.tokens)
+    tokens = option.tile_tokens if option.by_tma else min(option.tile_tokens, problem.tokens)
     stage = 2 * STEP * (option.tile_experts * problem.weight_lines + tokens)
-    warp = max(option.stages * stage, 4 * option.tile_tokens * option.tile_experts)
+    if option.by_tma:
+        warp = (_RING_BYTES + option.stages * stage) // WARPS
+    else:
+        warp = max(option.stages * stage, 4 * option.tile_tokens * option.tile_experts)
     return DecodeSchedule(**vars(option), token_lines=tokens, stage_bytes=stage, warp_bytes=warp)
 
 
@@ -45,4 +51,7 @@ def rounds(option: Decode, problem: Problem) -> int:
 
 def most_stages(option: Decode, problem: Problem, shared_bytes: int) -> int:
     """How many stages fit in `shared_bytes`, and are of use."""
-    return min(shared_bytes // (WARPS * lay_out(option, problem).stage_bytes), rounds(option, problem), _MAX_STAGES)
+    stage = lay_out(option, problem).stage_bytes
+    if option.by_tma:
+        return min((shared_bytes - _RING_BYTES) // stage, ceil_div(problem.steps, option.splits), _MAX_TMA_STAGES)
+    return min(shared_bytes // (WARPS * stage), rounds(option, problem), _MAX_STAGES)

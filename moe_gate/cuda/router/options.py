@@ -12,6 +12,8 @@ STEP = 64
 TERMS = 3
 """The bfloat16 values that sum to a float32."""
 MAX_CLUSTER = 16
+TMA_TILE_EXPERTS = 64
+"""The decode kernel's tiles of this many experts come by TMA."""
 SHARED_BYTES = 227 * 1024
 HALF_SHARED_BYTES = 112 * 1024
 """What a CTA may use if another is to fit its SM."""
@@ -121,6 +123,10 @@ class Decode(_Grid):
     kind: ClassVar[str] = "decode"
     stages: int
     selectors: int
+
+    @property
+    def by_tma(self) -> bool:
+        return self.tile_experts == TMA_TILE_EXPERTS
 
     def workspace(self, tokens: int, experts: int) -> int:
         """How many floats the partial logits take."""

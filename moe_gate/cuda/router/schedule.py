@@ -31,7 +31,7 @@ LARGE_BATCH = 2**16
 SMALL_CTAS_PER_SM = 8
 """How many CTAs of the select kernel, or of the backward kernel, an SM gets."""
 
-_MAX_WORKSPACE = 2**18
+_MAX_WORKSPACE = 2**19
 
 
 def persistent_tiling(rule: Rule) -> Tiling | None:
@@ -90,7 +90,8 @@ def candidates(problem: Problem, card: Card) -> Iterator[Option]:
 
 def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
     tokens, experts = problem.tokens, problem.rule.experts
-    for tile, splits in itertools.product(decode.tiles(problem.float32_weight), range(1, min(8, problem.steps) + 1)):
+    tiles = decode.tiles(experts, problem.float32_weight)
+    for tile, splits in itertools.product(tiles, range(1, min(8, problem.steps) + 1)):
         bare = Decode(*tile, splits, stages=0, selectors=0)
         is_half_full = bare.tile_experts < 2 * max(8, experts) and bare.tile_tokens < 2 * max(16, tokens)
         if is_half_full and bare.workspace(tokens, experts) <= _MAX_WORKSPACE:
