@@ -122,7 +122,6 @@ class TopKSoftmaxNode {
 
   MOE_DEVICE auto get_consumer_store_callbacks(WgmmaTile tile) {
     int thread = unsigned(tile.thread) % kThreads, part = kParts == 1 ? 0 : tile.column;
-    if constexpr (kThreads == 256) prefetch_next_tile(tile.row, part, thread);
     int first_token = tile.row * Tiling::kTokens + thread / 32 * 16 + thread % 32 / 4;
     return Callbacks<WgmmaRows<Tiling::kExperts>>{{}, *this, {thread, kThreads}, first_token, tile.row, part};
   }
@@ -145,20 +144,6 @@ class TopKSoftmaxNode {
   }
 
   static MOE_DEVICE int consumer_warp() { return cutlass::canonical_warp_idx_sync() - cutlass::NumWarpsPerWarpGroup; }
-
-  // Both warpgroups of every SM are about to select, and the pipelines are full. So that memory does not stand idle,
-  // it brings the next steps of the next tile to L2.
-  MOE_DEVICE void prefetch_next_tile(int row, int part, int thread) const {
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
-    constexpr int kInPipeline = 512, kAhead = AHEAD;  // bytes of a token
-    int64_t token = int64_t(row + gridDim.x * gridDim.y / kParts) * Tiling::kTokens + thread;
-    if (kAhead && thread < Tiling::kTokens && thread % kParts == part && token < args_.tokens &&
-        2 * args_.hidden >= kInPipeline + kAhead) {
-      prefetch_bytes(static_cast<char const*>(args_.x) + 2 * token * args_.x_stride + kInPipeline, kAhead);
-    }
-  }
 
   template <class Rows>
   MOE_DEVICE void route(float (&rows)[Rows::kRows][Rows::Row::kValues], int first_token, int tile, int part,

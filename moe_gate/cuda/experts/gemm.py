@@ -100,10 +100,10 @@ def choose_tiling(function: str, shape: Shape, sms: int, may_be_narrow: bool) ->
     paired = Tiling(sms, cluster=2, blocks=4, rows=128, band=8, streaming=False, stages=12)
     if function == "outer":
         return paired
-    if mean <= 24 and may_be_narrow:
-        return paired._replace(cluster=1, blocks=2, rows=32, streaming=True)
-    if mean < 48:
-        return paired._replace(cluster=1, rows=round_up(int(1.5 * mean) + 8, 32), band=16)
+    if mean <= 24:
+        return paired._replace(cluster=1, blocks=2 if may_be_narrow else 4, rows=32, streaming=True)
+    if mean <= 104:  # One pair of tiles holds most experts' rows.
+        return paired._replace(rows=64, streaming=True)
     if mean <= 128:
         return paired._replace(rows=96)
     # Operands this large are shared in L2 only by tiles that keep in step. With few stages, whichever leads waits for
