@@ -39,12 +39,10 @@ MOE_DEVICE void wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A barrier after which any thread may `copy` what its CTA stored before it, over what the other CTAs read before it.
+// A barrier after which any thread may `copy` what its CTA stored before it.
 MOE_DEVICE void prepare_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
-  arrive();
-  wait();
 }
 
 // Copies to the twin of `target` in CTA `rank`, and counts the bytes on the twin of `barrier`.

@@ -37,6 +37,16 @@ struct Ring {
     full[stage].initialize(producers), empty[stage].initialize(consumers);
   }
 
+  // At least the first `stages`, by one thread. That is quicker than by a lane each: lanes take turns, behind a fence.
+  MOE_DEVICE void initialize_first(int stages, int consumers, int producers = 1) {
+    static_assert(Stages % 4 == 0);
+    MOE_NO_UNROLL
+    for (int first = 0; first < stages; first += 4) {
+      MOE_UNROLL
+      for (int i = 0; i < 4; ++i) initialize_stage(first + i, consumers, producers);
+    }
+  }
+
   MOE_DEVICE void initialize(int consumers) {
     for (int stage = 0; stage < Stages; ++stage) initialize_stage(stage, consumers);
   }

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
   auto& storage = *reinterpret_cast<Storage*>(shared);
   int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   bool paired = params.tiling.cluster > 1;
-  if (warp == 0) storage.initialize(params, kParts<kForm>);
+  if (warp == 0 && elect_one()) storage.initialize(params, kParts<kForm>);
   if (threadIdx.x == 32) prefetch_map(params.matrices);
   if (paired) cluster::arrive(), cluster::wait();
   if (!params.starts_early()) wait_for_previous_kernel();

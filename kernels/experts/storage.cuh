@@ -52,13 +52,13 @@ struct alignas(1024) Storage {
     return *reinterpret_cast<Extra*>(stage(params, params.stages) + params.stagings * params.staging_bytes);
   }
 
-  // By one warp.
+  // By one thread.
   MOE_DEVICE void initialize(Params const& params, int parts_per_tile) {
-    int lane = threadIdx.x % 32;
     int producers = 1 + (params.copies_sources ? 1 : kGatherThreads);
-    if (lane < params.stages) operands.initialize_stage(lane, kMathWarps * params.tiling.cluster, producers);
-    if (lane < kWorkStages) work_ring.initialize_stage(lane, kThreads - 32, 32);
-    if (lane < 2) parts.initialize_stage(lane, kEpilogueThreads, 32 * kMathWarps / parts_per_tile);
+    operands.initialize_first(params.stages, kMathWarps * params.tiling.cluster, producers);
+    work_ring.initialize_first(kWorkStages, kThreads - 32, 32);
+    for (int part = 0; part < 2; ++part)
+      parts.initialize_stage(part, kEpilogueThreads, 32 * kMathWarps / parts_per_tile);
     Barrier::publish();
   }
 };

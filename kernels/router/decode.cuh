@@ -21,8 +21,9 @@ struct DecodeParams {
   DecodeSchedule schedule;
   TileGrid grid;
   int multipliers;
-  float* partial;   // [tokens, splits, pitch]
-  DecodeMaps maps;  // only for tiles of kTmaTileExperts
+  int slice, prefetched;  // elements of the hidden dimension
+  float* partial;         // [tokens, splits, pitch]
+  DecodeMaps maps;        // only for tiles of kTmaTileExperts
 };
 
 template <class Rule>
@@ -43,22 +44,18 @@ struct DecodeSelector {
     Tables::prefetch(args, group.thread);
     Alone alone;
     Select selector(args, shared.tables, shared.scratch, group, alone);
-    int first = index + params.schedule.selectors * __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-    int step = params.schedule.selectors * kDecodeWarps;
+    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), first = index + params.schedule.selectors * warp;
+    wait_for_previous_kernel();
+    shared.tables.fill(args, 0, group);
+    __syncthreads();
 
-    // The first round is a rehearsal on no token, while we would only be waiting. It fetches the code and the
-    // parameters.
+    // If the last warp has no token, it routes one past the end while the others wait. That fetches the code for them.
+    int end = warp == kDecodeWarps - 1 ? most(args.tokens, first + 1) : args.tokens;
     MOE_NO_UNROLL
-    for (int token = first - step; token < args.tokens; token += step) {
+    for (int token = first; token < end; token += params.schedule.selectors * kDecodeWarps) {
       float z[N] = {};
-      if (token >= 0) collect(params, token, z);
-      if (first < args.tokens) selector.route(z, token < 0 ? args.tokens : token);
-      if (token < 0) {
-        __syncthreads();  // the rehearsal reads the tables
-        wait_for_previous_kernel();
-        shared.tables.fill(args, 0, group);
-        __syncthreads();
-      }
+      if (token < args.tokens) collect(params, token, z);
+      selector.route(z, token);
     }
     selector.write_record(index, [] { __syncthreads(); });
   }
@@ -124,20 +121,20 @@ struct DecodeTiles {};
 
 // Runs the multiplier of the schedule's shape, which is one of those listed.
 template <class Rule, Dtype kOperands, int Tokens, int Experts, class... Others>
-MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>, DecodeParams const& params, Tile tile,
-                            char* shared) {
+MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>, DecodeParams const& params,
+                            DecodeWork const& work, char* shared) {
   if constexpr (sizeof...(Others) > 0) {
     if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) {
-      return multiply_as<Rule, kOperands>(DecodeTiles<Others...>{}, params, tile, shared);
+      return multiply_as<Rule, kOperands>(DecodeTiles<Others...>{}, params, work, shared);
     }
   }
   constexpr int kPitch = DecodeSelector<Rule>::kPitch;
   if constexpr (Experts == kTmaTileExperts) {
     multiply_by_tma<kOperands, Rule::kFloat32Weight, Rule::kExperts, kPitch, Tokens>(
-        params.args, params.maps, params.schedule, params.grid, tile, params.partial, shared);
+        params.args, params.maps, params.schedule, work, params.grid.rows, shared);
   } else {
     using Multiplier = DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, kPitch, Tokens, Experts>;
-    Multiplier::run(params.args, params.schedule, params.grid, tile, params.partial, shared);
+    Multiplier::run(params.args, params.schedule, work, shared);
   }
 }
 
@@ -151,7 +148,15 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_con
     Selector::run(params, *reinterpret_cast<typename Selector::Shared*>(shared), index);
   } else {
     Tile tile = SingleTileScheduler(params.grid, blockIdx.x, params.multipliers).tile();
-    multiply_as<Rule, Config::kOperands>(typename Config::Tiles{}, params, tile, shared);
+    int begin = tile.split * params.slice, end = least(begin + params.slice, params.args.hidden);
+    // Before all else, since the weight's way from memory is the longest.
+    if (int experts = params.schedule.tile_experts; tile.row == 0 && experts != kTmaTileExperts) {
+      prefetch_rows<std::conditional_t<Rule::kFloat32Weight, float, uint16_t>>(
+          params.args.weight, params.args.weight_stride, tile.column * experts,
+          least((tile.column + 1) * experts, Rule::kExperts), begin, least(end - begin, params.prefetched));
+    }
+    DecodeWork work{tile, begin, end, params.prefetched, params.grid.splits.value, params.partial};
+    multiply_as<Rule, Config::kOperands>(typename Config::Tiles{}, params, work, shared);
   }
 }
 
@@ -165,9 +170,13 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
 
   TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
                 schedule.splits};
-  DecodeParams params{args, schedule, grid, SingleTileScheduler::ctas(grid, 0), static_cast<float*>(partial)};
-  if (schedule.tile_experts == kTmaTileExperts) {
-    using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
+  using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
+  bool by_tma = schedule.tile_experts == kTmaTileExperts;
+  int slice = round_up(ceil_div(args.hidden, schedule.splits), kTileDepth);
+  int prefetched = (by_tma ? 1 : 2) * Mainloop::prefetched_steps(Rule::kExperts) / schedule.splits * kTileDepth;
+  DecodeParams params{
+      args, schedule, grid, SingleTileScheduler::ctas(grid, 0), slice, prefetched, static_cast<float*>(partial)};
+  if (by_tma) {
     MOE_TRY(Mainloop::encode(params.maps.weight, params.maps.x, args, Rule::kExperts, kTmaTileExperts,
                              schedule.tile_tokens));
   }

@@ -19,10 +19,10 @@ struct DecodeMaps {
 // loads. Shared memory is the ring, and from 1024 bytes on the stages.
 template <Dtype kOperands, bool kFloat32Weight, int AllExperts, int Pitch, int Tokens>
 MOE_DEVICE void multiply_by_tma(Arguments const& args, DecodeMaps const& maps, DecodeSchedule const& schedule,
-                                TileGrid const& grid, Tile tile, float* partial, char* shared) {
+                                DecodeWork const& work, int tiles_of_tokens, char* shared) {
   using Mainloop = SplitMainloop<kOperands, kFloat32Weight>;
   constexpr int kThreads = 32 * kDecodeWarps;
-  int steps = ceil_div(args.hidden, kTileDepth), first_step = steps * tile.split / grid.splits;
+  Tile tile = work.tile;
   int first_token = tile.row * Tokens, first_expert = tile.column * kTmaTileExperts;
   Mainloop mainloop{maps.weight,
                     maps.x,
@@ -33,27 +33,26 @@ MOE_DEVICE void multiply_by_tma(Arguments const& args, DecodeMaps const& maps, D
                     schedule.stage_bytes,
                     first_expert,
                     first_token,
-                    first_step,
-                    steps * (tile.split + 1) / grid.splits - first_step};
+                    work.begin / kTileDepth,
+                    (work.end - work.begin + kTileDepth - 1) / kTileDepth};
   int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp == kDecodeWarps - 1) {
-    if (elect_one()) prefetch_map(maps.x), prefetch_map(maps.weight);
-    mainloop.initialize(1);
+    if (elect_one()) mainloop.initialize(1);
+    __syncwarp();
     arrive_threads<1>(kThreads);
     wait_for_previous_kernel();
     if (elect_one()) mainloop.produce();
     return;
   }
-  int most_steps = Mainloop::prefetched_steps(AllExperts) / grid.splits;
-  mainloop.prefetch_weight(args, AllExperts, most_steps, tile.row, grid.rows, kThreads - 32);
+  mainloop.prefetch_weight(args, AllExperts, work.prefetched / kTileDepth, tile.row, tiles_of_tokens, kThreads - 32);
   sync_threads<1>(kThreads);
   if (warp >= 4) return;
 
   float sums[Tokens / 2];
   mainloop.template consume<Tokens>(0, sums);  // No operand comes before the previous kernel has ended.
   int token = first_token + lane % 4 * 2, expert = first_expert + 16 * warp + Mainloop::row_of_lane();
-  int stride = grid.splits.value * Pitch;
-  float* first = partial + token * stride + tile.split * Pitch + expert;
+  int stride = work.splits * Pitch;
+  float* first = work.partial + token * stride + tile.split * Pitch + expert;
   MOE_UNROLL
   for (int i = 0; i < Tokens / 2; ++i) {
     int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * 8;

@@ -288,11 +288,15 @@ class Selector {
 
   // Lists the given experts in place of the best.
   MOE_DEVICE void replay(float const (&z)[N], Token const& token) {
+    bool stray = false;
     for (int k = Row::lane(); k < K; k += Row::kLanes) {
       int64_t id = token.real ? args_.replay[token.index * K + k] : k;
-      if (id < 0 || id >= kExperts) __trap();  // the host has queued an assertion with a message ahead of us
+      stray |= id < 0 || id >= kExperts;
       list_[k].id = int(id);
     }
+    // The host has queued an assertion with a message ahead of us. If single lanes could trap, the compiler would test
+    // for a split warp at every shuffle and vote of the kernel.
+    if (__any_sync(kWholeWarp, stray)) __trap();
     __syncwarp();
     MOE_NO_UNROLL
     for (int k = 0; k < K; ++k) {

@@ -25,6 +25,7 @@ struct SplitSchedule {
   int stage_bytes;
   int pitch;                         // floats in a row of partial logits
   int inbox_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
+  int inbox_is_spare;                // it lies past the stages, so a CTA can send while the others still multiply
   int shared_bytes;
 };
 
@@ -88,6 +89,11 @@ struct SplitKernel {
     return most(0, least(params.block_tokens, present - owner * params.block_tokens));
   }
 
+  MOE_DEVICE int bytes_of(int owner, int batch) const {
+    int batch_tokens = params.batch_tokens.value;
+    return most(0, least(batch_tokens, tokens_of(owner) - batch * batch_tokens)) * row_bytes();
+  }
+
   // Where, in the owner's buffers, the sender's rows of the owner's tokens lie.
   MOE_DEVICE int block_offset(int sender, int owner) const {
     int size = params.block_tokens * row_bytes();
@@ -108,9 +114,9 @@ struct SplitKernel {
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,
         math_warpgroups = schedule.tile_experts / 64;
     if (warp == schedule.warps - 1) {
-      if (elect_one()) prefetch_map(params.x), prefetch_map(params.weight);
-      if (int lane = threadIdx.x % 32; lane < kBatches) shared.arrived[lane].initialize(1);
-      mainloop.initialize(math_warpgroups);
+      if (elect_one()) mainloop.initialize(math_warpgroups);
+      __syncwarp();
+      if (schedule.inbox_is_spare) cluster::arrive();
       arrive_threads<1>(blockDim.x);
       wait_for_previous_kernel();
       if (elect_one()) mainloop.produce();
@@ -121,6 +127,13 @@ struct SplitKernel {
     Tables::prefetch(params.args, threadIdx.x);
     mainloop.prefetch_weight(params.args, kExperts, params.prefetched_steps, tile.row, params.grid.rows,
                              blockDim.x - 32);
+    if (warp == 0 && elect_one()) {
+      for (Barrier& batch : shared.arrived) batch.initialize(1);
+      for (int batch = 0; batch < kBatches; ++batch)
+        shared.arrived[batch].arrive_expecting((params.cluster - 1) * bytes_of(rank(), batch));
+      Barrier::publish();
+    }
+    if (schedule.inbox_is_spare) cluster::arrive();
     wait_for_previous_kernel();
     shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
     sync_threads<1>(blockDim.x);
@@ -141,25 +154,23 @@ struct SplitKernel {
     for (int i = 0; i < Tokens / 2; ++i) first[(i / 4 * 8 + i % 2) * pitch() + i / 2 % 2 * 8] = sums[i];
   }
 
-  // Step 2. Lane l of the last warp sends to the l-th CTA after ours, so that no CTA gets all its copies at once.
+  // Step 2. Warp w sends to the CTA that is w + 1 after ours, so that no CTA gets all its copies at once.
   MOE_DEVICE void exchange() const {
-    int batch_tokens = params.batch_tokens.value, lane = threadIdx.x % 32;
-    auto bytes_of = [&](int owner, int batch) {
-      return most(0, least(batch_tokens, tokens_of(owner) - batch * batch_tokens)) * row_bytes();
-    };
-    bool sends = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0) == params.schedule.warps - 1;
-    if (sends && lane < kBatches) shared.arrived[lane].arrive_expecting((params.cluster - 1) * bytes_of(rank(), lane));
-    int owner = rank() + lane - (rank() + lane < params.cluster ? 0 : params.cluster);
-    char *source = buffers + block_offset(owner, owner), *target = buffers + block_offset(rank(), owner);
     cluster::prepare_copies();
-    if (sends && lane > 0 && lane < params.cluster) {
+    if (!params.schedule.inbox_is_spare) cluster::arrive();
+    cluster::wait();
+    MOE_NO_UNROLL
+    for (int after = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0) + 1; after < params.cluster;
+         after += params.schedule.warps) {
+      int owner = rank() + after - (rank() + after < params.cluster ? 0 : params.cluster);
+      char *source = buffers + block_offset(owner, owner), *target = buffers + block_offset(rank(), owner);
+      int whole = params.batch_tokens.value * row_bytes(), bytes = tokens_of(owner) * row_bytes();
       MOE_NO_UNROLL
-      for (int batch = 0; batch < kBatches && bytes_of(owner, batch); ++batch) {
-        int offset = batch * batch_tokens * row_bytes();
-        cluster::copy(source + offset, target + offset, bytes_of(owner, batch), shared.arrived[batch], owner);
+      for (int batch = 0, sent = 0; sent < bytes; ++batch, sent += whole) {
+        if (elect_one())
+          cluster::copy(source + sent, target + sent, least(whole, bytes - sent), shared.arrived[batch], owner);
       }
     }
-    __syncwarp();
   }
 
   // Step 3.

@@ -28,11 +28,11 @@ struct SplitMainloop {
   int first_expert, first_token;
   int first_step, steps;  // of 64 hidden elements
 
-  // By one warp.
+  // By one thread.
   MOE_DEVICE void initialize(int math_warpgroups) const {
-    if (int stage = threadIdx.x % 32; stage < stages) ring.initialize_stage(stage, math_warpgroups);
+    prefetch_map(x), prefetch_map(weight);
+    ring.initialize_first(stages, math_warpgroups);
     Barrier::publish();
-    __syncwarp();
   }
 
   // Over all slices. More than a megabyte or so would delay the first stage.

@@ -9,7 +9,6 @@ from torch import Tensor
 from moe_gate import jit
 from moe_gate.cuda.card import HOPPER, sm_count
 from moe_gate.cuda.experts.layout import readable
-from moe_gate.cuda.integers import round_up
 from moe_gate.cuda.kernel import Kernel, Launcher, config_struct, with_defaults
 from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Pointer, aligned, pack
 

@@ -49,7 +49,7 @@ class Constants(NamedTuple):
     split_latency: float = 0.132  # for each lap of the pipeline
     split_terms: float = 0.227  # for a warpgroup to cut a step of a float32 weight into terms
     split_terms_latency: float = 0.256  # what that adds to a step
-    cluster: float = 0.0207
+    cluster: float = 0.15  # to wait until every CTA has finished with its stages
     peer: float = 0.0943
     select_pass: float = 0.0843  # a warp's latency
     select_packed: float = 0.43  # more, when packed
@@ -99,7 +99,7 @@ def _persistent(option: Persistent, problem: Problem, c: Constants) -> float:
 def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     experts, cluster = problem.rule.experts, option.per_tile_of_tokens(problem.rule.experts)
     tiles, steps = option.tiles(problem.tokens, experts), ceil_div(problem.steps, option.splits)
-    step_bytes = split.lay_out(option, problem).stage_bytes
+    step_bytes = (layout := split.lay_out(option, problem)).stage_bytes
     # Two small CTAs share an SM, each at half the speed, where there are too many clusters for one to an SM.
     is_small = option.warps <= 8 and option.stages * step_bytes < HALF_SHARED_BYTES
     sharing = 2 if is_small and tiles > card.resident(cluster) else 1
@@ -113,7 +113,8 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
 
     owned = min(problem.tokens, ceil_div(option.tile_tokens, cluster))
     rows = packed_rows(experts) if option.packed else 1
-    exchange = (cluster > 1) * c.cluster + (cluster - 1) * (c.peer + owned * 4 * option.tile_experts / c.peers)
+    exchange = (cluster > 1 and not layout.inbox_is_spare) * c.cluster
+    exchange += (cluster - 1) * (c.peer + owned * 4 * option.tile_experts / c.peers)
     packing = option.packed * (c.select_packed + problem.rule.grouped * c.select_groups)
     select = ceil_div(owned, rows * option.warps) * (c.select_pass + packing)
     select += owned * (c.select_warp / rows + experts * c.select_logit)

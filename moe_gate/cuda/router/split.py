@@ -3,12 +3,13 @@
 header    the barriers and the experts' tables
 buffers   during the mainloop, the stages: [weight_rows, 64] of the weight, then [tile_tokens, 64] of x
           after it, the tile's partial logits, the inbox for the other CTAs' rows, and each warp's scratch
+          The last two lie past the stages where there is room.
 """
 
 from typing import NamedTuple
 
 from moe_gate.cuda.integers import ceil_div, round_up
-from moe_gate.cuda.router.options import STEP, Problem, Split
+from moe_gate.cuda.router.options import HALF_SHARED_BYTES, SHARED_BYTES, STEP, Problem, Split
 from moe_gate.cuda.structs import Int
 from moe_gate.rule import Rule
 
@@ -27,6 +28,7 @@ class SplitSchedule(NamedTuple):
     pitch: Int
     inbox_offset: Int
     scratch_offset: Int
+    inbox_is_spare: Int
     shared_bytes: Int
 
 
@@ -43,13 +45,16 @@ def lay_out(option: Split, problem: Problem) -> SplitSchedule:
     rule = problem.rule
     pitch = option.tile_experts + 4  # Transposes the accumulator without bank conflicts.
     cluster, row_bytes = option.per_tile_of_tokens(rule.experts), 4 * pitch
-    inbox = option.tile_tokens * row_bytes
-    scratch = inbox + (cluster - 1) * ceil_div(option.tile_tokens, cluster) * row_bytes
     weight_rows, stage, overrun = _stage(option, problem)
-    total = header_bytes(rule) + max(option.stages * stage + overrun, scratch + option.warps * scratch_bytes(rule))
+    header, stages, inbox = header_bytes(rule), option.stages * stage + overrun, option.tile_tokens * row_bytes
+    inbox_bytes = (cluster - 1) * ceil_div(option.tile_tokens, cluster) * row_bytes
+    tail = inbox_bytes + option.warps * scratch_bytes(rule)
+    room = HALF_SHARED_BYTES if header + max(stages, inbox + tail) <= HALF_SHARED_BYTES else SHARED_BYTES
+    is_spare = cluster > 1 and header + max(stages, inbox) + tail <= room
+    inbox = max(stages, inbox) if is_spare else inbox
     return SplitSchedule(
         **vars(option), weight_rows=weight_rows, stage_bytes=stage, pitch=pitch, inbox_offset=inbox,
-        scratch_offset=scratch, shared_bytes=total,
+        scratch_offset=inbox + inbox_bytes, inbox_is_spare=is_spare, shared_bytes=header + max(stages, inbox + tail),
     )  # fmt: skip
 
 
