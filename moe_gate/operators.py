@@ -4,9 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
-from moe_gate.torch_internals import any_requires_grad, may_have_dispatch_mode
+from moe_gate.torch_internals import (
+    any_requires_grad,
+    in_dual_level,
+    is_jit_tracing,
+    may_be_transformed,
+    may_have_dispatch_mode,
+)
 
 _library = torch.library.Library("moe_gate", "DEF")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, torch.dtype})
@@ -23,8 +31,8 @@ def define(
 ) -> Callable[..., Any]:
     """Registers an operator, and returns a function that calls it by the cheapest way that will do.
 
-    Tracers, dispatch modes and tensor subclasses must see the operator. Other calls on a GPU skip the dispatcher, whose
-    autograd costs the host twice what a classic `Function` does.
+    Tracers, transforms, dispatch modes and tensor subclasses must see the operator. Other calls on a GPU skip the
+    dispatcher, whose autograd costs the host twice what a classic `Function` does.
 
     Args:
         schema: Its name and arguments.
@@ -53,6 +61,10 @@ def define(
 
     def call(*inputs: Any) -> Any:
         if not (is_plain(*inputs) and getattr(inputs[0], "is_cuda", False)):  # It may be a list.
+            if in_dual_level():
+                _refuse_tangents(name, inputs)
+            if not any_device:  # A trace would keep the kernel that its example's sizes chose, for any other sizes.
+                refuse_tracing("kernels")
             return operator(*inputs)
         if differentiable and torch.is_grad_enabled() and any_requires_grad(*inputs):
             return differentiable(*inputs)
@@ -67,15 +79,35 @@ def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def is_plain(*arguments: object) -> bool:
-    """False under a tracer or a dispatch mode, and for a tensor subclass, whose address may not be its data's."""
-    return not is_compiling() and _PLAIN.issuperset(map(type, arguments)) and not may_have_dispatch_mode()
+    """False wherever PyTorch has to see a call, and for a tensor subclass, whose address may not be its data's."""
+    if is_compiling() or may_have_dispatch_mode() or is_jit_tracing() or may_be_transformed() or in_dual_level():
+        return False
+    return _PLAIN.issuperset(map(type, arguments))
 
 
 def is_eager(*arguments: object) -> bool:
-    """`is_plain`, but true under a dispatch mode, which may cover only one of a checkpoint's two passes."""
-    return not is_compiling() and _PLAIN.issuperset(map(type, arguments))
+    """False only under a tracer and for a subclass: a dispatch mode may cover just one of a checkpoint's two passes."""
+    return not (is_compiling() or is_jit_tracing()) and _PLAIN.issuperset(map(type, arguments))
+
+
+def refuse_tracing(subject: str) -> None:
+    if not is_compiling() and is_jit_tracing():
+        raise NotImplementedError(f"torch.jit.trace cannot record moe_gate's {subject}: use torch.export")
 
 
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError("moe_gate's kernels have no double backward: use backend='torch' with create_graph=True")
+
+
+def _refuse_tangents(name: str, inputs: tuple[Any, ...]) -> None:
+    """PyTorch drops the tangents of an operator that is defined in Python, and says nothing."""
+    floats = (each for each in inputs if isinstance(each, Tensor) and each.is_floating_point())
+    # A wrapper of `torch.func` shows only the tangent of the innermost transform, and a compiler's tensor none.
+    if is_compiling() or any(
+        torch.func.debug_unwrap(each) is not each or unpack_dual(each).tangent is not None for each in floats
+    ):
+        raise NotImplementedError(
+            f"moe_gate::{name} has no forward-mode derivative: use reverse mode. With backend='torch', select, "
+            "dispatch and combine have one, and so has route without round_logits and batch_invariant"
+        )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from moe_gate.rule import Rule
+from moe_gate.settings import check_flag, check_integer, check_type, store_plain
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,15 @@ class Preset:
     rule: Rule
     bias: bool = False
     selection_bias: bool = False
+
+    def __post_init__(self) -> None:
+        check_type("rule", self.rule, Rule, "a Rule")
+        store_plain(
+            self,
+            hidden_size=check_integer("hidden_size", self.hidden_size, 1),
+            bias=check_flag("bias", self.bias),
+            selection_bias=check_flag("selection_bias", self.selection_bias),
+        )
 
 
 PRESETS: dict[str, Preset] = {

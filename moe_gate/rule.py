@@ -1,7 +1,8 @@
 """The routing rule as one frozen, validated value."""
 
-import math
 from dataclasses import dataclass
+
+from moe_gate.settings import check_choice, check_flag, check_integer, check_number, check_positive, plain, store_plain
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 
@@ -22,19 +23,24 @@ class Rule:
     round_logits: bool = False
 
     def __post_init__(self) -> None:
-        _check_count("the number of experts", self.experts)
-        _check_count("num_groups", self.num_groups)
-        if self.experts % self.num_groups:
-            raise ValueError(f"num_groups={self.num_groups} must divide the {self.experts} experts")
-        _check_count("top_groups", self.top_groups, self.num_groups, "num_groups")
-        _check_count("group_top", self.group_top, self.group_size if self.grouped else None, "the size of a group")
-        _check_count("top_k", self.top_k, self.top_groups * self.group_size, "the experts on offer")
-        if self.score not in SCORES:
-            raise ValueError(f"score={self.score!r} must be one of {SCORES}")
-        if not _is_finite(self.scale):
-            raise ValueError(f"scale={self.scale!r} must be a finite number")
-        if self.softcap is not None and not (_is_finite(self.softcap) and self.softcap > 0):
-            raise ValueError(f"softcap={self.softcap!r} must be a positive finite number or None")
+        experts = check_integer("the number of experts", self.experts, 1)
+        num_groups = check_integer("num_groups", self.num_groups, 1)
+        if experts % num_groups:
+            raise ValueError(f"num_groups={num_groups} must divide the {experts} experts")
+        top_groups = check_integer("top_groups", self.top_groups, 1, num_groups, "num_groups")
+        store_plain(self, experts=experts, num_groups=num_groups, top_groups=top_groups)
+        check_choice("score", self.score, SCORES)
+        most_in_group = self.group_size if self.grouped else None
+        store_plain(
+            self,
+            group_top=check_integer("group_top", self.group_top, 1, most_in_group, "the size of a group"),
+            top_k=check_integer("top_k", self.top_k, 1, top_groups * self.group_size, "the experts on offer"),
+            score=plain(self.score),
+            renormalize=check_flag("renormalize", self.renormalize),
+            scale=check_number("scale", self.scale),
+            softcap=None if self.softcap is None else check_positive("softcap", self.softcap),
+            round_logits=check_flag("round_logits", self.round_logits),
+        )
 
     def __hash__(self) -> int:
         return 64 * self.experts + self.top_k  # Every call looks a rule up, and a hash of all ten fields is slow.
@@ -52,14 +58,3 @@ class Rule:
     def weighs_by_row(self) -> bool:
         """Whether a weight depends on the logits of experts that were not chosen."""
         return self.score == "softmax" and not self.renormalize
-
-
-def _check_count(name: str, value: object, most: int | None = None, bound: str = "") -> None:
-    if isinstance(value, int) and not isinstance(value, bool) and value >= 1 and (most is None or value <= most):
-        return
-    allowed = "a positive integer" if most is None else f"an integer from 1 to {most} ({bound})"
-    raise ValueError(f"{name}={value!r} must be {allowed}")
-
-
-def _is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and -math.inf < value < math.inf

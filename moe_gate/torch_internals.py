@@ -36,6 +36,9 @@ may_autocast: Callable[[], bool] = _private("_C._is_any_autocast_enabled", lambd
 any_requires_grad: Callable[..., bool] = _private(
     "_C._any_requires_grad", lambda *values: any(getattr(value, "requires_grad", False) for value in values)
 )
+is_jit_tracing: Callable[[], bool] = _private("_C._is_tracing", torch.jit.is_tracing)
+# Under `vmap`, `jvp` and the rest of `torch.func`, tensors are wrappers with no memory of their own.
+may_be_transformed: Callable[[], bool] = _private("_C._are_functorch_transforms_active", lambda: True)
 
 
 def _assert_on_host(condition: Tensor, message: str) -> None:
@@ -81,6 +84,23 @@ def _keeps_a_tangent() -> bool:
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))
         return forward_ad.unpack_dual(dual).tangent is not None
+
+
+def _can_make_a_dual() -> bool:
+    try:
+        forward_ad.make_dual(torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))
+    except RuntimeError:
+        return False
+    return True
+
+
+_HIDES_DUAL_LEVEL = _private("autograd.forward_ad._current_level", None) is None
+
+
+@assume_constant_result
+def in_dual_level() -> bool:
+    """Whether forward-mode differentiation is under way, by `forward_ad.dual_level` or by `torch.func.jvp`."""
+    return _can_make_a_dual() if _HIDES_DUAL_LEVEL else forward_ad._current_level >= 0
 
 
 def _refuses_to_disable_hooks(_: bool) -> bool | None:

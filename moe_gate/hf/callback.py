@@ -26,8 +26,7 @@ class BalancingCallback(TrainerCallback, ExportableState):
     """
 
     def __init__(self, rate: float = 0.0) -> None:
-        check_not_negative("rate", rate)
-        self.rate = rate
+        self.rate = check_not_negative("rate", rate)
         self._trained: nn.Module | None = None  # The model, if its bias has to be saved.
         self._micro_losses: dict[str, Tensor] = {}  # This rank's, since the last optimizer step.
         self._window = _Window()

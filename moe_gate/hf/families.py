@@ -25,7 +25,8 @@ def _rule(
     group_top: int = 2,
     softcap: float | None = None,
 ) -> RuleFields:
-    return top_k, score, renormalize, scale, groups[0], groups[1], group_top, softcap
+    # A configuration may have None for `renormalize`, which its model takes as false.
+    return top_k, score, bool(renormalize), scale, groups[0], groups[1], group_top, softcap
 
 
 def _softmax(router: Any) -> RuleFields:

@@ -56,7 +56,7 @@ def read_padding(mask: Tensor, x: Tensor, layer: nn.Module) -> Padding | None:
     A model's layers share one reading. A layer that asks twice is in a new pass, and the mask may have changed.
     """
     batch, length, _ = x.shape
-    if not is_eager(mask) or torch.jit.is_tracing() or mask.is_meta:
+    if not is_eager(mask) or mask.is_meta:
         return None
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return None

@@ -71,12 +71,10 @@ def patch(
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     check_flag("experts", experts)
-    check_flag("round_logits", round_logits)
-    check_flag("track_load", track_load)
+    round_logits, track_load = check_flag("round_logits", round_logits), check_flag("track_load", track_load)
     check_choice("backend", backend, BACKENDS)
     coeffs = {"balance_coeff": balance_coeff, "sequence_balance_coeff": sequence_balance_coeff, "z_coeff": z_coeff}
-    for name, coeff in coeffs.items():
-        check_not_negative(name, coeff)
+    coeffs = {name: check_not_negative(name, coeff) for name, coeff in coeffs.items()}
     track_load = track_load or bool(balance_coeff or sequence_balance_coeff)
     check_transformers()
 

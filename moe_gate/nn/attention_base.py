@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_gate.nn.cache import KeyValueCache
-from moe_gate.nn.checks import check_flag, check_integer, check_positive
+from moe_gate.nn.checks import check_flag, check_integer, check_placement, check_positive
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import attend
 from moe_gate.ops.attention.heads import Rotary, rotate
-from moe_gate.ops.checks import BACKENDS, check_choice, check_operand, check_tensor
+from moe_gate.ops.autocast import is_autocasting
+from moe_gate.ops.checks import BACKENDS, as_mask, check_choice, check_kind, check_tensor
 from moe_gate.reference.precision import working_dtype
 from moe_gate.routing import Routing
+from moe_gate.torch_internals import module_attribute
 
 _NORM_EPSILON = 1e-6
 
@@ -36,15 +38,14 @@ class ExpertAttention(nn.Module):
         super().__init__()
         if not isinstance(gate, Gate):
             raise ValueError(f"gate is a {type(gate).__name__}, but must be a TopKGate or an ExpertChoiceGate")
-        check_integer("num_heads", num_heads, 1)
-        check_integer("head_dim", head_dim, 1)
-        check_flag("causal", causal)
+        num_heads, head_dim = check_integer("num_heads", num_heads, 1), check_integer("head_dim", head_dim, 1)
+        causal = check_flag("causal", causal)
         if window is not None:
-            check_integer("window", window, 1)
+            window = check_integer("window", window, 1)
             if not causal:
                 raise ValueError(f"window={window} needs causal=True")
         if rope_theta is not None:
-            check_positive("rope_theta", rope_theta)
+            rope_theta = check_positive("rope_theta", rope_theta)
             if head_dim % 2:
                 raise ValueError(f"head_dim={head_dim} must be even, unless rope_theta=None")
         self.backend: str = getattr(gate, "backend", "auto") if backend is None else backend
@@ -66,11 +67,11 @@ class ExpertAttention(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def _parameter(self, *shape: int, device: torch.device | str | None, dtype: torch.dtype | None) -> nn.Parameter:
+        check_placement(device, dtype)
         return nn.Parameter(self.gate.weight.new_empty(shape, device=device, dtype=dtype))
 
     def _add_norms(self, qk_norm: bool, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
-        check_flag("qk_norm", qk_norm)
-        self.qk_norm = qk_norm
+        self.qk_norm = check_flag("qk_norm", qk_norm)
         if qk_norm:
             self.q_norm, self.k_norm = (self._parameter(self.head_dim, device=device, dtype=dtype) for _ in range(2))
 
@@ -92,7 +93,7 @@ class ExpertAttention(nn.Module):
         """The routing, which tokens are real, and their rotary tables."""
         self._check(x, mask, cache, rotary)
         routing = self.gate(x, mask) if indices is None else self.gate(x, mask, indices=indices)
-        real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
+        real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         earlier = 0 if cache is None else cache._admit(self, real)[:, None]
         if rotary is None and self.rope_theta is not None:
             steps = torch.arange(0, self.head_dim, 2, device=x.device, dtype=working_dtype(x))
@@ -119,11 +120,11 @@ class ExpertAttention(nn.Module):
         check_tensor("x", x)
         if x.ndim != 3:
             raise ValueError(f"x has shape {list(x.shape)}, but must be [batch, length, hidden]")
+        if not is_autocasting(x):
+            check_kind("x", x, (module_attribute(self, "o_proj").dtype,), x.device)
         batch, length, _ = x.shape
         if mask is not None:
-            check_operand("mask", mask, (torch.bool,), x.device)
-            if mask.shape != (batch, length):
-                raise ValueError(f"mask has shape {list(mask.shape)}, but must be {[batch, length]}: only these tokens")
+            as_mask(mask, x)
         if cache is not None and not isinstance(cache, KeyValueCache):
             raise ValueError(f"cache is a {type(cache).__name__}, but must be a KeyValueCache")
         if cache is not None and not self.causal:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from moe_gate.nn.accumulators import LOSSES, watch_scale
 from moe_gate.nn.balanced import BalancedRouter
-from moe_gate.nn.checks import check_not_negative
+from moe_gate.nn.checks import check_flag, check_group, check_not_negative
 from moe_gate.nn.losses import sum_over_ranks
 from moe_gate.nn.router import Router, find, find_routers
 from moe_gate.nn.wrappers import block_name, in_use, left_out_by_adapter
+from moe_gate.settings import check_type
 
 _GATES = "TopKGate and no patched router: a model of transformers needs moe_gate.patch first"
 _warned_of_adapter: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -26,9 +27,9 @@ def add_auxiliary_losses(model: nn.Module, loss: Tensor) -> Tensor:
     the auxiliary gradients too. Call it once for each backward pass.
     """
     gates = find(model, BalancedRouter, _GATES).values()
-    if not isinstance(loss, Tensor) or loss.ndim != 0:
-        found = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
-        raise ValueError(f"loss {found}, but must be a scalar tensor")
+    check_type("loss", loss, Tensor, "a scalar tensor")
+    if loss.ndim != 0:
+        raise ValueError(f"loss has shape {list(loss.shape)}, but must be a scalar tensor")
     total = loss
     for gate in gates:
         for coeff, value in zip(gate.loss_coeffs, gate.accumulators().losses, strict=True):
@@ -44,6 +45,7 @@ def auxiliary_losses(model: nn.Module, *, reset: bool = False) -> dict[str, Tens
     Each has one value for every gate that trains with it: the sum over its calls since `add_auxiliary_losses` or
     the last reset. A loss that no gate trains with is left out.
     """
+    check_flag("reset", reset)
     gates = list(in_use(model, find(model, BalancedRouter, _GATES)).values())
     losses = {
         name: _stack(values)
@@ -59,7 +61,7 @@ def auxiliary_losses(model: nn.Module, *, reset: bool = False) -> dict[str, Tens
 def set_auxiliary_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
     """Multiplies the auxiliary gradients by `scale`, for a pipeline stage that has no loss to add them to."""
     if not isinstance(scale, Tensor):
-        check_not_negative("scale", scale)
+        scale = check_not_negative("scale", scale)
     elif scale.numel() != 1:
         raise ValueError(f"scale has shape {list(scale.shape)}, but must be one number")
     for gate in find(model, BalancedRouter, _GATES).values():
@@ -68,6 +70,7 @@ def set_auxiliary_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
 
 def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
     """A copy of every gate's `load` on this rank, by module name."""
+    check_flag("reset", reset)
     gates = {name: gate for name, gate in in_use(model, find_routers(model)).items() if gate.track_load}
     if not gates:
         raise ValueError("no gate of this model counts its load: make them, or patch the model, with track_load=True")
@@ -91,7 +94,8 @@ def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGro
     Returns:
         The loads that it acted on, summed over the ranks, by module name.
     """
-    check_not_negative("rate", rate)
+    rate = check_not_negative("rate", rate)
+    check_group("group", group)
     biases = selection_biases(model)
     if rate and model not in _warned_of_adapter and (lost := left_out_by_adapter(model, biases.values())):
         _warned_of_adapter.add(model)

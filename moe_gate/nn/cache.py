@@ -30,8 +30,7 @@ class KeyValueCache:
     _next_column: Tensor
 
     def __init__(self, max_length: int) -> None:
-        check_integer("max_length", max_length, 1)
-        self.max_length = max_length
+        self.max_length = check_integer("max_length", max_length, 1)
         self.reset()
 
     def reset(self) -> None:
@@ -50,7 +49,10 @@ class KeyValueCache:
         """Sequence `i` becomes what sequence `batch_indices[i]` was, as beam search needs. Their number may change."""
         if self._user is None:
             return
-        (layer, batch), indices = self._user, torch.as_tensor(batch_indices)
+        try:
+            (layer, batch), indices = self._user, torch.as_tensor(batch_indices)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"batch_indices must be a tensor or a list of integers: {error}") from error
         if indices.ndim != 1 or len(indices) == 0:
             raise ValueError(f"batch_indices has shape {list(indices.shape)}, but must be [sequences], at least one")
         check_operand("batch_indices", indices, INDEX_DTYPES, indices.device)
@@ -72,7 +74,7 @@ class KeyValueCache:
 
     def crop(self, length: int) -> None:
         """Keeps each sequence's first `length` tokens, padding included. A negative one drops so many from the end."""
-        check_integer("length", length, -self._length)
+        length = check_integer("length", length, -self._length)
         length = min(length, self.max_length) if length >= 0 else self._length + length
         if length < self._unknown_columns:
             raise ValueError(f"version 0.1.0 cached the first {self._unknown_columns} tokens, which cannot be cropped")

@@ -6,8 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from moe_gate.nn.checks import check_positive
+from moe_gate.ops.permute.verbs import check_slots
 from moe_gate.routing import Routing
+from moe_gate.settings import check_choice, check_positive, plain
 
 DROP_POLICIES = ("weight", "position")
 MILLION = 10**6
@@ -26,8 +27,10 @@ def limit_capacity(routing: Routing, capacity_factor: float, drop_by: str = "wei
         capacity_factor: 1.0 is just enough room at perfect balance.
         drop_by: "weight" drops an expert's lightest tokens, and the later among equals. "position" drops its last.
     """
-    check_capacity(capacity_factor, drop_by)
-    experts = routing.num_experts
+    check_slots(routing)
+    capacity_factor = check_positive("capacity_factor", capacity_factor)
+    check_choice("drop_by", drop_by, DROP_POLICIES)
+    experts = plain(routing.num_experts)
     live = torch.ones_like(routing.indices, dtype=torch.bool) if routing.kept is None else routing.kept
     queues = torch.where(live, routing.indices, experts).flatten().long()  # Masked slots get a queue of their own.
 
@@ -55,9 +58,3 @@ def expert_capacity(slots: Count, capacity_factor: float, experts: int) -> Count
     # In whole millionths, because floats make 1.1 * 100 / 10 a little more than 11.
     millionths = max(1, math.floor(min(capacity_factor, experts) * MILLION + 1e-3))
     return (slots * millionths + (experts * MILLION - 1)) // (experts * MILLION)
-
-
-def check_capacity(capacity_factor: float, drop_by: str) -> None:
-    check_positive("capacity_factor", capacity_factor)
-    if drop_by not in DROP_POLICIES:
-        raise ValueError(f"drop_by={drop_by!r} must be one of {DROP_POLICIES}")

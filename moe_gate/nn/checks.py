@@ -1,27 +1,27 @@
 """Checks of the modules' settings. Each error names the argument, its value and what is allowed."""
 
-import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from moe_gate.ops.checks import FLOATS
+from moe_gate.settings import check_choice, check_flag, check_integer, check_not_negative, check_positive, named
+
+__all__ = ["check_flag", "check_group", "check_integer", "check_not_negative", "check_placement", "check_positive"]
 
 
-def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
-    if isinstance(value, int) and not isinstance(value, bool) and least <= value and (most is None or value <= most):
-        return
-    allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
-    raise ValueError(f"{name}={value!r} must be an integer {allowed}")
+def check_placement(device: Any, dtype: Any) -> None:
+    """A module's `device=` and `dtype=`."""
+    if dtype is not None:
+        check_choice("dtype", dtype, FLOATS)
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError, TypeError, ValueError) as error:  # It varies with the device.
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"{named('device', device)} must be a device of this machine: {reason}") from error
 
 
-def check_positive(name: str, value: object) -> None:
-    if not (isinstance(value, int | float) and 0 < value < math.inf):
-        raise ValueError(f"{name}={value!r} must be a positive finite number")
-
-
-def check_not_negative(name: str, value: object, below: float = math.inf) -> None:
-    if not (isinstance(value, int | float) and 0 <= value < below):
-        bound = "finite" if below == math.inf else f"below {below}"
-        raise ValueError(f"{name}={value!r} must be a number that is at least 0 and {bound}")
-
-
-def check_flag(name: str, value: object) -> None:
-    """`route` takes a tensor under the same name, so one is easily passed here."""
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} is a {type(value).__name__}, but must be True or False")
+def check_group(name: str, group: Any) -> None:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise ValueError(f"{named(name, group)} must be a process group that this rank is in, or None")

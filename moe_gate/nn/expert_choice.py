@@ -6,7 +6,7 @@ from torch import Tensor
 from moe_gate import reference
 from moe_gate.nn.accumulators import count_choices
 from moe_gate.nn.capacity import expert_capacity
-from moe_gate.nn.checks import check_integer, check_positive
+from moe_gate.nn.checks import check_flag, check_integer, check_positive
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import route
 from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, check_choice
@@ -51,16 +51,15 @@ class ExpertChoiceGate(Gate):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(hidden_size, num_experts, bias, track_load, device, dtype)
-        check_positive("capacity_factor", capacity_factor)
         if max_experts is not None:
-            check_integer("max_experts", max_experts, 1, num_experts)
+            max_experts = check_integer("max_experts", max_experts, 1, self.num_experts)
         check_choice("score", score, SCORES)
         check_choice("index_dtype", index_dtype, INDEX_DTYPES)
         check_choice("backend", backend, BACKENDS)
-        self.capacity_factor = capacity_factor
+        self.capacity_factor = check_positive("capacity_factor", capacity_factor)
         self.max_experts = max_experts
         self.score = score
-        self.return_logits = return_logits
+        self.return_logits = check_flag("return_logits", return_logits)
         self.index_dtype = index_dtype
         self.backend = backend
         self.reset_parameters()
@@ -72,7 +71,7 @@ class ExpertChoiceGate(Gate):
         # Ranked as logarithms, so that a saturated score makes no tie.
         log_scores = logits.log_softmax(-1) if self.score == "softmax" else reference.log_scores(logits, self.score)
         keys = log_scores.detach()
-        real = torch.ones_like(keys[..., 0], dtype=torch.bool) if mask is None else mask
+        real = torch.ones_like(keys[..., 0], dtype=torch.bool) if mask is None else mask.bool()
         taken = self._take(keys.reshape(-1, self.num_experts), real.reshape(-1, 1)).view(keys.shape)
 
         ids = _best_first(keys, taken, dim=-1)[..., : self.max_experts]
@@ -88,6 +87,8 @@ class ExpertChoiceGate(Gate):
 
     def max_kept(self, tokens: int) -> int:
         """The most slots that it keeps of so many tokens, for `apply_experts`."""
+        if not isinstance(tokens, torch.SymInt):
+            tokens = check_integer("tokens", tokens, 0)
         return self.num_experts * expert_capacity(tokens, self.capacity_factor, self.num_experts)
 
     def _take(self, keys: Tensor, real: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_gate.nn.checks import check_flag, check_integer
+from moe_gate.nn.checks import check_flag, check_integer, check_placement
 from moe_gate.ops import Activation, apply_experts
 from moe_gate.ops.checks import BACKENDS, check_choice
 from moe_gate.ops.experts.verbs import Parameters, sorted_experts
@@ -43,16 +43,13 @@ class SwiGLUExperts(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_integer("hidden_size", hidden_size, 1)
-        check_integer("num_experts", num_experts, 1)
-        check_integer("intermediate_size", intermediate_size, 1)
-        check_flag("bias", bias)
+        check_placement(device, dtype)
         check_choice("backend", backend, BACKENDS)
-        self.hidden_size = hidden_size
-        self.num_experts = num_experts
-        self.intermediate_size = intermediate_size
+        self.hidden_size = check_integer("hidden_size", hidden_size, 1)
+        self.num_experts = check_integer("num_experts", num_experts, 1)
+        self.intermediate_size = check_integer("intermediate_size", intermediate_size, 1)
         self.activation = as_activation(activation)
-        self.has_bias = bias
+        self.has_bias = check_flag("bias", bias)
         self.backend = backend
         names = "gate_up_proj" if self.activation.gated else "up_proj", "down_proj"
         shapes = dict(zip(names, self.projection_shapes(), strict=True))
@@ -85,7 +82,7 @@ class SwiGLUExperts(nn.Module):
                 rows, offsets, up_proj, down_proj, activation=activation, up_bias=up_bias, down_bias=down_bias,
                 weigh_inputs=weigh_inputs, max_kept=max_kept, backend=self.backend,
             )  # fmt: skip
-        if weigh_inputs or max_kept is not None:
+        if check_flag("weigh_inputs", weigh_inputs) or max_kept is not None:
             raise ValueError("weigh_inputs and max_kept need a Routing in place of offsets")
         return sorted_experts(rows, offsets, parameters, activation, self.backend)
 

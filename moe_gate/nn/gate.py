@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_gate.nn.accumulators import Accumulators
-from moe_gate.nn.checks import check_flag, check_integer
+from moe_gate.nn.checks import check_flag, check_integer, check_placement
 from moe_gate.nn.router import Router
 
 
@@ -28,12 +28,11 @@ class Gate(Router):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        check_integer("hidden_size", hidden_size, 1)
-        check_integer("num_experts", num_experts, 1)
+        self.hidden_size = hidden_size = check_integer("hidden_size", hidden_size, 1)
+        self.num_experts = num_experts = check_integer("num_experts", num_experts, 1)
+        self.track_load = check_flag("track_load", track_load)
         check_flag("bias", bias)
-        self.hidden_size = hidden_size
-        self.num_experts = num_experts
-        self.track_load = track_load
+        check_placement(device, dtype)
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(num_experts, device=device, dtype=dtype)) if bias else None

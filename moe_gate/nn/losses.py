@@ -7,7 +7,9 @@ from torch import Tensor
 
 from moe_gate import reference
 from moe_gate.nn.accumulators import chosen_slots
-from moe_gate.ops.checks import check_tensor
+from moe_gate.nn.checks import check_group
+from moe_gate.ops.checks import check_choice, check_tensor
+from moe_gate.ops.permute.verbs import check_slots
 from moe_gate.routing import Routing
 from moe_gate.rule import SCORES
 
@@ -22,6 +24,8 @@ def global_balance_loss(routing: Routing, group: "dist.ProcessGroup | None" = No
         routing: Made with `stats=True`.
         group: By default all ranks, or this process alone if `torch.distributed` is not initialised.
     """
+    check_slots(routing)
+    check_group("group", group)
     if routing.counts is None or routing.shares is None:
         raise ValueError("global_balance_loss() needs a routing made with stats=True")
     counts = routing.counts.clone()
@@ -39,13 +43,13 @@ def sequence_balance_loss(routing: Routing, score: str, documents: Tensor | None
         score: The score function that it was made with.
         documents: `[batch, length]` integers, for packed rows. Each run of equal values is a sequence.
     """
+    check_slots(routing)
     if routing.logits is None:
         raise ValueError("sequence_balance_loss() needs a routing made with return_logits=True")
     if routing.logits.ndim < 3:
         tokens = list(routing.logits.shape[:-1])
         raise ValueError(f"the tokens have shape {tokens}, but a per-sequence loss needs [batch, length]")
-    if score not in SCORES:
-        raise ValueError(f"score={score!r} must be one of {SCORES}")
+    check_choice("score", score, SCORES)
 
     chosen, experts = chosen_slots(routing), routing.num_experts  # [batch, length, K]
     real = chosen.any(-1)

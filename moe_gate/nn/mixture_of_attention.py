@@ -44,7 +44,7 @@ class MixtureOfAttention(ExpertAttention):
     ) -> None:
         super().__init__(gate, num_heads, head_dim, causal, window, rope_theta, backend)
         check_flag("bias", bias)
-        experts, hidden, width = gate.num_experts, gate.hidden_size, num_heads * head_dim
+        experts, hidden, width = gate.num_experts, gate.hidden_size, self.num_heads * self.head_dim
         self.q_proj = self._parameter(experts, width, hidden, device=device, dtype=dtype)
         self.kv_proj = self._parameter(2 * width, hidden, device=device, dtype=dtype)
         self.o_proj = self._parameter(experts, hidden, width, device=device, dtype=dtype)
@@ -66,7 +66,7 @@ class MixtureOfAttention(ExpertAttention):
         `indices` goes to the gate, and `rotary` is your own `(cos, sin)` in place of `rope_theta`'s.
         """
         routing, real, rotary = self._begin(x, mask, indices, cache, rotary)
-        x = autocast(x if mask is None else torch.where(mask[..., None], x, 0))
+        x = autocast(x if mask is None else torch.where(real[..., None], x, 0))
         fused_rotary = None if self.qk_norm else rotary  # The norm has to come first.
         q, plan = expert_queries(x, routing, self.q_proj, self.head_dim, fused_rotary, self.backend)
         k, v = keys_and_values(F.linear(x, self.kv_proj), self.head_dim, fused_rotary, self.backend)
@@ -76,7 +76,7 @@ class MixtureOfAttention(ExpertAttention):
         y = expert_outputs(heads, plan, self.o_proj, self.backend)
         if self.bias is not None:
             bias = self.bias.to(y.dtype)
-            y = y + (bias if mask is None else mask[..., None] * bias)
+            y = y + (bias if mask is None else real[..., None] * bias)
         if cache is not None:
             cache._commit(self, real)
         return y

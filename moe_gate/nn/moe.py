@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from moe_gate.nn import expert_parallel
-from moe_gate.nn.checks import check_flag, check_integer
+from moe_gate.nn.checks import check_flag, check_integer, check_placement
 from moe_gate.nn.expert_choice import ExpertChoiceGate
 from moe_gate.nn.experts import SharedExperts, SwiGLUExperts, runs_only
 from moe_gate.nn.gate import Gate
@@ -17,7 +17,7 @@ from moe_gate.nn.invariant_linear import InvariantLinear
 from moe_gate.nn.wrappers import wrapped_modules
 from moe_gate.ops import Activation
 from moe_gate.ops.autocast import autocast
-from moe_gate.ops.checks import BACKENDS, FLOATS, check_choice, check_operand, check_rows
+from moe_gate.ops.checks import BACKENDS, FLOATS, as_mask, check_choice, check_rows, check_tensor
 from moe_gate.ops.experts.head_start import start_builds
 from moe_gate.ops.experts.verbs import count_rows, weigh_rows
 from moe_gate.ops.permute.verbs import check_routing, combine_rows, dispatch_rows
@@ -74,8 +74,8 @@ class MoE(nn.Module):
         hidden_size, num_experts = _sizes_of(gate)
         _check_size_or_module("intermediate_size", intermediate_size, "experts", experts)
         _check_size_or_module("shared_intermediate_size", shared_intermediate_size, "shared_experts", shared_experts)
-        for name, flag in ("bias", bias), ("weigh_inputs", weigh_inputs), ("shared_gate", shared_gate):
-            check_flag(name, flag)
+        bias, shared_gate = check_flag("bias", bias), check_flag("shared_gate", shared_gate)
+        check_placement(device, dtype)
         activation = as_activation(activation)
         self.backend: str = getattr(gate, "backend", "auto") if backend is None else backend
         check_choice("backend", self.backend, BACKENDS)
@@ -96,14 +96,14 @@ class MoE(nn.Module):
         )
         linear = partial(kind, bias=bias, device=device, dtype=dtype)
         if shared_intermediate_size is not None:
-            shared_experts = SharedExperts(hidden_size, shared_intermediate_size, activation, linear)
+            shared_experts = SharedExperts(hidden_size, int(shared_intermediate_size), activation, linear)
         if shared_gate and shared_experts is None:
             raise ValueError("shared_gate=True needs shared_intermediate_size, or your own module as shared_experts")
         self.gate = gate
         self.experts = experts
         self.shared_experts = shared_experts
         self.shared_gate = linear(hidden_size, 1, bias=False) if shared_gate else None
-        self.weigh_inputs = weigh_inputs
+        self.weigh_inputs = check_flag("weigh_inputs", weigh_inputs)
         self._gate_takes_mask = _takes_mask(gate)
         self._mesh = None if expert_group is None else expert_parallel.shard(experts, num_experts, expert_group)
 
@@ -135,7 +135,7 @@ class MoE(nn.Module):
             return y
         if mask is None:
             return y + self._shared(x)
-        real = mask.unsqueeze(-1)
+        real = mask.bool().unsqueeze(-1)
         return y + torch.where(real, self._shared(torch.where(real, x, 0)), 0)
 
     def extra_repr(self) -> str:
@@ -150,10 +150,9 @@ class MoE(nn.Module):
 
     def _route_by_own_gate(self, x: Tensor, mask: Tensor | None, **given: Tensor) -> Routing:
         """Such a gate gets only the arguments that were given, and need know nothing of masks."""
+        check_tensor("x", x)
         if mask is not None:
-            check_operand("mask", mask, (torch.bool,), x.device)
-            if mask.shape != x.shape[:-1]:
-                raise ValueError(f"mask has shape {list(mask.shape)}, but must be {list(x.shape[:-1])}")
+            mask = as_mask(mask, x)
             x = torch.where(mask.unsqueeze(-1), x, 0)
             if self._gate_takes_mask:
                 given["mask"] = mask
@@ -205,9 +204,7 @@ def _sizes_of(gate: Any) -> tuple[int, int]:
     if not (isinstance(gate, nn.Module) and hasattr(gate, "hidden_size") and hasattr(gate, "num_experts")):
         raise ValueError(f"gate is a {type(gate).__name__}, but must be a module with hidden_size and num_experts")
     sizes: Any = gate.hidden_size, gate.num_experts
-    check_integer("gate.hidden_size", sizes[0], 1)
-    check_integer("gate.num_experts", sizes[1], 1)
-    return sizes
+    return check_integer("gate.hidden_size", sizes[0], 1), check_integer("gate.num_experts", sizes[1], 1)
 
 
 def _takes_mask(gate: nn.Module) -> bool:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_gate.settings import check_type
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -54,6 +56,10 @@ def plot_load(load: Tensor | Mapping[str, Tensor], path: str | os.PathLike[str] 
         raise ImportError("plot_load() needs matplotlib, from the `plot` extra: pip install matplotlib") from error
 
     layers = _layers(load)
+    if not hasattr(path, "write"):
+        check_type("path", path, str | os.PathLike | None, "a file's name, or None")
+    if any(counts.is_meta for counts in layers.values()):
+        raise ValueError("load is on the meta device, but must have values to draw")
     rows = [_fractions(counts.detach().cpu()) * len(counts) for counts in layers.values()]
     table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=math.nan)
     step = math.ceil(len(rows) / MOST_LABELS)
@@ -84,6 +90,7 @@ def _layers(load: Tensor | Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     if not load:
         raise ValueError("load has no layers: was the model called?")
     for name, counts in load.items():
-        if counts.ndim != 1:
+        check_type(f"the load of layer {name!r}", counts, Tensor, "a tensor")
+        if counts.ndim != 1 or len(counts) == 0:
             raise ValueError(f"the load of layer {name!r} has shape {list(counts.shape)}, but must be [experts]")
     return load

@@ -18,6 +18,7 @@ from moe_gate.nn.replayer import Replayer
 from moe_gate.nn.router import find_routers
 from moe_gate.nn.wrappers import in_use, plain_name
 from moe_gate.routing import Routing
+from moe_gate.settings import check_type
 from moe_gate.torch_internals import disable_compiler
 
 
@@ -98,7 +99,7 @@ def replay(model: nn.Module, recording: Recording | Mapping[str, Tensor | Sequen
             `torch.compile` adds to a name is ignored.
     """
     routers = find_routers(model)
-    given = recording.indices if isinstance(recording, Recording) else recording
+    given = _calls_by_name(recording)
     if given:  # One router is enough to tell, and the check waits for the device.
         _check_order(*next(iter(given.items())))
     calls = dict(zip(_todays_names(model, given), given.values(), strict=True))
@@ -119,6 +120,16 @@ def replay(model: nn.Module, recording: Recording | Mapping[str, Tensor | Sequen
             if replayer.within_recomputation and (first := earlier[replayer.name]) is not None:
                 first.recomputed_by(replayer)
                 routers[replayer.name]._replayer = first
+
+
+def _calls_by_name(recording: Any) -> Mapping[str, Tensor | Sequence[Tensor]]:
+    given = recording.indices if isinstance(recording, Recording) else recording
+    check_type("recording", given, Mapping, "a Recording, or a mapping of module names to indices")
+    for name, calls in given.items():
+        check_type("a key of recording", name, str, "a module's name")
+        for ids in calls if isinstance(calls, Sequence) else [calls]:
+            check_type(f"a call in recording[{name!r}]", ids, Tensor, "a tensor of indices")
+    return given
 
 
 def _todays_names(model: nn.Module, names: Collection[str]) -> Iterator[str]:

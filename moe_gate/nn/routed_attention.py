@@ -45,8 +45,9 @@ class RoutedAttention(ExpertAttention):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(gate, num_heads, head_dim, causal, window, rope_theta, backend)
+        num_heads, head_dim = self.num_heads, self.head_dim
         key_heads = num_heads if num_key_value_heads is None else num_key_value_heads
-        check_integer("num_key_value_heads", key_heads, 1)
+        key_heads = check_integer("num_key_value_heads", key_heads, 1)
         if num_heads % key_heads:
             raise ValueError(f"num_key_value_heads={key_heads} must divide num_heads={num_heads}")
         self.num_key_value_heads = key_heads

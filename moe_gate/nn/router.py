@@ -10,6 +10,7 @@ from moe_gate.nn.accumulators import Accumulators
 from moe_gate.nn.checkpointing import may_train
 from moe_gate.nn.replayer import Replayer
 from moe_gate.routing import Routing
+from moe_gate.settings import check_type
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -95,6 +96,10 @@ class Router(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._move_accumulators()  # assign=True may have moved the weight.
 
+    def __dir__(self) -> list[str]:
+        # `torch.jit` and `inspect` read every name that is listed.
+        return [name for name in super().__dir__() if name != "load" or self.track_load]
+
     def __getstate__(self) -> dict[str, Any]:
         # The `with` block that ends a recording or a replay would never reach a copy.
         return {key: value for key, value in super().__getstate__().items() if key not in ("_recorder", "_replayer")}
@@ -118,8 +123,7 @@ def find_routers(model: nn.Module) -> dict[str, Router]:
 
 def find(model: nn.Module, kind: type[M], description: str) -> dict[str, M]:
     """The modules of one kind by name. Having none is an error, so that nothing is silently a no-op."""
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    check_type("model", model, nn.Module, "a torch.nn.Module")
     found = {name: module for name, module in model.named_modules() if isinstance(module, kind)}
     if not found:
         raise ValueError(f"this {type(model).__name__} has no {description}")

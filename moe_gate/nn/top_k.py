@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_gate.nn.balanced import BalancedRouter
-from moe_gate.nn.capacity import check_capacity, limit_capacity
+from moe_gate.nn.capacity import DROP_POLICIES, limit_capacity
 from moe_gate.nn.checkpointing import may_train
-from moe_gate.nn.checks import check_flag, check_integer, check_not_negative
+from moe_gate.nn.checks import check_flag, check_group, check_integer, check_not_negative, check_positive
 from moe_gate.nn.gate import Gate
 from moe_gate.nn.losses import global_balance_loss
 from moe_gate.nn.sinkhorn import sinkhorn_choice
-from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, check_choice
+from moe_gate.ops.checks import BACKENDS, FLOATS, INDEX_DTYPES, check_choice, check_kind, check_tensor
 from moe_gate.ops.router.verbs import route_by_rule
 from moe_gate.presets import PRESETS
 from moe_gate.routing import Routing
@@ -80,29 +80,30 @@ class TopKGate(Gate, BalancedRouter):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if track_load is None:
-            track_load = bool(selection_bias is True or stats or balance_coeff or sequence_balance_coeff)
-        super().__init__(hidden_size, num_experts, bias, track_load, device, dtype)
+        super().__init__(hidden_size, num_experts, bias, False if track_load is None else track_load, device, dtype)
         check_flag("selection_bias", selection_bias)
+        check_group("balance_group", balance_group)
         self.register_buffer(
             "selection_bias", torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
         )
         self.rule = Rule(
             num_experts, top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits
         )
-        self.return_logits = return_logits
-        self.stats = stats
+        self.return_logits = check_flag("return_logits", return_logits)
+        self.stats = check_flag("stats", stats)
         self.index_dtype = index_dtype
-        self.batch_invariant = batch_invariant
+        self.batch_invariant = check_flag("batch_invariant", batch_invariant)
         self.backend = backend
-        self.balance_coeff = balance_coeff
+        self.balance_coeff = check_not_negative("balance_coeff", balance_coeff)
         self._balance_group = None if balance_group is None else _SharedGroup(balance_group)
-        self.sequence_balance_coeff = sequence_balance_coeff
-        self.z_coeff = z_coeff
-        self.capacity_factor = capacity_factor
+        self.sequence_balance_coeff = check_not_negative("sequence_balance_coeff", sequence_balance_coeff)
+        self.z_coeff = check_not_negative("z_coeff", z_coeff)
+        self.capacity_factor = None if capacity_factor is None else check_positive("capacity_factor", capacity_factor)
         self.drop_by = drop_by
-        self.jitter = jitter
-        self.sinkhorn_iterations = sinkhorn_iterations
+        self.jitter = check_not_negative("jitter", jitter, below=1)
+        self.sinkhorn_iterations = check_integer("sinkhorn_iterations", sinkhorn_iterations, 0)
+        if track_load is None:
+            self.track_load = bool(selection_bias or stats or balance_coeff or sequence_balance_coeff)
         self._check_settings()
         self.reset_parameters()
 
@@ -169,13 +170,16 @@ class TopKGate(Gate, BalancedRouter):
         self, x: Tensor, mask: Tensor | None, indices: Tensor | None, documents: Tensor | None
     ) -> Routing:
         if self.jitter:
+            check_tensor("x", x)
+            check_kind("x", x, FLOATS, x.device)
             # Noise around 0: around 1, bfloat16 has only a handful of values to offer.
             x = torch.addcmul(x, x, torch.empty_like(x).uniform_(-self.jitter, self.jitter))
         if self.sinkhorn_iterations and indices is None:
             with torch.no_grad():
                 free = self._route(x, mask, None, logits=True, stats=False)
                 assert free.logits is not None
-                indices = sinkhorn_choice(free.logits, self.rule.top_k, self.sinkhorn_iterations, mask)
+                real = None if free.kept is None else free.kept[..., 0]
+                indices = sinkhorn_choice(free.logits, self.rule.top_k, self.sinkhorn_iterations, real)
         if not may_train():
             return self._route(x, mask, indices, self.return_logits, self.stats)
 
@@ -194,11 +198,7 @@ class TopKGate(Gate, BalancedRouter):
     def _check_settings(self) -> None:
         check_choice("index_dtype", self.index_dtype, INDEX_DTYPES)
         check_choice("backend", self.backend, BACKENDS)
-        for name in "balance_coeff", "sequence_balance_coeff", "z_coeff":
-            check_not_negative(name, getattr(self, name))
-        check_not_negative("jitter", self.jitter, below=1)
-        check_integer("sinkhorn_iterations", self.sinkhorn_iterations, 0)
-        check_capacity(1.0 if self.capacity_factor is None else self.capacity_factor, self.drop_by)
+        check_choice("drop_by", self.drop_by, DROP_POLICIES)
         if self.sinkhorn_iterations and (self.rule.grouped or self.selection_bias is not None):
             raise ValueError("sinkhorn_iterations chooses experts by itself: it takes no groups and no selection_bias")
         if self.batch_invariant and (self.capacity_factor is not None or self.sinkhorn_iterations):

@@ -46,7 +46,8 @@ def _obstacle(warn: bool, find_obstacle: FindObstacle, *facts: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _remembered(find_obstacle: FindObstacle, *facts: Any) -> str | None:
-    return find_obstacle(*facts)
+    # `torch.jit.trace` makes tensors of sizes.
+    return find_obstacle(*(int(fact) if isinstance(fact, torch.Tensor) else fact for fact in facts))
 
 
 @functools.cache

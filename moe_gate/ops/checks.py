@@ -5,9 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_gate.settings import check_choice as check_choice
+
 BACKENDS = ("auto", "cutlass", "torch")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int64, torch.int32)
+_INTEGERS = (*INDEX_DTYPES, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
 class Spec(NamedTuple):
@@ -38,13 +41,37 @@ def check_rows(name: str, rows: Tensor) -> torch.device:
     return device
 
 
-def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
-    if value not in allowed:
-        raise ValueError(f"{name}={value!r} must be one of {allowed}")
-
-
 def check_kind(name: str, spec: Spec | Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
     if spec.dtype not in dtypes:
         raise ValueError(f"{name} has dtype {spec.dtype}, but must be {' or '.join(map(str, dtypes))}")
     if spec.device != device:
         raise ValueError(f"{name} is on {spec.device}, but must be on {device} with the tokens")
+
+
+def as_mask(mask: Tensor, x: Tensor) -> Tensor:
+    """The mask of the tokens `x` as booleans. Floats are refused: in an additive mask it is zero that means real."""
+    check_tensor("mask", mask)
+    if mask.dtype != torch.bool:
+        if mask.dtype not in _INTEGERS:
+            raise ValueError(f"mask has dtype {mask.dtype}, but must be torch.bool, or integers with 0 for padding")
+        mask = mask.bool()
+    _check_per_token("mask", mask, x, x.shape[:-1], "one value per token")
+    return mask
+
+
+def as_ids(indices: Tensor, x: Tensor, top_k: int) -> Tensor:
+    """The experts that the tokens `x` replay, in one of `INDEX_DTYPES`."""
+    check_tensor("indices", indices)
+    if indices.dtype not in INDEX_DTYPES:
+        if indices.dtype not in _INTEGERS:
+            raise ValueError(f"indices has dtype {indices.dtype}, but must be torch.int64 or other integers")
+        indices = indices.long()
+    _check_per_token("indices", indices, x, (*x.shape[:-1], top_k), "top_k ids per token")
+    return indices
+
+
+def _check_per_token(name: str, value: Tensor, x: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    if value.shape != shape:
+        raise ValueError(f"{name} has shape {list(value.shape)}, but must be {list(shape)}: {meaning}")
+    if value.device != x.device:
+        raise ValueError(f"{name} is on {value.device}, but must be on {x.device} with the tokens")

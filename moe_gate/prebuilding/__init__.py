@@ -8,6 +8,7 @@ from torch import nn
 from moe_gate import jit
 from moe_gate.cuda.card import HALVES, HOPPER, check_arch, chosen_arch, device_arch
 from moe_gate.prebuilding import layers, patched
+from moe_gate.settings import check_type
 
 
 def prebuild(model: nn.Module, *, arch: str | None = None, dtype: torch.dtype | None = None) -> list[Path]:
@@ -28,7 +29,7 @@ def model_builds(model: nn.Module, arch: str | None, autocast: torch.dtype | Non
     """What `prebuild` builds. The routers' kernels come first, since they take longest."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    if autocast is not None and autocast not in HALVES:
+    if autocast is not None and not (isinstance(autocast, torch.dtype) and autocast in HALVES):
         raise ValueError(f"dtype={autocast!r} is autocast's, and must be torch.bfloat16, torch.float16 or None")
     cards = dict.fromkeys(each.device for each in model.parameters() if each.is_cuda)
     archs = dict.fromkeys(target_arch(arch, card) for card in cards or [None])
@@ -46,6 +47,7 @@ def model_builds(model: nn.Module, arch: str | None, autocast: torch.dtype | Non
 def target_arch(arch: str | None, card: torch.device | None = None) -> str:
     """What to build for: `arch`, else what `card` or this machine's GPU gets, else `MOE_GATE_ARCH`, else Hopper."""
     if arch is not None:
+        check_type("arch", arch, str, "a string such as 'sm_90a'")
         check_arch(arch, "arch")
         return arch
     if card is None and torch.cuda.is_available():

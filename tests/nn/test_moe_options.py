@@ -283,8 +283,8 @@ class Tuples(HashGate):
     ("call", "cause"),
     [
         (lambda: make_layer(activation="swish"), "activation='swish'"),
-        (lambda: make_layer(bias=1), "bias is a int"),
-        (lambda: make_layer(weigh_inputs="no"), "weigh_inputs is a str"),
+        (lambda: make_layer(bias=2), "bias=2 must be True or False"),
+        (lambda: make_layer(weigh_inputs="no"), "weigh_inputs='no' must be"),
         (lambda: make_layer(shared_gate=True), "needs shared_intermediate_size"),
         (lambda: MoE(HashGate(), experts=Counting(), activation="gelu"), "no use beside your own experts"),
         (lambda: MoE(HashGate(), experts=Halving())(tokens(4)), "got 4 rows on cpu, but returned 2"),

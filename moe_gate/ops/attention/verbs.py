@@ -12,6 +12,7 @@ from moe_gate.ops.autocast import autocast
 from moe_gate.ops.backend import on_kernels
 from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_tensor
 from moe_gate.reference.attention import Options
+from moe_gate.settings import check_flag, check_integer, named, plain
 
 
 @overload
@@ -51,7 +52,7 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     q, k, v = autocast(q), autocast(k), autocast(v)
     is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     _check_operands(q, k, v, is_packed)
-    _check_settings(causal, window, scale)
+    causal, window, scale = _checked_settings(causal, window, scale, return_lse)
     lengths = _checked_lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_k)
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     options = Options(*lengths, causal or window is not None, window, scale)
@@ -73,6 +74,8 @@ def _pytorch_serves(q: Tensor, k: Tensor, options: Options) -> bool:
     if options.cu_seqlens_q is not None or options.seqused_k is not None or options.window is not None:
         return False
     if q.numel() == 0 or k.numel() == 0 or (options.causal and q.shape[1] != k.shape[1]):
+        return False
+    if torch.jit.is_tracing():  # A trace would keep this answer for other lengths.
         return False
     return q.is_cpu or (q.is_cuda and q.dtype in (torch.bfloat16, torch.float16) and q.shape[-1] <= 256)
 
@@ -101,13 +104,13 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, is_packed: bool) -> None:
         raise ValueError(f"v has shape {list(v.shape)}, but must have k's, {list(keys)}")
 
 
-def _check_settings(causal: bool, window: int | None, scale: float | None) -> None:
-    if not isinstance(causal, bool):
-        raise ValueError(f"causal is a {type(causal).__name__}, but must be True or False")
-    if window is not None and (not isinstance(window, int) or isinstance(window, bool) or window < 1):
-        raise ValueError(f"window={window!r} must be an integer of at least 1, or None")
-    if scale is not None and not (isinstance(scale, int | float) and 1e-30 < scale < 1e30):
-        raise ValueError(f"scale={scale!r} must be a positive number between 1e-30 and 1e30, or None")
+def _checked_settings(
+    causal: bool, window: int | None, scale: float | None, return_lse: bool
+) -> tuple[bool, int | None, float | None]:
+    check_flag("return_lse", return_lse)
+    if scale is not None and not (isinstance(scale := plain(scale), int | float) and 1e-30 < scale < 1e30):
+        raise ValueError(f"{named('scale', scale)} must be a positive number between 1e-30 and 1e30, or None")
+    return check_flag("causal", causal), None if window is None else check_integer("window", window, 1), scale
 
 
 def _checked_lengths(

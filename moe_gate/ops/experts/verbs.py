@@ -17,6 +17,7 @@ from moe_gate.ops.permute.verbs import DispatchPlan, check_routing, combine_rows
 from moe_gate.reference import experts as reference
 from moe_gate.reference.experts import Activation
 from moe_gate.routing import Routing
+from moe_gate.settings import check_flag, check_integer
 from moe_gate.torch_internals import assert_on_device, may_autocast
 
 Parameters = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
@@ -63,8 +64,7 @@ def apply_experts(
             return y
     check_routing(x, routing)
     _check_parameters(routing.num_experts, x, "up_proj", parameters, activation)
-    if weigh_inputs not in (False, True):
-        raise ValueError(f"weigh_inputs={weigh_inputs!r} must be True or False")
+    weigh_inputs = check_flag("weigh_inputs", weigh_inputs)
     (up_proj, down_proj, *_), weights, slots = parameters, routing.weights, routing.indices.numel()
     row_count = count_rows(routing, max_kept)
     start_builds(x, up_proj.shape, down_proj.shape, backend)
@@ -74,7 +74,7 @@ def apply_experts(
             if max_kept is None:
                 decoders.remember(operands, activation.code, bool(weigh_inputs), routing.num_experts, backend)
             ids, count = (routing.indices, routing.kept, None), slots if row_count is None else row_count
-            return fused_experts((x, weights, *parameters), ids, count, activation.code, bool(weigh_inputs))
+            return fused_experts((x, weights, *parameters), ids, count, activation.code, weigh_inputs)
     elif weights.dtype != torch.float64 and _is_plain_swiglu(parameters, activation) and not weigh_inputs:
         few = are_few(slots, up_proj, backend) and are_few(slots, down_proj, backend)
         if few and on_kernels(backend, permute.obstacle, x.dtype, x.device):
@@ -131,8 +131,8 @@ def count_rows(routing: Routing, max_kept: int | None) -> int | None:
     """How many rows to make, or None for one for each slot. A broken promise stops the device."""
     if max_kept is None:
         return None
-    if isinstance(max_kept, bool) or not isinstance(max_kept, int | torch.SymInt) or max_kept < 0:
-        raise ValueError(f"max_kept={max_kept!r} must be an integer of at least 0, or None")
+    if not isinstance(max_kept, torch.SymInt):
+        max_kept = check_integer("max_kept", max_kept, 0)
     if max_kept >= routing.indices.numel():
         return None
     if routing.kept is None:

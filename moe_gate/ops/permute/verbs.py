@@ -7,10 +7,11 @@ from torch import Tensor
 
 from moe_gate.cuda.permute import obstacle
 from moe_gate.ops.backend import on_kernels
-from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_rows, check_tensor
+from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_kind, check_operand, check_rows, check_tensor
 from moe_gate.ops.permute import operators
 from moe_gate.reference import permute as reference
 from moe_gate.routing import Routing
+from moe_gate.settings import check_integer, plain
 
 MAX_SLOTS = 2**31 - 2**20  # Offsets are int32, and the sort rounds each warp's share up.
 
@@ -46,7 +47,7 @@ def dispatch_rows(
     x: Tensor, routing: Routing, backend: str, row_count: int | None = None
 ) -> tuple[Tensor, DispatchPlan]:
     """`dispatch` without its checks. It can make just the first `row_count` rows, which must hold the kept slots."""
-    experts = routing.num_experts
+    experts = plain(routing.num_experts)
     run = operators.dispatch if on_kernels(backend, obstacle, x.dtype, x.device, experts) else reference.dispatch
     rows, positions, offsets = run(x, routing.indices, routing.kept, experts, row_count)
     return rows, DispatchPlan(offsets, positions, routing.weights)
@@ -76,24 +77,39 @@ def combine_rows(expert_rows: Tensor, plan: DispatchPlan, backend: str) -> Tenso
 
 def check_routing(x: Tensor, routing: Routing) -> None:
     check_tensor("x", x)
-    if not isinstance(routing, Routing):
-        raise ValueError(f"routing is a {type(routing).__name__}, but must be a Routing")
     device = x.device
-    check_operand("x", x, FLOATS, device)
-    check_operand("routing.indices", routing.indices, INDEX_DTYPES, device)
-    tokens, slots = x.shape, routing.indices.shape
-    if not tokens or not slots or tokens[:-1] != slots[:-1] or tokens[-1] == 0 or slots[-1] == 0:
+    check_kind("x", x, FLOATS, device)
+    tokens, slots = x.shape, check_slots(routing, device)
+    if not tokens or tokens[:-1] != slots[:-1] or tokens[-1] == 0:
         raise ValueError(
             f"x has shape {list(tokens)} and routing.indices {list(slots)}, but they must be [..., hidden] and "
-            "[..., K] over the same tokens, with hidden and K at least 1"
+            "[..., K] over the same tokens, with hidden at least 1"
         )
+    if routing.indices.numel() > MAX_SLOTS:
+        raise ValueError(f"routing has {routing.indices.numel()} slots, but one call takes at most {MAX_SLOTS}")
+
+
+def check_slots(routing: Routing, device: torch.device | None = None) -> torch.Size:
+    """What any router must fill in, ours or not. Returns the shape of the slots."""
+    if not isinstance(routing, Routing):
+        raise ValueError(f"routing is a {type(routing).__name__}, but must be a Routing")
+    indices = routing.indices
+    check_tensor("routing.indices", indices)
+    device, slots = device or indices.device, indices.shape
+    check_kind("routing.indices", indices, INDEX_DTYPES, device)
+    if not slots or slots[-1] == 0:
+        raise ValueError(f"routing.indices has shape {list(slots)}, but must be [..., K] with K at least 1")
     _check_per_slot("routing.weights", routing.weights, FLOATS, slots, device)
     if routing.kept is not None:
         _check_per_slot("routing.kept", routing.kept, (torch.bool,), slots, device)
-    if routing.num_experts < 1:
-        raise ValueError(f"routing.num_experts={routing.num_experts} must be at least 1")
-    if routing.indices.numel() > MAX_SLOTS:
-        raise ValueError(f"routing has {routing.indices.numel()} slots, but one call takes at most {MAX_SLOTS}")
+    if type(routing.num_experts) is not int or routing.num_experts < 1:
+        _check_num_experts(routing.num_experts)
+    return slots
+
+
+def _check_num_experts(experts: object) -> None:
+    if not (isinstance(experts, torch.SymInt) or (isinstance(experts, Tensor) and torch.jit.is_tracing())):  # a size
+        check_integer("routing.num_experts", experts, 1)
 
 
 def _check_plan(rows: Tensor, plan: DispatchPlan) -> None:
@@ -102,6 +118,10 @@ def _check_plan(rows: Tensor, plan: DispatchPlan) -> None:
     device = check_rows("expert_rows", rows)
     check_operand("plan.offsets", plan.offsets, (torch.int32,), device)
     check_operand("plan.positions", plan.positions, (torch.int32,), device)
+    if plan.offsets.ndim != 1 or plan.offsets.shape[0] == 0:
+        raise ValueError(f"plan.offsets has shape {list(plan.offsets.shape)}, but must be [experts]")
+    if plan.positions.ndim == 0 or plan.positions.shape[-1] == 0:
+        raise ValueError(f"plan.positions has shape {list(plan.positions.shape)}, but must be [..., K]")
     _check_per_slot("plan.weights", plan.weights, FLOATS, plan.positions.shape, device)
     if rows.shape[0] != plan.positions.numel():
         raise ValueError(

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, Spec, check_kind, check_tensor
+from moe_gate.operators import refuse_tracing
+from moe_gate.ops.checks import BACKENDS, FLOATS, INDEX_DTYPES, Spec, check_kind, check_tensor
+from moe_gate.settings import check_choice, check_flag
 
 
 def check_tensors(x: Tensor, weight: Tensor | None, bias: Tensor | None, selection_bias: Tensor | None) -> None:
@@ -18,6 +20,7 @@ def check_tensors(x: Tensor, weight: Tensor | None, bias: Tensor | None, selecti
 
 def check_operands(x: Spec, weight: Spec | None, bias: Spec | None, selection_bias: Spec | None) -> int:
     """Returns the number of experts. Without a weight, `x` holds logits."""
+    refuse_tracing("router")  # That tracer makes tensors of sizes, and the rule needs its number of experts.
     name, last = ("logits", "experts") if weight is None else ("x", "hidden")
     if not x.shape or x.shape[0] == 0:
         raise ValueError(f"{name} has {'an empty last' if x.shape else 'no'} dimension, but must be [..., {last}]")
@@ -30,24 +33,16 @@ def check_operands(x: Spec, weight: Spec | None, bias: Spec | None, selection_bi
         experts = weight.shape[0]
     for name, vector in ("bias", bias), ("selection_bias", selection_bias):
         if vector is not None:
-            _check_shape(name, vector, (experts,), "one value per expert")
+            if tuple(vector.shape) != (experts,):
+                raise ValueError(f"{name} has shape {list(vector.shape)}, but must be [{experts}]: one for each expert")
             check_kind(name, vector, FLOATS, x.device)
     return experts
 
 
-def check_per_token(x: Tensor, top_k: int, mask: Tensor | None, indices: Tensor | None) -> None:
-    tokens = tuple(x.shape[:-1])
-    for name, tensor, shape, dtypes, meaning in (
-        ("mask", mask, tokens, (torch.bool,), "one value per token"),
-        ("indices", indices, (*tokens, top_k), INDEX_DTYPES, "top_k ids per token"),
-    ):
-        if tensor is not None:
-            check_tensor(name, tensor)
-            spec = Spec(tensor.shape, tensor.dtype, tensor.device)
-            _check_shape(name, spec, shape, meaning)
-            check_kind(name, spec, dtypes, x.device)
-
-
-def _check_shape(name: str, spec: Spec, shape: tuple[int, ...], meaning: str) -> None:
-    if tuple(spec.shape) != shape:
-        raise ValueError(f"{name} has shape {list(spec.shape)}, but must be {list(shape)}: {meaning}")
+def check_options(
+    return_logits: bool, stats: bool, index_dtype: torch.dtype, batch_invariant: bool, backend: str
+) -> None:
+    for name, flag in ("return_logits", return_logits), ("stats", stats), ("batch_invariant", batch_invariant):
+        check_flag(name, flag)
+    check_choice("index_dtype", index_dtype, INDEX_DTYPES)
+    check_choice("backend", backend, BACKENDS)

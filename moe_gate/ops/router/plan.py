@@ -9,8 +9,8 @@ from torch.compiler import is_compiling
 
 from moe_gate.cuda import router as kernels
 from moe_gate.ops.backend import on_kernels, static
-from moe_gate.ops.checks import INDEX_DTYPES, Spec, check_choice
-from moe_gate.ops.router.checks import check_operands
+from moe_gate.ops.checks import Spec
+from moe_gate.ops.router.checks import check_operands, check_options
 from moe_gate.rule import Rule
 
 # A `Spec` as a bare tuple, which is quicker to make on every call.
@@ -73,7 +73,7 @@ def make_plan(
     others = [None if signature is None else Spec(*signature) for signature in (weight, bias, selection_bias)]
     experts = check_operands(Spec(*x), *others)
     rule = make_rule(experts, *rule_fields(rule)[1:])  # A gate's weight may have been replaced by a larger one.
-    check_choice("index_dtype", index_dtype, INDEX_DTYPES)
+    check_options(return_logits, stats, index_dtype, batch_invariant, backend)
     (width,), x_dtype, device = x
     call = kernels.Call(
         rule,

@@ -10,8 +10,8 @@ from moe_gate import reference
 from moe_gate.cuda.router import Call
 from moe_gate.operators import is_plain
 from moe_gate.ops.autocast import autocast
-from moe_gate.ops.checks import check_tensor
-from moe_gate.ops.router.checks import check_per_token, check_tensors
+from moe_gate.ops.checks import as_ids, as_mask, check_tensor
+from moe_gate.ops.router.checks import check_options, check_tensors
 from moe_gate.ops.router.gradient import route_with_gradient
 from moe_gate.ops.router.linear import run_forward
 from moe_gate.ops.router.operators import route_by_operator
@@ -19,6 +19,9 @@ from moe_gate.ops.router.plan import cached_plan, cached_rule, make_plan, make_r
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 from moe_gate.torch_internals import may_autocast
+
+# A warm call looks its arguments up unchecked. After one of these, the checks run to name the argument at fault.
+_LOOKUP_ERRORS = AttributeError, IndexError, TypeError, ValueError
 
 
 def route(
@@ -60,8 +63,8 @@ def route(
         group_top: A group ranks by the sum of this many of its best biased scores.
         softcap: Logits become `softcap * tanh(logits / softcap)`.
         round_logits: Round the logits to `x`'s dtype first, as a stock `nn.Linear` does.
-        mask: `[...]`, true for real tokens. The others get zero weights and count for nothing.
-        indices: `[..., top_k]`. Replay these experts, with weights from today's logits.
+        mask: `[...]`, true or not 0 for real tokens. The others get zero weights and count for nothing.
+        indices: `[..., top_k]` integers. Replay these experts, with weights from today's logits.
         return_logits: Fill `Routing.logits`.
         stats: Fill `Routing.counts` and `Routing.shares`, and enable both losses.
         index_dtype: `torch.int64` or `torch.int32`.
@@ -74,8 +77,9 @@ def route(
         rule = (make_rule if is_compiling() else cached_rule)(
             weight.shape[0], top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits
         )
-    except (AttributeError, IndexError, ValueError):
+    except _LOOKUP_ERRORS:
         check_tensors(x, weight, bias, selection_bias)  # A wrong operand is the better explanation.
+        Rule(len(weight), top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits)
         raise
     return route_by_rule(
         x,
@@ -119,8 +123,10 @@ def select(
         rule = (make_rule if is_compiling() else cached_rule)(
             logits.shape[-1], top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits
         )
-    except (AttributeError, IndexError, ValueError):
+    except _LOOKUP_ERRORS:
         check_tensors(logits, None, None, selection_bias)  # A wrong operand is the better explanation.
+        experts = logits.shape[-1]
+        Rule(experts, top_k, score, renormalize, scale, num_groups, top_groups, group_top, softcap, round_logits)
         raise
     return route_by_rule(
         logits,
@@ -176,12 +182,15 @@ def route_by_rule(
             weights_dtype,
             logits_dtype,
         )
-    except AttributeError:
+    except _LOOKUP_ERRORS:
         check_tensors(x, weight, bias, selection_bias)
+        check_options(return_logits, stats, index_dtype, batch_invariant, backend)
         raise
     rule = call.rule
     if mask is not None or indices is not None:
-        check_per_token(x, rule.top_k, mask, indices)
+        mask = None if mask is None else as_mask(mask, x)
+        indices = None if indices is None else as_ids(indices, x, rule.top_k)
+        operands = x, weight, bias, selection_bias, mask, indices
 
     if not on_kernels:
         options: dict[str, Any] = {

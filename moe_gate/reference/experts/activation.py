@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gate.reference.precision import working_dtype
+from moe_gate.settings import check_choice, check_flag, check_number, check_positive, check_type, store_plain
 
 FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "silu": lambda x, alpha: F.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x),
@@ -18,8 +19,6 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "relu2": lambda x, _: F.relu(x).square(),
 }
 """In the order of `Function` in kernels/experts/activation.cuh."""
-
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,10 @@ class Activation:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """The definition, along the last dimension: computed in float32, and rounded once."""
+        check_type("inputs", inputs, Tensor, "a tensor")
+        if not inputs.is_floating_point() or (self.gated and (inputs.ndim == 0 or inputs.shape[-1] % 2)):
+            wanted = "floats, with an even last dimension" if self.gated else "floats"
+            raise ValueError(f"inputs is {inputs.dtype} {list(inputs.shape)}, but must be {wanted}")
         gate = up = inputs.to(working_dtype(inputs))
         if self.gated:
             gate, up = gate.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else gate.chunk(2, -1)
@@ -70,16 +73,14 @@ class Activation:
         return result.to(inputs.dtype)
 
     def _check(self) -> None:
-        if not isinstance(self.function, str) or self.function not in FUNCTIONS:
-            raise ValueError(f"function={self.function!r} must be one of {tuple(FUNCTIONS)}")
-        for name in "gated", "interleaved", "limit_after":
-            if getattr(self, name) not in (False, True):
-                raise ValueError(f"{name}={getattr(self, name)!r} must be True or False")
-        for name, value in ("alpha", self.alpha), ("shift", self.shift), ("limit", self.limit or 0):
-            if not (isinstance(value, int | float) and abs(value) <= _FLOAT32_MAX):
-                raise ValueError(f"{name}={value!r} must be a number that float32 can hold")
-        if self.limit is not None and self.limit <= 0:
-            raise ValueError(f"limit={self.limit!r} must be positive, or None")
+        check_choice("function", self.function, tuple(FUNCTIONS))
+        store_plain(
+            self,
+            **{name: check_flag(name, getattr(self, name)) for name in ("gated", "interleaved", "limit_after")},
+            alpha=check_number("alpha", self.alpha),
+            limit=None if self.limit is None else check_positive("limit", self.limit),
+            shift=check_number("shift", self.shift),
+        )
         if self.alpha != 1 and self.function != "silu":
             raise ValueError(f"alpha={self.alpha!r} is only for 'silu', and the function is {self.function!r}")
         if self.limit_after and self.limit is None:
