@@ -5,12 +5,18 @@ torchrun --nproc-per-node 2 examples/train_moe.py --text book.txt
 """
 
 import argparse
+import contextlib
+import hashlib
 import importlib.util
 import json
+import math
 import os
+import signal
 import statistics
+import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +31,13 @@ import moe_gate
 WARMUP_STEPS = 30
 BIAS_RATE = 2e-3
 VALIDATION_BATCHES = 4
-# A resumed run must agree with its checkpoint on these.
-MODEL_FLAGS = ("attention", "balancing", "layers", "width", "experts", "top_k", "context")
+DIVERGED_LOSS = 2 * math.log(256)  # Twice that of a blind guess.
+# A resumed run must agree with its checkpoint on these, and on the text.
+FIXED_FLAGS = ("attention", "balancing", "layers", "width", "experts", "top_k", "context", "seed")
+LINE = (
+    "step {step:5}: loss {loss:.3f}, validation {validation_loss:.3f}, "
+    "max load {max_over_mean:.2f}x mean, {tokens_per_second:,.0f} tokens/s"
+)
 
 Report = dict[str, Any]
 
@@ -44,22 +55,52 @@ def validate(model: LanguageModel, batches: list[Tensor]) -> Report:
     }
 
 
-def save_checkpoint(args: argparse.Namespace, model: nn.Module, optimizer: Any, reports: list[Report]) -> None:
-    flags = {name: getattr(args, name) for name in MODEL_FLAGS}
-    state = {"flags": flags, "model": model.state_dict(), "optimizer": optimizer.state_dict(), "reports": reports}
-    unfinished = args.out / "checkpoint.part"  # An interrupted write must not cost the last checkpoint.
-    torch.save(state, unfinished)
-    unfinished.replace(args.out / "checkpoint.pt")
+class Checkpoint:
+    """The file that a run is resumed from."""
+
+    def __init__(self, args: argparse.Namespace, text: Tensor, model: nn.Module, optimizer: Any) -> None:
+        self.path, self.model, self.optimizer = args.out / "checkpoint.pt", model, optimizer
+        self.flags = {name: getattr(args, name) for name in FIXED_FLAGS}
+        self.text_hash = hashlib.sha256(text.numpy().tobytes()).hexdigest()
+
+    def save(self, reports: list[Report]) -> None:
+        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "reports": reports}
+        unfinished = self.path.with_suffix(".part")  # An interrupted write must not cost the last checkpoint.
+        with unfinished.open("wb") as file:
+            torch.save(state | {"flags": self.flags, "text_hash": self.text_hash}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(self.path)
+
+    def load(self) -> list[Report]:
+        try:
+            state = torch.load(self.path, map_location="cpu")
+            flags, model, optimizer, reports = (state[key] for key in ("flags", "model", "optimizer", "reports"))
+        except Exception as error:  # Damaged bytes can raise nearly anything.
+            raise SystemExit(f"{self.path} is damaged, or is not from this script ({type(error).__name__})") from None
+        for name, value in flags.items():
+            if self.flags[name] != value:
+                raise SystemExit(f"the checkpoint was trained with --{name.replace('_', '-')} {value}")
+        if state.get("text_hash", self.text_hash) != self.text_hash:  # Version 0.1.0 kept neither this nor the seed.
+            raise SystemExit("the checkpoint was trained on another text: pass the same --text")
+        self.model.load_state_dict(model)
+        self.optimizer.load_state_dict(optimizer)
+        return reports
 
 
-def load_checkpoint(args: argparse.Namespace, model: nn.Module, optimizer: Any) -> list[Report]:
-    state = torch.load(args.out / "checkpoint.pt", map_location="cpu")
-    for name, value in state["flags"].items():
-        if getattr(args, name) != value:
-            raise SystemExit(f"the checkpoint was trained with --{name.replace('_', '-')} {value}")
-    model.load_state_dict(state["model"])
-    optimizer.load_state_dict(state["optimizer"])
-    return state["reports"]
+@contextlib.contextmanager
+def deferred_interrupt(enabled: bool) -> Iterator[threading.Event]:
+    """A first Ctrl-C only sets the event, so that the step can end and be saved. A second one interrupts."""
+    asked, before = threading.Event(), signal.getsignal(signal.SIGINT)
+
+    def defer(*_: Any) -> None:
+        asked.set()
+        signal.signal(signal.SIGINT, before)
+
+    with contextlib.ExitStack() as restore:
+        if enabled and threading.current_thread() is threading.main_thread():
+            restore.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, defer))
+        yield asked
 
 
 def train(args: argparse.Namespace, device: torch.device, rank: int, ranks: int) -> list[Report]:
@@ -69,11 +110,13 @@ def train(args: argparse.Namespace, device: torch.device, rank: int, ranks: int)
     torch.manual_seed(args.seed)
     model = LanguageModel(args).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
-    reports = load_checkpoint(args, model, optimizer) if args.resume else []
+    checkpoint = Checkpoint(args, torch.cat([text, held_out]), model, optimizer)
+    reports = checkpoint.load() if args.resume else []
     forward = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     done = reports[-1]["step"] if reports else 0
 
-    with Progress(disable=rank > 0) as progress:
+    # Several ranks would not all stop at the same step.
+    with Progress(disable=rank > 0) as progress, deferred_interrupt(ranks == 1) as interrupt:
         task = progress.add_task(f"training on {device.type}", total=args.steps, completed=done)
         losses, start = [], time.perf_counter()
         for step in range(done + 1, args.steps + 1):
@@ -87,18 +130,25 @@ def train(args: argparse.Namespace, device: torch.device, rank: int, ranks: int)
                 moe_gate.update_selection_bias(model, BIAS_RATE)
             losses.append(loss.detach())
             progress.advance(task)
+            if step % args.validate_every and step < args.steps and not interrupt.is_set():
+                continue
 
-            if rank == 0 and (step % args.validate_every == 0 or step == args.steps):
-                report = {"step": step, "loss": torch.stack(losses).mean().item()}  # It waits for the device.
-                tokens = len(losses) * ranks * args.batch_size * args.context
-                report |= {"tokens_per_second": tokens / (time.perf_counter() - start)} | validate(model, validation)
-                reports.append(report)
-                print(
-                    "step {step:5}: loss {loss:.3f}, validation {validation_loss:.3f}, "
-                    "max load {max_over_mean:.2f}x mean, {tokens_per_second:,.0f} tokens/s".format(**report)
-                )
-                save_checkpoint(args, model, optimizer, reports)
-                losses, start = [], time.perf_counter()
+            mean = torch.stack(losses).mean() / ranks
+            if ranks > 1:
+                dist.all_reduce(mean)
+            report = {"step": step, "loss": mean.item()}  # It waits for the device.
+            tokens = len(losses) * ranks * args.batch_size * args.context
+            report |= {"tokens_per_second": tokens / (time.perf_counter() - start)} | validate(model, validation)
+            if not (report["loss"] < DIVERGED_LOSS and math.isfinite(report["validation_loss"])):
+                kept = f"the checkpoint of step {reports[-1]['step']} is kept" if reports else "nothing was saved"
+                raise SystemExit(f"training diverged, and {kept}; try a lower --lr. At {LINE.format(**report)}")
+            reports.append(report)
+            if rank == 0:
+                print(LINE.format(**report))
+                checkpoint.save(reports)
+            if interrupt.is_set():
+                raise KeyboardInterrupt
+            losses, start = [], time.perf_counter()
     return reports
 
 
@@ -119,6 +169,15 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def is_writable(file: Path) -> bool:
+    """Makes its folder on the way."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return not file.is_dir() and os.access(file if file.exists() else file.parent, os.W_OK)
+    except OSError:
+        return False
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -142,7 +201,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     flag("--lr", type=float, default=4e-3, help="the peak learning rate")
     flag("--seed", type=int, default=0, help="of the weights and the batches")
     flag("--out", type=Path, default=Path("build/train"), help="the folder for the checkpoint and the plots")
-    flag("--resume", action="store_true", help="go on from the checkpoint in that folder")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--resume", action="store_true", help="go on from the checkpoint in that folder")
+    either("--overwrite", action="store_true", help="start again, and replace that checkpoint")
     flag("--plots", action=argparse.BooleanOptionalAction, default=True, help="draw the loss and the expert load")
     flag("--json", type=Path, metavar="FILE", help="save the curves, the tokens per second and the loads")
     args = parser.parse_args(argv)
@@ -153,17 +214,24 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--width {args.width} must be a multiple of {HEAD_SIZE}")
     if args.top_k > args.experts:
         parser.error(f"--top-k {args.top_k} must be at most --experts {args.experts}")
-    if args.resume and not (args.out / "checkpoint.pt").is_file():
+    if not 0 <= args.lr < math.inf:
+        parser.error(f"--lr {args.lr} must be a finite number of at least 0")
+    checkpoint = args.out / "checkpoint.pt"
+    if args.resume and not checkpoint.is_file():
         parser.error(f"--resume finds no checkpoint.pt in {args.out}")
+    if checkpoint.exists() and not (args.resume or args.overwrite):
+        parser.error(f"{checkpoint} exists: pass --resume to go on from it, --overwrite, or another --out")
+    for name, path in ("--out", checkpoint), ("--json", args.json):
+        if path and not is_writable(path):
+            parser.error(f"{name}: {path} is not a file that can be written")
+    if args.json and args.json.resolve() in [path.resolve() for path in (args.out, checkpoint, args.text) if path]:
+        parser.error(f"--json {args.json} would replace the text or the checkpoint")
     if args.plots and not importlib.util.find_spec("matplotlib"):
         parser.error("the plots need matplotlib: install it, or pass --no-plots")
     return args
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(argv)
-    for folder in [args.out, args.json.parent] if args.json else [args.out]:
-        folder.mkdir(parents=True, exist_ok=True)
+def run(args: argparse.Namespace) -> None:
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     device = torch.device("cpu")
     if torch.cuda.is_available():
@@ -186,6 +254,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if rank == 0 and args.plots:
         save_plots(reports, args.out)
         print(f"Saved loss.png, load.png and checkpoint.pt in {args.out}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    try:
+        run(args)
+    except KeyboardInterrupt:
+        saved = (args.out / "checkpoint.pt").exists()
+        print("Interrupted." + " Pass --resume to go on from the checkpoint." * saved, file=sys.stderr)
+        raise SystemExit(130) from None
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None
 
 
 if __name__ == "__main__":

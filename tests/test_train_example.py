@@ -1,8 +1,11 @@
 """`examples/train_moe.py`, on a tiny model."""
 
+import itertools
 import json
 import os
+import re
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -29,7 +32,8 @@ def train(tmp_path, monkeypatch):
 
 
 def test_it_learns_and_both_kinds_of_balancing_even_the_load(train, tmp_path):
-    runs = {kind: train(f"--steps 120 --balancing {kind} --no-plots") for kind in ("none", "auxiliary", "loss-free")}
+    kinds = "none", "auxiliary", "loss-free"
+    runs = {kind: train(f"--steps 120 --balancing {kind} --no-plots --overwrite") for kind in kinds}
     for reports in runs.values():
         assert reports[-1]["validation_loss"] < reports[0]["validation_loss"] - 1
     for kind in "auxiliary", "loss-free":
@@ -38,7 +42,7 @@ def test_it_learns_and_both_kinds_of_balancing_even_the_load(train, tmp_path):
 
 def test_a_resumed_run_equals_an_unbroken_one_and_draws_its_plots(train, tmp_path):
     unbroken = train("--steps 20 --balancing loss-free --no-plots")
-    train("--steps 10 --balancing loss-free --no-plots")
+    train("--steps 10 --balancing loss-free --no-plots --overwrite")
     resumed = train("--steps 20 --balancing loss-free --resume")
     for key in "step", "loss", "validation_loss", "load":
         assert [report[key] for report in resumed] == [report[key] for report in unbroken]
@@ -55,6 +59,61 @@ def test_bad_input_is_named(train, tmp_path, capsys):
         with pytest.raises(SystemExit):
             train(flags)
         assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_training(train, tmp_path, capsys):
+    (text := tmp_path / "text").write_text("some words " * 50)
+    wrong = [f"--json {path}" for path in (tmp_path, text / "run.json", text, tmp_path / "checkpoint.pt")]
+    for flags in *wrong, f"--out {text}":
+        with pytest.raises(SystemExit):
+            train(f"--text {text} {flags}")
+        assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_a_checkpoint_survives_every_mistake(train, tmp_path, capsys):
+    for name in "text", "other":
+        (tmp_path / name).write_text(f"the {name} has some words " * 50)
+    flags, checkpoint = f"--no-plots --text {tmp_path}/text", tmp_path / "checkpoint.pt"
+    train(f"{flags} --steps 2")
+    saved = checkpoint.read_bytes()
+    for mistake, cause in [
+        ("", "exists: pass --resume"),
+        ("--resume --seed 1", "--seed 0"),
+        (f"--resume --text {tmp_path}/other", "another text"),
+        ("--resume --lr 10", r"diverged.* step 2 is kept.* loss \d"),
+        ("--resume --lr 1e30", "diverged.* step 2 is kept.* loss nan"),
+        ("--overwrite --lr 1e30", "diverged.* nothing was saved"),
+        ("--resume --backend cutlass", "NVIDIA GPU"),
+    ]:
+        with pytest.raises(SystemExit) as stop:
+            train(f"{flags} --steps 10 {mistake}")
+        assert stop.value.code and re.search(cause, f"{stop.value} {capsys.readouterr().err}")
+        assert checkpoint.read_bytes() == saved
+    for length in 0, 10, len(saved) // 2:
+        checkpoint.write_bytes(saved[:length])
+        with pytest.raises(SystemExit, match="is damaged"):
+            train(f"{flags} --resume")
+
+
+def test_ctrl_c_saves_its_step_and_the_run_goes_on_as_if_unbroken(train, tmp_path, monkeypatch, capsys):
+    unbroken = train("--steps 6 --no-plots")
+    steps, clip = itertools.count(1), torch.nn.utils.clip_grad_norm_
+
+    def interrupt_third_step(*arguments):
+        if next(steps) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return clip(*arguments)
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", interrupt_third_step)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    with pytest.raises(SystemExit, match="130"):
+        train("--steps 6 --no-plots --overwrite")
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert "--resume" in capsys.readouterr().err
+    resumed = train("--steps 6 --no-plots --resume")
+    assert [report["step"] for report in resumed] == [3, 6]
+    assert resumed[-1]["validation_loss"] == unbroken[-1]["validation_loss"]
 
 
 def test_it_runs_under_torchrun(tmp_path):
