@@ -1,92 +1,127 @@
-"""Agreement with Megatron's own functions. Optional: `pip install --no-deps megatron-core`."""
+"""The tables of docs/adopting.md, row by row, beside Megatron's own router."""
 
 import warnings
+from types import SimpleNamespace
 
+import manual
 import pytest
 import torch
-from gate_models import gate_on
 
 import moe_gate
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # About the GPU libraries that it goes without.
-    megatron = pytest.importorskip("megatron.core.transformer.moe.moe_utils")
+    megatron = pytest.importorskip("megatron.core.transformer.moe.router")
+    from megatron.core.transformer.moe import moe_utils
 
-TOKENS, EXPERTS, K = 60, 16, 4
+LENGTH, BATCH, HIDDEN, EXPERTS, K = 125, 4, 32, 16, 4
+SAME = manual.table("adopting.md", "`TransformerConfig` | `TopKGate`")
+DIFFERENT = manual.table("adopting.md", "`TransformerConfig` | nearest")
+LOSSES = [row for row in SAME if "_coeff" in row[0]]
+SIGMOID = 'moe_router_score_function="sigmoid"', 'score="sigmoid"'
+SELECTION_BIAS = next(row for row in SAME if "expert_bias" in row[0])
 
 
-@pytest.fixture
-def logits():
+@pytest.fixture(scope="module", autouse=True)
+def on_the_cpu():
+    with manual.one_rank() as group, pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
+        patch.setattr(torch.cuda, "current_device", lambda: "cpu")
+        patch.setattr(moe_utils, "te_general_gemm", None, raising=False)  # Undefined without Transformer Engine.
+        patch.setattr(moe_utils.parallel_state, "get_tensor_and_data_parallel_group", lambda **_: group)
+        yield
+
+
+def routers(*rows):
+    """Megatron's and ours on the same parameters, with the settings of these rows."""
+    group, theirs, ours = torch.distributed.group.WORLD, {"moe_router_topk": K, "add_bias_linear": False}, {"top_k": K}
+    for row in rows:
+        for settings, cell in zip((theirs, ours), row, strict=True):
+            settings.update(eval(f"dict({cell})", {"torch": torch, "group": group}))
     torch.manual_seed(0)
-    return (torch.randn(TOKENS, EXPERTS) + torch.linspace(0, 1, EXPERTS)).requires_grad_()
+    sizes = {"num_layers": 1, "num_attention_heads": 1, "hidden_size": HIDDEN, "num_moe_experts": EXPERTS}
+    config = megatron.TransformerConfig(**sizes, moe_ffn_hidden_size=HIDDEN, **theirs)
+    router = megatron.TopKRouter(config, SimpleNamespace(tp=group, cp=group, tp_cp=group, tp_dp_cp=group))
+    router.set_layer_number(1)
+    for tensor in router.state_dict().values():
+        tensor.normal_(std=0.2)
+    gate = moe_gate.TopKGate(HIDDEN, EXPERTS, **ours)
+    gate.load_state_dict({key.replace("expert_", "selection_"): each for key, each in router.state_dict().items()})
+    return router, gate
 
 
-def assert_same_loss(ours, theirs, logits):
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (ours, theirs)), rtol=1e-4, atol=1e-8)
+def step(router, gate, padding=None):
+    """For each of the two, the real tokens' dense weights and the gradient of the router's weight."""
+    x = (torch.randn(LENGTH, BATCH, HIDDEN) + 0.3).to(gate.weight.dtype)  # Off centre, for an uneven load.
+    real = torch.ones(LENGTH, BATCH, dtype=torch.bool) if padding is None else ~padding
+    direction = torch.randn(int(real.sum()), EXPERTS) / LENGTH**2  # Small, so that the auxiliary losses show.
+    results = []
+    for module, weigh in (
+        (router, lambda: router(x, padding)[0].view(LENGTH, BATCH, EXPERTS)),
+        (gate, lambda: gate(x.transpose(0, 1), None if padding is None else real.T).dense().transpose(0, 1)),
+    ):
+        torch.manual_seed(1)  # For the jitter.
+        weights = weigh()[real].float()
+        results.append((weights, torch.autograd.grad((weights * direction).sum(), module.weight)[0]))
+    return results
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [
-        ({}, {}),
-        ({"renormalize": False}, {"use_pre_softmax": True}),
-        (
-            {"score": "sigmoid", "scale": 2.5, "num_groups": 4, "top_groups": 2, "group_top": K // 2},
-            {"score_function": "sigmoid", "scaling_factor": 2.5, "num_groups": 4, "group_topk": 2},
-        ),
-    ],
-)
-def test_weights(logits, ours, theirs):
-    bias = torch.randn(EXPERTS) * 0.1 if "score" in ours else None
-    wanted, _ = megatron.topk_routing_with_score_function(logits, K, expert_bias=bias, **theirs)
-    torch.testing.assert_close(moe_gate.select(logits, K, selection_bias=bias, **ours).dense(), wanted)
+def padding(*lengths):
+    return torch.arange(LENGTH)[:, None] >= torch.tensor(lengths).expand(BATCH)
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_balance_loss(logits, score):
-    chosen, scores = megatron.compute_routing_scores_for_aux_loss(logits, K, score)
-    theirs = megatron.switch_load_balancing_loss_func(scores, chosen.sum(0), TOKENS, K, EXPERTS, 1.0)
-    assert_same_loss(moe_gate.select(logits, K, score=score, stats=True).balance_loss(), theirs, logits)
+def assert_agree(theirs, ours):
+    torch.testing.assert_close(ours[0], theirs[0])
+    tolerance = max(1e-4, torch.finfo(theirs[1].dtype).eps) * theirs[1].abs().max().item()
+    torch.testing.assert_close(ours[1], theirs[1], rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_sequence_balance_loss(logits, score):
-    batch, length = 3, TOKENS // 3
-    # Megatron's tokens are [length, batch], and it takes the sequences as that many more experts.
-    chosen, scores = (t.view(length, -1) for t in megatron.compute_routing_scores_for_aux_loss(logits, K, score))
-    theirs = megatron.switch_load_balancing_loss_func(scores, chosen.sum(0), length, K, EXPERTS, 1.0) / batch
-    routing = moe_gate.select(logits.view(length, batch, -1).transpose(0, 1), K, score=score, return_logits=True)
-    assert_same_loss(moe_gate.sequence_balance_loss(routing, score), theirs, logits)
+@pytest.mark.parametrize("row", SAME, ids=lambda row: row[0])
+def test_a_row_gives_megatrons_weights_and_gradients(row):
+    assert_agree(*step(*routers(row)))
 
 
-def test_z_loss(logits):
-    real = torch.arange(TOKENS) % 3 != 0
-    theirs = megatron.z_loss_func(logits, 1.0, padding_mask=~real)
-    assert_same_loss(moe_gate.select(logits, K, mask=real, stats=True).z_loss(), theirs, logits)
+@pytest.mark.parametrize("row", DIFFERENT, ids=lambda row: row[0])
+def test_the_nearest_setting_does_differ(row):
+    results = step(*routers(row))
+    with pytest.raises(AssertionError, match="not close"):
+        assert_agree(*results)
 
 
-def test_selection_bias_rule(logits, monkeypatch):
-    gate, x = gate_on(logits.detach(), K, score="sigmoid", selection_bias=True)
-    theirs = torch.zeros(EXPERTS)
-    # Its all-reduce over one rank would change nothing.
-    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *args, **kwargs: None)
-    monkeypatch.setattr(megatron.parallel_state, "get_tensor_and_data_parallel_group", lambda **kwargs: None)
-    for _ in range(20):
-        gate(x)
-        theirs = megatron.get_updated_expert_bias(gate.load.float(), theirs, 1e-2)
+def test_megatrons_choice_of_groups_can_be_replayed():
+    (router, gate), x = routers(DIFFERENT[0]), torch.randn(LENGTH, 1, HIDDEN)
+    weights, _ = router(x)
+    torch.testing.assert_close(gate(x[:, 0], indices=weights.topk(K).indices).dense(), weights)
+
+
+def test_deepseek_v3s_rows_combine():
+    rows = [row for row in SAME if "scaling" in row[0] or (SIGMOID[0] in row[0] and "groups" in row[0])]
+    assert_agree(*step(*routers(SELECTION_BIAS, *rows)))
+
+
+@pytest.mark.parametrize("row", LOSSES, ids=lambda row: row[0])
+def test_a_loss_agrees_for_sigmoid_with_padding_and_a_scale(row, monkeypatch):
+    router, gate = routers(row, SIGMOID)
+    monkeypatch.setattr(moe_utils.MoEAuxLossAutoScaler, "main_loss_backward_scale", None)
+    moe_utils.MoEAuxLossAutoScaler.set_loss_scale(torch.tensor(0.25))
+    moe_gate.set_auxiliary_loss_scale(gate, 0.25)
+    logged = moe_utils.get_moe_layer_wise_logging_tracker()
+    logged.clear()
+    assert_agree(*step(router, gate, padding(100) if "seq_" in row[0] else padding(LENGTH, 100, 37, 5)))
+    (theirs,), (ours,) = logged.values(), moe_gate.auxiliary_losses(gate).values()
+    torch.testing.assert_close(ours, theirs["values"])
+
+
+def test_the_per_sequence_loss_differs_for_unequal_lengths():
+    results = step(*routers(next(row for row in LOSSES if "seq_" in row[0])), padding(LENGTH, 100, 37, 5))
+    with pytest.raises(AssertionError, match="not close"):
+        assert_agree(*results)
+
+
+def test_the_selection_bias_moves_as_megatrons():
+    router, gate = routers(SELECTION_BIAS)
+    for _ in range(5):
+        assert_agree(*step(router, gate))
+        router.expert_bias = moe_utils.get_updated_expert_bias(router.local_tokens_per_expert, router.expert_bias, 1e-2)
+        router.local_tokens_per_expert.zero_()
         moe_gate.update_selection_bias(gate, 1e-2)
-        torch.testing.assert_close(gate.selection_bias, theirs)
-
-
-def test_dropping_by_weight(logits):
-    weights, chosen = megatron.topk_routing_with_score_function(logits, K)
-    wanted, _ = megatron.apply_router_token_dropping(weights, chosen, K, capacity_factor=0.9)
-    routing = moe_gate.limit_capacity(moe_gate.select(logits, K), 0.9)
-    assert routing.dropped.any()
-    torch.testing.assert_close(routing.dense(), wanted)
-
-
-def test_sinkhorn(logits):
-    gate, x = gate_on(logits.detach(), K, sinkhorn_iterations=30)
-    assert torch.equal(gate(x).indices, megatron.sinkhorn(x.double(), tol=1e-6).topk(K).indices)
+        torch.testing.assert_close(gate.selection_bias, router.expert_bias)

@@ -3,8 +3,8 @@
 import copy
 import pickle
 import re
-from pathlib import Path
 
+import manual
 import pytest
 import torch
 import torch.nn.functional as F
@@ -223,8 +223,8 @@ def test_every_option_compiles_whole_for_any_number_of_tokens():
 
 
 def test_the_manuals_own_experts_run_under_autocast():
-    manual, names = (Path(__file__).parents[2] / "docs/moe.md").read_text(encoding="utf-8"), {"torch": torch, "F": F}
-    exec(re.search(r"^class ReluExperts.*?(?=^```)", manual, re.M | re.S)[0], names)
+    names = {"torch": torch, "F": F}
+    exec(next(each for each in manual.snippets("moe.md") if "class ReluExperts" in each), names)
     gate = TopKGate(32, 8, 2)
     model, x = nn.Sequential(nn.Linear(32, 32), MoE(gate, experts=names["ReluExperts"](8, 32, 16))), tokens(99)
     with torch.autocast("cpu"):
