@@ -22,7 +22,7 @@ from moe_gate.presets import PRESETS, Preset
 # Beside the presets, their rules on other hidden sizes, so that the model learns the two apart.
 _OTHER_SIZES = {"mixtral": 6144, "olmoe": 1024, "qwen3": 4096, "deepseek-v3": 3072, "qwen3-next": 5120}
 GATES = [*PRESETS.values(), *(dataclasses.replace(PRESETS[name], hidden_size=n) for name, n in _OTHER_SIZES.items())]
-TOKENS = 1, 4, 16, 48, 128, 320, 1024, 2304, 4096, 9216, 20480, 65536
+TOKENS = 1, 4, 16, 48, 128, 256, 560, 1024, 2304, 4096, 9216, 20480, 65536
 
 _INPUT_BYTES = 2**29
 _MOST_LAYERS = 16

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from moe_gate.torch_internals import module_attribute
 Layout = tuple[str, ...]
 # The fields of a `Rule` from `top_k` to `softcap`. A tuple is made and looked up faster than any named form.
 RuleFields = tuple[int, str, bool, float, int, int, int, float | None]
+_OWN_WEIGHT = partial(module_attribute, name="weight")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Recipe:
     """The second argument of `forward`."""
     linear: str | None = None
     """The child that makes the logits. Without one, `weight` and `bias` do."""
-    weight: Callable[[Any], Tensor] = lambda router: module_attribute(router, "weight")
+    weight: Callable[[Any], Tensor] = _OWN_WEIGHT
     bias: bool = False
     """Whether the router's own `bias` is added to the logits."""
     prepare: Callable[[Any, Tensor], Tensor] | None = None
@@ -49,3 +51,8 @@ class Recipe:
     """The returned weights, from the router, the weights and the indices."""
     obstacle: Callable[[Any], str | None] = lambda router: None
     """Why this router cannot be patched, for a difference that a probe might miss."""
+
+    @cached_property
+    def is_one_launch(self) -> bool:
+        """Whether all that it does is to route its tokens by its own parameters."""
+        return not (self.linear or self.prepare or self.choose or self.finish)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from moe_gate.cuda.router import Forward
 from moe_gate.hf.families import RECIPES
 from moe_gate.hf.inputs import OWN_LOSS_WARNING, Watcher
 from moe_gate.hf.recipe import Layout, Recipe
@@ -16,7 +17,8 @@ from moe_gate.nn.balanced import BalancedRouter
 from moe_gate.nn.checkpointing import may_train
 from moe_gate.nn.router import attribute_at
 from moe_gate.ops.autocast import is_autocasting
-from moe_gate.ops.router.plan import cached_rule, make_rule
+from moe_gate.ops.repeats import Repeats, Signature
+from moe_gate.ops.router.plan import cached_rule, forward_of, make_rule
 from moe_gate.ops.router.verbs import route_by_rule
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
@@ -32,6 +34,8 @@ _OUTPUTS: dict[Layout, Callable[[Any], tuple[Tensor, ...]]] = {
     ("weights", "indices"): lambda r: (r.weights, r.indices),
     ("dense", "logits"): lambda r: (r.dense(), r.logits),
 }
+_USUAL_LAYOUT = "logits", "weights", "indices"
+_launches: Repeats[Forward] = Repeats()
 
 
 class RecipeRouter(Patched, BalancedRouter):
@@ -121,13 +125,31 @@ class PatchedRouter(RecipeRouter):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         # Families name their second argument differently.
         argument = args[0] if args else kwargs.popitem()[1] if kwargs else None
-        return _OUTPUTS[self.layout](self._route(hidden_states, argument))
-
-    def _route(self, x: Tensor, argument: Tensor | None = None) -> Routing:
-        """The routing, with its logits and weights in the dtypes that the original returns."""
-        recipe = self.recipe
+        x, recipe, signature = hidden_states, self.recipe, None
         if x.ndim != 2 and recipe.flattens:
             x = x.flatten(0, -2) if x.ndim > 2 else x[None]
+        is_watched = self.training or self._replayer is not None or self._recorder is not None
+        if not (is_watched or is_compiling() or torch.is_grad_enabled() or may_autocast()) and recipe.is_one_launch:
+            given = argument if recipe.argument == "selection_bias" else None
+            operands = (
+                x,
+                recipe.weight(self),
+                module_attribute(self, "bias") if recipe.bias else None,
+                given if recipe.selection_bias is None else recipe.selection_bias(self, x, argument),
+            )
+            signature, launch = _launches.find(operands, type(self), recipe.rule(self), self.round_logits, self.backend)
+            if launch and launch.fuses(False):
+                weights, indices, logits, *_ = launch(*operands, None, None)
+                return (
+                    (logits, weights, indices)
+                    if self.layout == _USUAL_LAYOUT
+                    else _OUTPUTS[self.layout](Routing(weights, indices, launch.call.rule.experts, logits=logits))
+                )
+        return _OUTPUTS[self.layout](self._route(x, argument, signature))
+
+    def _route(self, x: Tensor, argument: Tensor | None = None, signature: Signature | None = None) -> Routing:
+        """The routing, with its logits and weights in the dtypes that the original returns."""
+        recipe = self.recipe
         autocasting = may_autocast() and is_autocasting(x)
         if autocasting and recipe.product == "float32_always":
             with torch.autocast(x.device.type, enabled=False):
@@ -167,6 +189,10 @@ class PatchedRouter(RecipeRouter):
                 tokens, weight, bias, rule, selection_bias, indices=indices, return_logits=True, backend=self.backend,
                 weights_dtype=weights_dtype, logits_dtype=logits_dtype,
             )  # fmt: skip
+            if signature and tokens is x and x.is_cuda and self.backend != "torch":
+                launch = forward_of((x, weight, bias, selection_bias), rule, self.backend, weights_dtype, logits_dtype)
+                if launch:
+                    _launches.add(signature, launch)
         if routing.weights.dtype != weights_dtype or x.dtype == torch.float64:  # Float64 operands give float64.
             assert routing.logits is not None
             routing = routing.replace(weights=routing.weights.to(weights_dtype), logits=routing.logits.to(logits_dtype))

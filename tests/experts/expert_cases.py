@@ -12,7 +12,8 @@ from torch import Tensor
 
 from moe_gate import Activation, Routing, apply_experts
 from moe_gate.cuda.experts import gemm
-from moe_gate.ops.experts import decoders, grouped
+from moe_gate.ops.experts import grouped, verbs
+from moe_gate.ops.repeats import Repeats
 from moe_gate.reference.experts import as_activation
 
 TILINGS = {"narrow": 1, "single": 30, "short pair": 100, "paired": 1000}
@@ -30,7 +31,7 @@ def tiled(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gemm, "choose_tiling", forced)
         patch.setattr(gemm, "launcher", gemm.launcher.__wrapped__)
-        patch.setattr(decoders, "_decoders", {})
+        patch.setattr(verbs, "_decoders", Repeats())
         yield
 
 
@@ -38,7 +39,7 @@ def tiled(name):
 def as_on_other_cards():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(grouped, "has_gemms", lambda dtype, arch: False)
-        patch.setattr(decoders, "_decoders", {})
+        patch.setattr(verbs, "_decoders", Repeats())
         yield
 
 

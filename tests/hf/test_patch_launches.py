@@ -68,3 +68,28 @@ def test_one_launch_gives_the_stock_dtypes(name):
     if not kernels:
         pytest.skip("the profiler sees no kernels on this machine")
     assert len(kernels) == 1 and "moe_gate" in kernels[0], kernels
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_repeated_call_skips_the_checks_and_still_follows_every_change(name, monkeypatch):
+    router, x = stock_router(name).cuda().eval(), torch.randn(4, 256, device="cuda").bfloat16()
+    moe_gate.patch(router, backend="cutlass")
+    place = router.layout.index
+    with torch.no_grad():
+        first = router(x)
+        with monkeypatch.context() as patch:
+            patch.setattr("moe_gate.hf.router.route_by_rule", None)
+            assert all(map(torch.equal, router(x), first))
+            router.weight.neg_()
+            assert torch.equal(router(x)[place("logits")], -first[place("logits")])
+        with moe_gate.record(router) as recording:
+            indices = router(x)[place("indices")]
+        with moe_gate.replay(router, recording):
+            assert torch.equal(router(-x)[place("indices")], indices)
+        router.backend = log = CallLog()
+        router.top_k = 1
+        assert router(x)[place("indices")].shape == (4, 1) and log.calls
+    router.backend, router.top_k = "cutlass", indices.shape[-1]
+    assert router(x)[place("weights")].requires_grad

@@ -2,18 +2,21 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from moe_gate.cuda import experts as kernels
 from moe_gate.cuda import permute
+from moe_gate.cuda.experts.decode import Decoder, can_decode
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.backend import on_kernels
 from moe_gate.ops.checks import check_operand, check_rows
-from moe_gate.ops.experts import decoders, operators
+from moe_gate.ops.experts import operators
 from moe_gate.ops.experts.few_tokens import few_tokens_swiglu
 from moe_gate.ops.experts.fused import fused_experts
 from moe_gate.ops.experts.grouped import are_few, grouped_linear, is_fused
 from moe_gate.ops.experts.head_start import start_builds
 from moe_gate.ops.permute.verbs import DispatchPlan, check_routing, combine_rows, dispatch_rows
+from moe_gate.ops.repeats import Repeats
 from moe_gate.reference import experts as reference
 from moe_gate.reference.experts import Activation
 from moe_gate.routing import Routing
@@ -24,6 +27,7 @@ Parameters = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 """The up and down projections, and their biases."""
 
 _SWIGLU = reference.NAMED["swiglu"]
+_decoders: Repeats[Decoder] = Repeats()
 
 
 def apply_experts(
@@ -57,10 +61,11 @@ def apply_experts(
     if may_autocast():
         x, parameters = autocast(x), (autocast(up_proj), autocast(down_proj), autocast(up_bias), autocast(down_bias))
     activation = reference.as_activation(activation)
-    if max_kept is None and isinstance(routing, Routing):
+    signature = decoder = None
+    if max_kept is None and isinstance(routing, Routing) and not is_compiling():
         operands = x, routing.weights, *parameters, routing.indices, routing.kept
-        y = decoders.decode(operands, activation.code, weigh_inputs, routing.num_experts, backend)
-        if y is not None:
+        signature, decoder = _decoders.find(operands, activation.code, weigh_inputs, routing.num_experts, backend)
+        if decoder and (y := decoder(operands)) is not None:
             return y
     check_routing(x, routing)
     _check_parameters(routing.num_experts, x, "up_proj", parameters, activation)
@@ -71,8 +76,8 @@ def apply_experts(
 
     if weights.dtype != torch.float64 and is_fused(down_proj, backend):
         if on_kernels(backend, permute.obstacle, x.dtype, x.device):
-            if max_kept is None:
-                decoders.remember(operands, activation.code, bool(weigh_inputs), routing.num_experts, backend)
+            if signature and not decoder and can_decode(operands):
+                _decoders.add(signature, Decoder(operands, activation.code, weigh_inputs))
             ids, count = (routing.indices, routing.kept, None), slots if row_count is None else row_count
             return fused_experts((x, weights, *parameters), ids, count, activation.code, weigh_inputs)
     elif weights.dtype != torch.float64 and _is_plain_swiglu(parameters, activation) and not weigh_inputs:

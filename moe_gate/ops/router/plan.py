@@ -108,6 +108,17 @@ def cached_plan(*arguments: Any) -> Plan:
     return plan._replace(forward=kernels.forward_for(call), saving_forward=kernels.forward_for(saving))
 
 
+def forward_of(
+    operands: tuple[Any, ...], rule: Rule, backend: str, weights_dtype: torch.dtype, logits_dtype: torch.dtype
+) -> kernels.Forward | None:
+    """The fused launch that also returns the logits, for the tokens, the weight and both biases, if there is one."""
+    x, *others = operands
+    signatures = [None if each is None else (each.shape, each.dtype, each.device) for each in others]
+    options = True, False, torch.int64, False, backend, weights_dtype, logits_dtype
+    forward = cached_plan(rule, ((x.shape[-1],), x.dtype, x.device), *signatures, *options).forward
+    return forward if forward and forward.fuses(False) else None
+
+
 def _obstacle(
     dtype: torch.dtype,
     device: torch.device,

@@ -1,0 +1,36 @@
+"""Lets a call without gradients skip the checks and choices that an earlier one of the same signature has passed.
+
+In a model that generates, Python runs from cold caches, and each function on the way to a launch costs microseconds.
+"""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from moe_gate.operators import is_plain
+from moe_gate.torch_internals import any_requires_grad
+
+T = TypeVar("T")
+Signature = tuple[Any, ...]
+
+_MOST_SIGNATURES = 4096
+
+
+class Repeats(dict[Signature | None, T]):
+    """What serves each signature."""
+
+    def find(self, tensors: tuple[Tensor | None, ...], *settings: Any) -> tuple[Signature | None, T | None]:
+        """The signature, which is None for a call that must go the long way, and what serves it. Nothing is checked."""
+        if not is_plain(*tensors) or (torch.is_grad_enabled() and any_requires_grad(*tensors)):
+            return None, None
+        try:
+            signature = settings, *[None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+            return signature, self.get(signature)
+        except (AttributeError, TypeError, RuntimeError):  # The checks will name the argument.
+            return None, None
+
+    def add(self, signature: Signature, server: T) -> None:
+        if len(self) >= _MOST_SIGNATURES:
+            self.clear()
+        self[signature] = server
