@@ -194,7 +194,7 @@ class DecodeMultiplier {
   // The order of the hidden elements is free if both operands agree, so a thread's 16 bytes feed two steps.
   static MOE_DEVICE void multiply(uint32_t stage, int token_lines, float4 (&sums)[kBlocks]) {
     int row = threadIdx.x % 32 / 4;
-#pragma unroll(kBlocks > 8 ? 1 : 2)
+    MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
       int chunk = (half ^ row % 2) * 4 + threadIdx.x % 4;
       auto token = [&](int line) { return read(stage, kWeightLines + least(line, token_lines - 1), chunk); };

@@ -28,10 +28,10 @@ class DecodeSchedule(NamedTuple):
     warp_bytes: Int
 
 
-def tiles(experts: int, float32_weight: bool) -> list[tuple[int, int]]:
-    """The kernel's shapes, as tokens by experts. A float32 weight's terms leave no registers for 64 by 32."""
+def tiles(experts: int) -> list[tuple[int, int]]:
+    """The kernel's shapes, as tokens by experts."""
     by_tma = [(tokens, TMA_TILE_EXPERTS) for tokens in (32, 64, 96, 128) if experts > 128]
-    return [(16, 8), (16, 16), (16, 32), (32, 32), (32, 48), *([] if float32_weight else [(64, 32)]), *by_tma]
+    return [(16, 8), (16, 16), (16, 32), (32, 32), *by_tma]
 
 
 def lay_out(option: Decode, problem: Problem) -> DecodeSchedule:

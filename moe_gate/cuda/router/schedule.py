@@ -90,8 +90,7 @@ def candidates(problem: Problem, card: Card) -> Iterator[Option]:
 
 def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
     tokens, experts = problem.tokens, problem.rule.experts
-    tiles = decode.tiles(experts, problem.float32_weight)
-    for tile, splits in itertools.product(tiles, range(1, min(8, problem.steps) + 1)):
+    for tile, splits in itertools.product(decode.tiles(experts), range(1, min(8, problem.steps) + 1)):
         bare = Decode(*tile, splits, stages=0, selectors=0)
         is_half_full = bare.tile_experts < 2 * max(8, experts) and bare.tile_tokens < 2 * max(16, tokens)
         if is_half_full and bare.workspace(tokens, experts) <= _MAX_WORKSPACE:

@@ -101,8 +101,7 @@ def _split(call: Call) -> Build:
 
 
 def _decode(call: Call) -> Build:
-    tiles = decode.tiles(call.rule.experts, call.float32_weight)
-    shapes = ", ".join(f"moe_gate::DecodeTile<{m}, {n}>" for m, n in tiles)
+    shapes = ", ".join(f"moe_gate::DecodeTile<{m}, {n}>" for m, n in decode.tiles(call.rule.experts))
     config = config_struct("Config", kOperands=DTYPE_NAMES[call.x_dtype], Tiles=f"moe_gate::DecodeTiles<{shapes}>")
     source = KERNELS["decode"].source(_fused_rule(call) + config, "<Rule, Config>")
     return Build(_name("decode", call.rule), source, HOPPER)
