@@ -7,6 +7,7 @@ os.environ.setdefault("MOE_GATE_BACKGROUND_BUILDS", "0")  # A test builds only w
 pytest.register_assert_rewrite("oracle")
 
 from backends import NAMES, params, unmet_markers, using  # noqa: E402
+from ranks import WORLDS, Ranks  # noqa: E402
 
 settings.register_profile(
     "quick",
@@ -34,3 +35,17 @@ def backend(request):
     """The definition on each device, and each kind of kernel schedule."""
     with using(request.param) as backend:
         yield backend
+
+
+@pytest.fixture(scope="session")
+def started_ranks():
+    started = {}
+    yield started
+    for each in started.values():
+        each.stop()
+
+
+@pytest.fixture(params=WORLDS.values())
+def ranks(request, started_ranks):
+    """Each world of processes in turn. They last for the whole run."""
+    return started_ranks.setdefault(request.param, Ranks(*request.param))

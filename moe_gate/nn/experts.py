@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_gate.nn.checks import check_flag, check_integer, check_placement
+from moe_gate.nn.expert_parallel import OnShares
+from moe_gate.nn.sharded import draw_uniform
+from moe_gate.nn.wrappers import is_parameter_adapter
 from moe_gate.ops import Activation, apply_experts
 from moe_gate.ops.checks import BACKENDS, check_choice
 from moe_gate.ops.experts.verbs import Parameters, sorted_experts
@@ -65,11 +68,11 @@ class SwiGLUExperts(nn.Module):
         return (experts, intermediate * (1 + self.activation.gated), hidden), (experts, hidden, intermediate)
 
     def reset_parameters(self) -> None:
-        """Draws each expert's weights and biases as `nn.Linear` does."""
+        """Draws each expert's weights and biases as `nn.Linear` does. One seed gives the same on any mesh."""
         parameters = stacked_parameters(self, self.activation.gated)
         for parameter, inputs in zip(parameters, (self.hidden_size, self.intermediate_size) * 2, strict=True):
             if parameter is not None:
-                nn.init.uniform_(parameter, -(inputs**-0.5), inputs**-0.5)
+                draw_uniform(parameter, inputs**-0.5)
 
     def forward(
         self, rows: Tensor, offsets: Tensor | Routing, *, weigh_inputs: bool = False, max_kept: int | None = None
@@ -127,10 +130,11 @@ def stacked_parameters(experts: Any, gated: bool) -> Parameters:
 def runs_only(module: Any, kind: type[nn.Module]) -> bool:
     """Whether a call reaches `kind.forward`, with nothing on the way that could read its arguments or its result.
 
-    `fully_shard` and PEFT's adapters of parameters only provide the parameters, so they do not count.
+    `fully_shard`, `expert_group` and PEFT's adapters of parameters only provide the parameters, so they do not count.
     """
-    if "forward" in vars(module) or may_be_watched(module):
+    forward = vars(module).get("forward")
+    if (forward.replaced if type(forward) is OnShares else forward) is not None or may_be_watched(module):
         return False
     if type(module).forward is kind.forward:
         return True
-    return type(module).__name__ == "ParamWrapper" and runs_only(module.base_layer, kind)
+    return is_parameter_adapter(module) and runs_only(module.base_layer, kind)

@@ -10,11 +10,13 @@ from torch.compiler import is_compiling
 
 from moe_gate.nn import expert_parallel
 from moe_gate.nn.checks import check_flag, check_integer, check_placement
+from moe_gate.nn.exchange import Exchange
 from moe_gate.nn.expert_choice import ExpertChoiceGate
 from moe_gate.nn.experts import SharedExperts, SwiGLUExperts, runs_only
 from moe_gate.nn.gate import Gate
 from moe_gate.nn.invariant_linear import InvariantLinear
-from moe_gate.nn.wrappers import wrapped_modules
+from moe_gate.nn.sharded import reset_whole
+from moe_gate.nn.wrappers import unwrapped, wrapped_modules
 from moe_gate.ops import Activation
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import BACKENDS, FLOATS, as_mask, check_choice, check_rows, check_tensor
@@ -23,7 +25,7 @@ from moe_gate.ops.experts.verbs import count_rows, weigh_rows
 from moe_gate.ops.permute.verbs import check_routing, combine_rows, dispatch_rows
 from moe_gate.reference.experts import as_activation
 from moe_gate.routing import Routing
-from moe_gate.torch_internals import module_attribute
+from moe_gate.torch_internals import disable_compiler, module_attribute
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
@@ -108,10 +110,12 @@ class MoE(nn.Module):
         self._mesh = None if expert_group is None else expert_parallel.shard(experts, num_experts, expert_group)
 
     def reset_parameters(self) -> None:
-        """Calls `reset_parameters` of every module inside that has it."""
+        """Calls `reset_parameters` of every module inside that has it. One seed gives the same on any mesh."""
         for module in self.modules():
-            if module is not self and hasattr(module, "reset_parameters"):
-                module.reset_parameters()  # type: ignore[operator]
+            if getattr(type(module), "reset_parameters", None) is SwiGLUExperts.reset_parameters:
+                module.reset_parameters()  # type: ignore[operator]  # It needs no room for all the experts.
+            elif module is not self and hasattr(module, "reset_parameters"):
+                reset_whole(module)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, indices: Tensor | None = None, *, documents: Tensor | None = None
@@ -124,19 +128,15 @@ class MoE(nn.Module):
         if documents is not None:
             given["documents"] = documents
         routing = gate(x, mask, **given) if isinstance(gate, Gate) else self._route_by_own_gate(x, mask, **given)
+        if self._mesh is not None:
+            return self._across_ranks(x, routing, mask, self._mesh)
         max_kept = gate.max_kept(x.numel() // x.shape[-1]) if _chooses_tokens(gate) else None
 
-        if self._mesh is None and runs_only(experts, SwiGLUExperts):
+        if runs_only(experts, SwiGLUExperts):
             y = experts(x, routing, weigh_inputs=self.weigh_inputs, max_kept=max_kept)
         else:
             y = self._on_sorted_rows(x, routing, max_kept)
-
-        if self.shared_experts is None:
-            return y
-        if mask is None:
-            return y + self._shared(x)
-        real = mask.bool().unsqueeze(-1)
-        return y + torch.where(real, self._shared(torch.where(real, x, 0)), 0)
+        return y if self.shared_experts is None else y + self._shared(x, mask)
 
     def extra_repr(self) -> str:
         ranks = "" if self._mesh is None else f", experts over {self._mesh.size()} ranks"
@@ -174,10 +174,7 @@ class MoE(nn.Module):
         rows, plan = dispatch_rows(x, routing, backend, count_rows(routing, max_kept))
         if self.weigh_inputs:
             rows, plan = weigh_rows(rows, plan)
-        if self._mesh is None:
-            results = experts(rows, plan.offsets)
-        else:
-            results = expert_parallel.run(experts, rows, plan.offsets, self._mesh, backend)
+        results = experts(rows, plan.offsets)
         if check_rows("the experts' result", results) != rows.device or results.shape[0] != rows.shape[0]:
             raise ValueError(
                 f"the experts got {rows.shape[0]} rows on {rows.device}, "
@@ -185,7 +182,31 @@ class MoE(nn.Module):
             )
         return combine_rows(results, plan, backend)
 
-    def _shared(self, x: Tensor) -> Tensor:
+    @disable_compiler
+    def _across_ranks(self, x: Tensor, routing: Routing, mask: Tensor | None, mesh: "DeviceMesh") -> Tensor:
+        """The layer after its gate, with `expert_group`. The shared expert runs while the rows travel."""
+        experts = self.experts
+        check_routing(x, routing)
+        is_ours = type(unwrapped(experts)).forward is SwiGLUExperts.forward
+        expert_parallel.use_shares(experts, mesh, casts=is_ours)
+        trains = any(each.requires_grad for each in experts.parameters())
+        exchange = Exchange(autocast(x) if is_ours else x, routing, mesh.get_group(), self.backend, trains)
+        shared = None if self.shared_experts is None else self._shared(x, mask)
+        rows, local = exchange.receive()
+        if runs_only(experts, SwiGLUExperts):
+            options = {"weigh_inputs": self.weigh_inputs, "max_kept": exchange.slots_received}
+            results = experts(rows, expert_parallel.Sealed(local), **options)
+        else:
+            results = self._on_sorted_rows(rows, local, exchange.slots_received)
+        if not is_ours:
+            exchange.check_alike(results)
+        y = exchange.send_back(results)
+        return y if shared is None else y + shared
+
+    def _shared(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is not None:
+            real = mask.bool().unsqueeze(-1)
+            return torch.where(real, self._shared(torch.where(real, x, 0), None), 0)
         y = module_attribute(self, "shared_experts")(x)
         return y if self.shared_gate is None else y * self.shared_gate(x).sigmoid()
 

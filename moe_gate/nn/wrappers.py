@@ -34,6 +34,16 @@ def wrapped_modules(module: nn.Module) -> list[nn.Module]:
     return [child for name, child in module.named_children() if re.fullmatch(_ANY, name)]
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside all such wrappers."""
+    return unwrapped(inner[0]) if (inner := wrapped_modules(module)) else module
+
+
+def is_parameter_adapter(module: nn.Module) -> bool:
+    """Whether it is the wrapper that PEFT's `target_parameters` makes. `fully_shard` gives it a subclass."""
+    return any(kind.__name__ == "ParamWrapper" for kind in type(module).__mro__)
+
+
 def in_use(model: nn.Module, modules: Mapping[str, M]) -> dict[str, M]:
     """Without the originals and copies of `modules_to_save` that a forward pass would not call."""
 

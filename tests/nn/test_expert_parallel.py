@@ -1,156 +1,255 @@
-"""Experts spread over two gloo ranks on loopback, against one process. The ranks start once and save their results."""
+"""Experts spread over ranks, against one process: what travels, and what no rank's data may change."""
 
-import copy
-import os
-import sys
-from datetime import timedelta
+import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from layers import CPU
+from gate_models import CHECKPOINTS
+from hypothesis import given
+from hypothesis import strategies as st
+from parallel_cases import (
+    EVERY_OPTION,
+    EXPERTS,
+    HIDDEN,
+    TOKENS,
+    Idle,
+    Scales,
+    assert_close,
+    assert_like_one_process,
+    gradients,
+    make_layer,
+    own_part,
+    step,
+    tokens,
+)
+from ranks import on_ranks, only
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
 
-from moe_gate import MoE, SwiGLUExperts, TopKGate
-from moe_gate.nn.experts import runs_only
+import moe_gate
+from moe_gate import ExpertChoiceGate, MoE, Routing
+from moe_gate.nn import moe
+from moe_gate.ops.experts import verbs
 
-RANKS, EXPERTS, HIDDEN, TOKENS = 2, 6, 16, 40
-# The first rank's number of tokens, and what is special.
-SCENARIOS = {"even": 20, "uneven": 3, "sends_none": 0, "receives_none": 20, "masked": 17, "own_experts": 11}
-SCENARIOS |= {"options": 23, "fully_shard": 20}
+LAYERS = {
+    "plain": {},
+    "options": EVERY_OPTION,
+    "own": {"experts": Scales},
+    "idle": {"experts": Idle, "weigh_inputs": True},
+}
 
-pytestmark = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
+
+def pair(world, **options):
+    return make_layer(world, world.mesh(), **options), make_layer(world, **options)
 
 
-class Scales(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(EXPERTS, HIDDEN))
+def only_first(world):
+    return [TOKENS] + [0] * (world.size - 1)
 
+
+def to_first_rank(world):
+    return torch.tensor([[0, 1]] * TOKENS, device=world.device)
+
+
+class Given(nn.Module):
+    """A gate whose ids are given, with any number of slots, repeats included. A negative id is a dropped slot."""
+
+    hidden_size, num_experts = HIDDEN, EXPERTS
+
+    def forward(self, x, indices):
+        return Routing(x[..., : indices.shape[-1]].float().sigmoid(), indices, EXPERTS, indices >= 0)
+
+
+def check_random_case(world, kind, counts, top_k, ids, seed):
+    counts, generator = counts[: world.size], torch.Generator().manual_seed(seed)
+    counts[seed % world.size] += 1
+    indices = torch.tensor(ids)[torch.randint(len(ids), (sum(counts), top_k), generator=generator)].to(world.device)
+    layer, alone = pair(world, gate=Given, **LAYERS[kind])
+    assert_like_one_process(world, layer, alone, counts, indices=indices)
+
+
+@given(
+    kind=st.sampled_from(list(LAYERS)),
+    counts=st.lists(st.sampled_from([0, 1, 37, 199]), min_size=4, max_size=4),
+    top_k=st.integers(1, 5),
+    ids=st.lists(st.integers(-1, EXPERTS - 1), min_size=1, max_size=12),
+    seed=st.integers(0, 99),
+)
+def test_any_tokens_and_choices_give_one_process_its_results(ranks, kind, counts, top_k, ids, seed):
+    ranks.run(check_random_case, kind=kind, counts=counts, top_k=top_k, ids=ids, seed=seed)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@on_ranks
+def test_a_rank_may_send_nothing_or_receive_nothing(world, kind):
+    for counts in None, only_first(world), only_first(world)[::-1]:
+        for arguments in {}, {"indices": to_first_rank(world)}:
+            assert_like_one_process(world, *pair(world, **LAYERS[kind]), counts, **arguments)
+
+
+@on_ranks
+def test_masked_tokens_stay_at_home_even_if_a_rank_has_no_others(world):
+    mask = (torch.arange(TOKENS) % 3 > 0).to(world.device)
+    mask[: TOKENS // world.size] = False
+    x = tokens(world).masked_fill(~mask[:, None], torch.nan)
+    assert_like_one_process(world, *pair(world), x=x, mask=mask)
+
+
+@on_ranks
+def test_batches_of_sequences_expert_choice_and_evaluation(world):
+    layer, alone = pair(world, gate=lambda: ExpertChoiceGate(HIDDEN, EXPERTS, 1.5, backend=world.backend))
+    x = tokens(world, seed=world.rank).view(4, -1, HIDDEN)  # An expert chooses among one rank's tokens.
+    assert_close(step(layer, x), step(alone, x))
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_close([layer.eval()(x)], [alone.eval()(x)])
+
+
+@pytest.mark.parametrize("trained", ["gate", "experts", "shared_experts", None])
+@on_ranks
+def test_a_rank_that_needs_no_gradient_still_serves_the_others(world, trained):
+    layers = pair(world)
+    for layer in layers:
+        for name, child in layer.named_children():
+            child.requires_grad_(name == trained)
+    assert_like_one_process(world, *layers, only_first(world))
+
+
+@only("gloo2")
+@on_ranks
+def test_a_frozen_layer_on_frozen_tokens_makes_no_graph(world):
+    assert not make_layer(world, world.mesh()).requires_grad_(False)(tokens(world)).requires_grad
+
+
+@pytest.mark.parametrize("kind", ["plain", "idle"])
+@on_ranks
+def test_checkpoints_repeat_the_same_collectives_on_every_rank(world, kind):
+    options, indices = LAYERS[kind] | {"shared_intermediate_size": None}, to_first_rank(world)
+    for name, counts in ("reentrant", None), ("non-reentrant", None), ("non-reentrant", only_first(world)):
+        layer, alone = pair(world, **options)
+
+        def run(x, indices, layer=layer, name=name):
+            return CHECKPOINTS[name](layer, x, None, indices)
+
+        assert_like_one_process(world, layer, alone, counts, run=run, indices=indices)
+    layer, alone = pair(world, **options)
+    layer.experts = checkpoint_wrapper(layer.experts)
+    assert_like_one_process(world, layer, alone, indices=indices)
+
+
+@only("gloo2", "nccl2")
+@on_ranks
+def test_it_runs_inside_compiled_code_and_anomaly_detection(world):
+    layer, alone = pair(world)
+    compiled = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), backend="eager")
+    assert_like_one_process(world, layer, alone, run=compiled)
+    with torch.autograd.set_detect_anomaly(True, check_nan=False):
+        assert_like_one_process(world, *pair(world))
+
+
+@only("gloo2")
+@on_ranks
+def test_the_definition_has_a_double_backward(world):
+    results = []
+    for layer, part in zip(pair(world, dtype=torch.float64), (own_part(world), slice(None)), strict=True):
+        x = tokens(world, dtype=torch.float64)[part].requires_grad_()
+        (d_x,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        results += torch.autograd.grad(d_x.square().sum(), x)
+    torch.testing.assert_close(results[0], results[1][own_part(world)])
+
+
+@on_ranks
+def test_autocast_sends_16_bit_rows_and_keeps_float32_gradients(world):
+    with torch.autocast(world.device, torch.bfloat16), watch_wire() as wire:
+        layer, alone = pair(world, dtype=torch.float32)
+        assert_like_one_process(world, layer, alone, x=tokens(world, dtype=torch.float32), rounded=True)
+    assert {call.args[1].dtype for call in wire.call_args_list if call.args[1].shape[1] == HIDDEN} == {torch.bfloat16}
+    assert {each.dtype for each in gradients(layer)} == {torch.float32}
+
+
+def watch_wire():
+    return mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
+
+
+@on_ranks
+def test_a_token_goes_to_a_rank_once_at_the_documented_cost(world):
+    layer, top_k = make_layer(world, world.mesh(), gate=Given, dtype=torch.bfloat16), 4
+    indices = torch.tensor([[0, 1, 6, 7]] * TOKENS, device=world.device)  # Four experts on two ranks.
+    with watch_wire() as wire:
+        step(layer, tokens(world, dtype=torch.bfloat16), indices=indices)
+    _counts, *transfers = (call.args[1] for call in wire.call_args_list)
+    sent = torch.tensor(sum(each.nbytes for each in transfers), device=world.device)
+    dist.all_reduce(sent)
+    copies, passes = 2 * TOKENS * world.size, 2
+    assert sent == copies * passes * (4 * HIDDEN + 8 * top_k)
+
+
+@on_ranks
+def test_received_rows_go_to_the_experts_by_index(world):
+    layer = make_layer(world, world.mesh())
+    watch = functools.partial(mock.patch.object, verbs)
+    with (
+        mock.patch.multiple(moe, dispatch_rows=None, combine_rows=None),
+        watch("dispatch_rows", wraps=verbs.dispatch_rows) as dispatch,
+        watch("fused_experts", wraps=verbs.fused_experts) as fused,
+    ):
+        step(layer, tokens(world))
+    is_fused = verbs.is_fused(layer.experts.down_proj.to_local(), world.backend)
+    assert (fused.call_count, dispatch.call_count) == ((1, 0) if is_fused else (0, 1))
+
+
+@on_ranks
+def test_the_shared_expert_runs_while_rows_travel_in_both_passes(world):
+    layer, in_flight, seen, begin = make_layer(world, world.mesh()), [], [], dist.all_to_all_single
+
+    def transfer(*args, **options):
+        if (work := begin(*args, **options)) is None:
+            return None
+        in_flight.append(work)
+        return mock.Mock(wait=lambda: (work.wait(), in_flight.remove(work)))
+
+    layer.shared_experts.register_forward_hook(lambda *_: seen.append(len(in_flight)))
+    layer.shared_experts.up_proj.weight.register_hook(lambda _: seen.append(len(in_flight)))
+    with mock.patch.object(dist, "all_to_all_single", transfer):
+        step(layer, tokens(world))
+    assert seen == [2, 2] and not in_flight  # The rows, and their slots.
+
+
+class Narrow(Scales):
     def forward(self, rows, offsets):
-        return rows * self.weight[torch.bucketize(torch.arange(len(rows)), offsets[:-1], right=True)]
+        return super().forward(rows, offsets)[:, :8] if len(rows) else rows
 
 
-def make_layer(scenario="even", group=None, seed=0):
-    torch.manual_seed(seed)
-    gate = TopKGate(HIDDEN, EXPERTS, 2)
-    experts = {"experts": Scales()} if scenario == "own_experts" else {"intermediate_size": 8}
-    if scenario == "options":
-        experts |= {"activation": "gelu", "bias": True, "weigh_inputs": True, "shared_gate": True}
-    return MoE(gate, **experts, shared_intermediate_size=8, expert_group=group)
+@on_ranks
+def test_one_ranks_mistake_raises_on_all_and_leaves_the_layer_usable(world):
+    (layer, alone), is_odd = pair(world, gate=Given), world.rank == 1
+    x, indices = tokens(world), to_first_rank(world)
+    with pytest.raises(ValueError, match="tokens' dtypes"):
+        layer(x.half() if is_odd else x, indices=indices)
+    with pytest.raises(ValueError, match="slots per token"):
+        layer(x, indices=indices[:, : 2 - is_odd])
+    with pytest.raises(ValueError, match=r"ranks \[1\] of expert_group have expert ids outside \[0, 8\)"):
+        layer(x, indices=indices + EXPERTS * is_odd)
+    with pytest.raises(ValueError, match=r"gradients are off on ranks \[1\]"), torch.set_grad_enabled(not is_odd):
+        layer(x, indices=indices)
+    with pytest.raises(ValueError, match="must agree, even with no rows"):
+        make_layer(world, world.mesh(), gate=Given, experts=Narrow)(x, indices=indices)
+    assert_like_one_process(world, layer, alone, indices=indices)
 
 
-def step(layer, scenario, share=slice(None)):
-    x = CPU.normal(TOKENS, HIDDEN, dtype=torch.float32)[share].requires_grad_()
-    mask = (torch.arange(TOKENS) % 3 > 0)[share] if scenario == "masked" else None
-    indices = torch.tensor([[0, 2]] * TOKENS)[share] if scenario == "receives_none" else None
-    y = layer(x, mask, indices)
-    y.square().sum().backward()
-    return y.detach(), x.grad
+@on_ranks
+def test_a_buffer_belongs_to_its_expert(world):
+    class Constants(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("value", torch.tensor([1.0, 10, 100, 1000]))
 
+        def forward(self, rows, offsets):
+            return self.value.repeat_interleave(offsets.diff(prepend=offsets.new_zeros(1)))[:, None]
 
-def mean_gradient(parameter):
-    if hasattr(parameter, "full_tensor"):
-        return parameter.grad.full_tensor()
-    dist.all_reduce(parameter.grad)
-    return parameter.grad / RANKS
-
-
-def trained(layer):
-    optimizer = torch.optim.Adam(layer.parameters())
-    step(layer, "even")  # All ranks see all tokens, so the mean of their losses is one process's loss.
-    optimizer.step()
-    return optimizer
-
-
-def state_of(layer, optimizer):
-    moments = {name: optimizer.state[parameter]["exp_avg"] for name, parameter in layer.named_parameters()}
-    return {"model": layer.state_dict(), "moments": moments}
-
-
-def refusal(make):
-    with pytest.raises(ValueError) as error:
-        make()
-    return str(error.value)
-
-
-def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), RANKS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(seconds=120))
-    world, mesh, results = dist.group.WORLD, dist.init_device_mesh("cpu", (RANKS,)), {}
-    for scenario, first in SCENARIOS.items():
-        layer = make_layer(scenario, {"uneven": mesh, "fully_shard": None}.get(scenario, world))
-        if scenario == "fully_shard":
-            fully_shard(layer.experts, mesh=mesh)
-            results["takes the routing"] = runs_only(layer.experts, SwiGLUExperts)
-        outputs = step(layer, scenario, slice(first, None) if rank else slice(first))
-        results[scenario] = *outputs, [mean_gradient(parameter) for parameter in layer.parameters()]
-
-    layer = copy.deepcopy(make_layer(group=world))
-    results["held"] = [len(parameter.to_local()) for parameter in layer.experts.parameters()]
-    dcp.save(state_of(layer, trained(layer)), checkpoint_id=folder / "checkpoint")
-
-    with torch.device("meta"):
-        empty = make_layer(group=mesh)
-    dcp.load({"model": empty.to_empty(device="cpu").state_dict()}, checkpoint_id=folder / "checkpoint")
-    results["reloaded"] = step(empty, "even")[0], step(layer, "even")[0]
-    results["refusals"] = (
-        refusal(lambda: MoE(TopKGate(HIDDEN, 3, 2), 8, expert_group=world)),
-        refusal(lambda: MoE(TopKGate(HIDDEN, 4, 2), experts=Scales(), expert_group=world)),
-    )
-    torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, (folder,), nprocs=RANKS)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def ranks(folder):
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
-
-
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_outputs_and_gradients_match_one_process(ranks, scenario):
-    layer = make_layer(scenario)
-    y, d_x = step(layer, scenario)
-    ys, d_xs, gradients = zip(*(rank[scenario] for rank in ranks), strict=True)
-    torch.testing.assert_close(torch.cat(ys), y)
-    torch.testing.assert_close(torch.cat(d_xs), d_x)
-    for on_rank in gradients:
-        torch.testing.assert_close(on_rank, [parameter.grad / RANKS for parameter in layer.parameters()])
-
-
-def test_fully_sharded_experts_need_no_sorted_copy(ranks):
-    assert all(rank["takes the routing"] for rank in ranks)
-
-
-def test_a_rank_holds_only_its_share(ranks):
-    assert [rank["held"] for rank in ranks] == [[3, 3], [3, 3]]
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_checkpoint_of_two_ranks_loads_on_one(folder):
-    expected, other = make_layer(), make_layer(seed=1)
-    loaded = state_of(other, trained(other))
-    dcp.load(loaded, checkpoint_id=folder / "checkpoint")
-    torch.testing.assert_close(loaded, state_of(expected, trained(expected)))
-
-
-def test_a_checkpoint_fills_a_layer_made_on_the_meta_device(ranks):
-    for rank in ranks:
-        assert torch.equal(*rank["reloaded"])
-
-
-def test_experts_that_cannot_be_split_are_refused(ranks):
-    uneven, misshapen = ranks[0]["refusals"]
-    assert "must divide the 3 experts" in uneven
-    assert "experts.weight has shape [6, 16]" in misshapen
+    with torch.device(world.device):
+        layer = MoE(moe_gate.TopKGate(16, 4, 2, backend="torch"), experts=Constants(), expert_group=world.mesh())
+        assert layer(torch.zeros(1, 16), indices=torch.tensor([[2, 3]])).item() == 550
