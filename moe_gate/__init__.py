@@ -3,6 +3,7 @@
 from moe_gate.hf import PatchReport, patch
 from moe_gate.nn import (
     ExpertChoiceGate,
+    GradScaler,
     KeyValueCache,
     LoadStats,
     MixtureOfAttention,
@@ -13,6 +14,7 @@ from moe_gate.nn import (
     TopKGate,
     add_auxiliary_losses,
     auxiliary_losses,
+    clip_grad_norm_,
     expert_load,
     global_balance_loss,
     limit_capacity,
@@ -45,6 +47,7 @@ __all__ = [
     "Activation",
     "DispatchPlan",
     "ExpertChoiceGate",
+    "GradScaler",
     "KeyValueCache",
     "LoadStats",
     "MixtureOfAttention",
@@ -61,6 +64,7 @@ __all__ = [
     "apply_experts",
     "attend",
     "auxiliary_losses",
+    "clip_grad_norm_",
     "combine",
     "dispatch",
     "expert_load",

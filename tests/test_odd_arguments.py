@@ -99,6 +99,7 @@ DOCUMENTS = {"documents": ones(*TOKENS).long()}
 NAMES = {
     "Activation": dict,
     "ExpertChoiceGate": lambda: {**SIZES, "capacity_factor": 2.0, "max_experts": 2},
+    "GradScaler": dict,
     "KeyValueCache": lambda: {"max_length": 8},
     "MixtureOfAttention": lambda: {"gate": gate(), "num_heads": 2, "head_dim": 4, "window": 2},
     "MoE": lambda: {"gate": gate(), "intermediate_size": 8, "shared_intermediate_size": 8},
@@ -124,6 +125,7 @@ NAMES = {
         "seqused_k": ones(2).int(),
     },
     "auxiliary_losses": lambda: {"model": trained()},
+    "clip_grad_norm_": lambda: {"parameters": list(trained().parameters()), "max_norm": 1.0},
     "combine": lambda: {"expert_rows": ROWS, "plan": PLAN},
     "dispatch": lambda: {"x": tokens(), "routing": routing()},
     "expert_load": lambda: {"model": trained()},

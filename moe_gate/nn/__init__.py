@@ -11,6 +11,7 @@ from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.capacity import limit_capacity
 from moe_gate.nn.expert_choice import ExpertChoiceGate
 from moe_gate.nn.experts import SwiGLUExperts
+from moe_gate.nn.gradients import GradScaler, clip_grad_norm_
 from moe_gate.nn.losses import global_balance_loss, sequence_balance_loss
 from moe_gate.nn.mixture_of_attention import MixtureOfAttention
 from moe_gate.nn.moe import MoE
@@ -21,6 +22,7 @@ from moe_gate.nn.top_k import TopKGate
 
 __all__ = [
     "ExpertChoiceGate",
+    "GradScaler",
     "KeyValueCache",
     "LoadStats",
     "MixtureOfAttention",
@@ -31,6 +33,7 @@ __all__ = [
     "TopKGate",
     "add_auxiliary_losses",
     "auxiliary_losses",
+    "clip_grad_norm_",
     "expert_load",
     "global_balance_loss",
     "limit_capacity",
