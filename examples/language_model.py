@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 import moe_gate
 
@@ -40,7 +41,7 @@ class DenseAttention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, expert_group: DeviceMesh | None) -> None:
         super().__init__()
         self.attention_norm, self.moe_norm = nn.RMSNorm(args.width), nn.RMSNorm(args.width)
         self.attention: nn.Module
@@ -49,7 +50,7 @@ class Block(nn.Module):
         else:
             heads = max(1, args.width // HEAD_SIZE // args.top_k)  # A token has as many in all as in the dense block.
             self.attention = EXPERT_ATTENTION[args.attention](make_gate(args), heads, HEAD_SIZE)
-        self.moe = moe_gate.MoE(make_gate(args), intermediate_size=args.width)
+        self.moe = moe_gate.MoE(make_gate(args), intermediate_size=args.width, expert_group=expert_group)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
@@ -57,17 +58,23 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, expert_group: DeviceMesh | None = None, autocast: bool = True) -> None:
         super().__init__()
+        self.autocast = autocast
         self.embedding = nn.Embedding(256, args.width)
-        nn.init.normal_(self.embedding.weight, std=0.1)
-        self.positions = nn.Parameter(0.1 * torch.randn(args.context, args.width))
-        self.blocks = nn.Sequential(*(Block(args) for _ in range(args.layers)))
+        self.positions = nn.Parameter(torch.empty(args.context, args.width))
+        self.reset_parameters()
+        self.blocks = nn.Sequential(*(Block(args, expert_group) for _ in range(args.layers)))
         self.head = nn.Sequential(nn.RMSNorm(args.width), nn.Linear(args.width, 256))
+
+    def reset_parameters(self) -> None:
+        """Of the two embeddings. Every other module draws its own."""
+        nn.init.normal_(self.embedding.weight, std=0.1)
+        nn.init.normal_(self.positions, std=0.1)
 
     def forward(self, text: Tensor) -> Tensor:
         """The loss of predicting each of `[batch, context + 1]` bytes from those before it."""
-        with torch.autocast("cuda", torch.bfloat16, enabled=text.is_cuda):
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.autocast and text.is_cuda):
             logits = self.head(self.blocks(self.embedding(text[:, :-1]) + self.positions))
         return F.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
 
