@@ -23,7 +23,11 @@ struct DecodeParams {
   int multipliers;
   int slice, prefetched;  // elements of the hidden dimension
   float* partial;         // [tokens, splits, pitch]
-  DecodeMaps maps;        // only for tiles of kTmaTileExperts
+};
+
+// Only a kernel that has tiles of kTmaTileExperts takes the maps: more parameters delay a launch.
+struct DecodeTmaParams : DecodeParams {
+  CUtensorMap weight, x;
 };
 
 template <class Rule>
@@ -114,14 +118,19 @@ struct DecodeSelector {
 };
 
 template <int Tokens, int Experts>
-struct DecodeTile {};
+struct DecodeTile {
+  static constexpr bool kByTma = Experts == kTmaTileExperts;
+};
 
 template <class... Tiles>
-struct DecodeTiles {};
+struct DecodeTiles {
+  static constexpr bool kByTma = (Tiles::kByTma || ...);
+  using Params = std::conditional_t<kByTma, DecodeTmaParams, DecodeParams>;
+};
 
 // Runs the multiplier of the schedule's shape, which is one of those listed.
-template <class Rule, Dtype kOperands, int Tokens, int Experts, class... Others>
-MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>, DecodeParams const& params,
+template <class Rule, Dtype kOperands, int Tokens, int Experts, class... Others, class Params>
+MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>, Params const& params,
                             DecodeWork const& work, char* shared) {
   if constexpr (sizeof...(Others) > 0) {
     if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) {
@@ -131,7 +140,7 @@ MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>,
   constexpr int kPitch = DecodeSelector<Rule>::kPitch;
   if constexpr (Experts == kTmaTileExperts) {
     multiply_by_tma<kOperands, Rule::kFloat32Weight, Rule::kExperts, kPitch, Tokens>(
-        params.args, params.maps, params.schedule, work, params.grid.rows, shared);
+        params.args, params.weight, params.x, params.schedule, work, params.grid.rows, shared);
   } else {
     using Multiplier = DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, kPitch, Tokens, Experts>;
     Multiplier::run(params.args, params.schedule, work, shared);
@@ -141,7 +150,8 @@ MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>,
 // `Config` has kOperands, and the `DecodeTiles` to compile, as Tiles.
 // Registers for two CTAs to an SM, so that the next launch's can prefetch their weights while ours run.
 template <class Rule, class Config>
-__global__ void __launch_bounds__(32 * kDecodeWarps, 2) decode_kernel(__grid_constant__ DecodeParams const params) {
+__global__ void __launch_bounds__(32 * kDecodeWarps, 2)
+    decode_kernel(__grid_constant__ typename Config::Tiles::Params const params) {
   using Selector = DecodeSelector<Rule>;
   extern __shared__ __align__(1024) char shared[];
   if (int index = blockIdx.x - params.multipliers; index >= 0) {
@@ -173,12 +183,14 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
   using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
   bool by_tma = schedule.tile_experts == kTmaTileExperts;
   int slice = round_up(ceil_div(args.hidden, schedule.splits), kTileDepth);
+  // Loads by the warps themselves are less delayed by a long prefetch.
   int prefetched = (by_tma ? 1 : 2) * Mainloop::prefetched_steps(Rule::kExperts) / schedule.splits * kTileDepth;
-  DecodeParams params{
+  typename Config::Tiles::Params params{};
+  static_cast<DecodeParams&>(params) = {
       args, schedule, grid, SingleTileScheduler::ctas(grid, 0), slice, prefetched, static_cast<float*>(partial)};
-  if (by_tma) {
-    MOE_TRY(Mainloop::encode(params.maps.weight, params.maps.x, args, Rule::kExperts, kTmaTileExperts,
-                             schedule.tile_tokens));
+  if constexpr (Config::Tiles::kByTma) {
+    if (by_tma)
+      MOE_TRY(Mainloop::encode(params.weight, params.x, args, Rule::kExperts, kTmaTileExperts, schedule.tile_tokens));
   }
   int shared_bytes = most(kDecodeWarps * schedule.warp_bytes, sizeof(typename DecodeSelector<Rule>::Shared));
   Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, shared_bytes};

@@ -38,7 +38,7 @@ struct DecodeWork {
   float* partial;  // [tokens, splits, pitch]
 };
 
-// Pulls `elements` of some rows into L2, a row to a lane. L2 is coherent, so an earlier kernel may still be running.
+// Pulls `elements` of some rows into L2, a row to a lane.
 template <class T>
 MOE_DEVICE void prefetch_rows(void const* matrix, int64_t stride, int first, int last, int column, int elements) {
   int row = first + threadIdx.x % 32 * kDecodeWarps + threadIdx.x / 32;

@@ -11,21 +11,18 @@ namespace moe_gate {
 
 constexpr int kTmaTileExperts = 64;
 
-struct DecodeMaps {
-  CUtensorMap weight, x;
-};
-
 // Writes partial[token, split, expert], in rows of `Pitch` floats. The first warpgroup multiplies, and the last warp
 // loads. Shared memory is the ring, and from 1024 bytes on the stages.
 template <Dtype kOperands, bool kFloat32Weight, int AllExperts, int Pitch, int Tokens>
-MOE_DEVICE void multiply_by_tma(Arguments const& args, DecodeMaps const& maps, DecodeSchedule const& schedule,
-                                DecodeWork const& work, int tiles_of_tokens, char* shared) {
+MOE_DEVICE void multiply_by_tma(Arguments const& args, CUtensorMap const& weight, CUtensorMap const& x,
+                                DecodeSchedule const& schedule, DecodeWork const& work, int tiles_of_tokens,
+                                char* shared) {
   using Mainloop = SplitMainloop<kOperands, kFloat32Weight>;
   constexpr int kThreads = 32 * kDecodeWarps;
   Tile tile = work.tile;
   int first_token = tile.row * Tokens, first_expert = tile.column * kTmaTileExperts;
-  Mainloop mainloop{maps.weight,
-                    maps.x,
+  Mainloop mainloop{weight,
+                    x,
                     *reinterpret_cast<SplitRing*>(shared),
                     shared + 1024,
                     schedule.stages,
@@ -47,9 +44,10 @@ MOE_DEVICE void multiply_by_tma(Arguments const& args, DecodeMaps const& maps, D
   mainloop.prefetch_weight(args, AllExperts, work.prefetched / kTileDepth, tile.row, tiles_of_tokens, kThreads - 32);
   sync_threads<1>(kThreads);
   if (warp >= 4) return;
+  wait_for_previous_kernel();
 
   float sums[Tokens / 2];
-  mainloop.template consume<Tokens>(0, sums);  // No operand comes before the previous kernel has ended.
+  mainloop.template consume<Tokens>(0, sums);
   int token = first_token + lane % 4 * 2, expert = first_expert + 16 * warp + Mainloop::row_of_lane();
   int stride = work.splits * Pitch;
   float* first = work.partial + token * stride + tile.split * Pitch + expert;

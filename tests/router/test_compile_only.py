@@ -25,7 +25,7 @@ EXPECTED = {
     ("qwen3-next", "persistent", "sm_90a"): [TMA, WGMMA, WAIT, "multicast::cluster", "st.async"],
     ("160 experts", "persistent", "sm_90a"): [TMA, f"{WGMMA}.sync.aligned.m64n160k16", WAIT],
     ("deepseek-v3", "split", "sm_90a"): [TMA, WGMMA, WAIT, "cp.async.bulk.shared::cluster.shared::cta"],
-    ("deepseek-v3", "decode", "sm_90a"): ["cp.async.cg", "mma.sync", WAIT],
+    ("deepseek-v3", "decode", "sm_90a"): ["cp.async.cg", "mma.sync", TMA, WGMMA, WAIT],
     ("deepseek-v3", "backward", "sm_90a"): [WAIT],
     **{("deepseek-v3", "select", arch): ["ex2.approx"] for arch in PORTABLE},
     **{("qwen3", "backward", arch): ["ex2.approx"] for arch in PORTABLE},
