@@ -33,7 +33,8 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str, weight_dtype: 
             yield Case(kernel, name, _why_not(kind, rule, dtype, arch))
             continue
         for label, extras in ("ties", False), ("mask, logits, losses", True):
-            compare = partial(compare_route, gate=gate, kind=kind, tokens=tokens, extras=extras, wide=wide)
+            count = 131 if kind == "decode" and extras else tokens  # A wide gate's tiles then come by TMA.
+            compare = partial(compare_route, gate=gate, kind=kind, tokens=count, extras=extras, wide=wide)
             yield Case(kernel, f"{name}: {label}", compare, of_route)
     yield Case("select", f"{name}: ties", partial(compare_select, gate=gate, tokens=199, extras=False), of_select)
     yield Case("statistics", f"{name}: mask", partial(compare_select, gate=gate, tokens=many, extras=True), of_select)

@@ -64,9 +64,9 @@ def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
 
 @pytest.mark.parametrize("variant", ["mixtral", "8_of_60", "groups_of_20", "deepseek_v3", "biased_257", "32_of_1024"])
 @pytest.mark.parametrize("tokens", [3, 199])
+@pytest.mark.parametrize("hidden", [1096, 1100])  # The decode kernel takes only a multiple of 8.
 @pytest.mark.hopper
-def test_every_schedule_that_could_be_chosen(variant, tokens):
-    hidden = 1100
+def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
     problem = make_problem(torch.device("cuda"), variant, tokens, hidden=hidden, integers=True, masked=True)
     forward = forward_of(variant, hidden, stats=True)
     operands = problem.x, problem.weight, None, problem.selection_bias, problem.mask, None
@@ -110,9 +110,9 @@ def test_workspaces_are_not_shared_by_streams_or_graphs(backend):
 
 @on("decode")
 def test_more_live_graphs_than_the_pool_can_serve(backend):
-    problem = backend.problem("qwen3_next", 256)  # Half a megabyte or more each, from a pool of 16.
+    problem = backend.problem("qwen3_next", 256)  # Half a megabyte or more each, from a pool of 32.
     expected = backend.run(problem)
-    graphs = [torch.cuda.CUDAGraph() for _ in range(40)]
+    graphs = [torch.cuda.CUDAGraph() for _ in range(72)]
     routings = []
     with torch.cuda.stream(torch.cuda.Stream()):
         for graph in graphs:
