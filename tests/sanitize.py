@@ -5,7 +5,7 @@ It calls no 16-bit cuBLAS GEMM, in which racecheck crashes.
 
 import oracle
 import torch
-from experts.expert_cases import as_on_other_cards, make_layer, tiled
+from experts.expert_cases import TILINGS, as_on_other_cards, make_layer, tiled
 from layers import GPU
 from problems import make_problem
 
@@ -13,7 +13,9 @@ import moe_gate
 from moe_gate.cuda import force_schedule
 from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
 from moe_gate.cuda.experts.swiglu import swiglu
-from moe_gate.cuda.router import invariant, terms
+from moe_gate.cuda.router import Call, Forward, invariant, schedule, split, terms
+from moe_gate.cuda.router.clusters import measure_card
+from moe_gate.cuda.router.options import Decode, Split
 from moe_gate.ops.attention.heads import arrange_heads
 from moe_gate.ops.experts.grouped import grouped_linear
 
@@ -33,6 +35,18 @@ for variant in "8_of_60", "deepseek_v3", "qwen3_next":
     (routing.weights.square().sum() + routing.balance_loss() + routing.z_loss()).backward()
     torch.cuda.synchronize()
     print("route and select:", variant, flush=True)
+
+# Schedules that those shapes may not get: a cluster whose partial logits land on its stages, and tiles by TMA.
+p = make_problem(CUDA, "qwen3_next", 141, hidden=520)
+call = Call(p.rule, p.x.dtype, p.x.dtype, 520, p.x.device)
+forward, options = Forward(call), list(schedule.candidates(problem := call.problem(141), measure_card(call.device)))
+for option in (
+    next(each for each in options if isinstance(each, Split) and not split.lay_out(each, problem).inbox_is_spare),
+    next(each for each in options if isinstance(each, Decode) and each.by_tma and each.splits == 4),
+):
+    forward.use(option, p.x.shape)
+    oracle.check(moe_gate.Routing(*forward(p.x, p.weight, None, None, None, None)[:2], p.rule.experts), p)
+print("other schedules", flush=True)
 
 for tokens in 37, 199, 1031:  # One for each way to sort.
     logits, mask = torch.randn(tokens, 128, device=CUDA, requires_grad=True), torch.arange(tokens, device=CUDA) % 5 > 0
@@ -67,7 +81,7 @@ print("few rows and heads", flush=True)
 
 products()
 gpt_oss = moe_gate.Activation(alpha=1.702, limit=7.0, shift=1.0, interleaved=True)
-for tiling in "narrow", "single", "paired":
+for tiling in TILINGS:
     with tiled(tiling):
         layer(5, 4)  # The GEMM sorts so few slots itself.
         layer(141, 2, intermediate=136, activation=gpt_oss, bias=True, transposed=True)

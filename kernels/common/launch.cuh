@@ -17,8 +17,8 @@ namespace moe_gate {
 // Taken from the build and not from the card: code built for sm_80 has no wait in it.
 constexpr bool kDependentLaunch = __CUDA_ARCH_LIST__ >= 900;
 
-// Our kernels may start while the previous one still runs, and touch no global memory before this.
-// It also lets the next kernel start its own set-up.
+// Our kernels may start while the previous one still runs. Before this they write no global memory, and read none
+// that it may write. It also lets the next kernel start, which thus finds all but this one finished.
 MOE_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

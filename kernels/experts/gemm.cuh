@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
   if (warp == 0 && elect_one()) storage.initialize(params, kParts<kForm>);
   if (threadIdx.x == 32) prefetch_map(params.matrices);
   if (paired) cluster::arrive(), cluster::wait();
-  if (!params.starts_early()) wait_for_previous_kernel();
+  if (params.starts_early()) __threadfence();  // empties L1 of what an earlier call had at the ids' addresses
+  else wait_for_previous_kernel();
   if (params.args.ids) sort_few_slots(params.args, storage.extra<FewSlots>(params));
   __syncthreads();
 

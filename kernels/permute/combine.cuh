@@ -38,7 +38,8 @@ template <bool kWide>
 __global__ void __launch_bounds__(kRowThreads, kCtasPerSm)
     combine_kernel(__grid_constant__ Packed<CombineArguments> const args) {
   Cell cell(args.packs);
-  if (!args.only_rows_are_new) wait_for_previous_kernel();
+  if (args.only_rows_are_new) __threadfence();  // empties L1 of what an earlier call had at the same addresses
+  else wait_for_previous_kernel();
   if (cell.row >= args.tokens) return;
   unsigned end = *args.end;
   int first_slot = int(cell.row) * args.top_k;

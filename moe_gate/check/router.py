@@ -11,7 +11,7 @@ from moe_gate import cuda, ops
 from moe_gate.check.case import FLOAT32, Case, Gap, NotUsedError, Target, close, equal, leaves
 from moe_gate.check.inputs import Inputs, cap_error, draw
 from moe_gate.cuda import card
-from moe_gate.cuda.router import Call, forward_for, source, support
+from moe_gate.cuda.router import Call, forward_for, invariant, source, support
 from moe_gate.presets import Preset
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
@@ -36,6 +36,9 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str, weight_dtype: 
             count = 131 if kind == "decode" and extras else tokens  # A wide gate's tiles then come by TMA.
             compare = partial(compare_route, gate=gate, kind=kind, tokens=count, extras=extras, wide=wide)
             yield Case(kernel, f"{name}: {label}", compare, of_route)
+    if dtype in card.HALVES:
+        of_invariant = (*of_route, invariant.KERNEL.build(arch))
+        yield Case("invariant GEMM", name, partial(compare_invariant, gate=gate, wide=wide), of_invariant)
     yield Case("select", f"{name}: ties", partial(compare_select, gate=gate, tokens=199, extras=False), of_select)
     yield Case("statistics", f"{name}: mask", partial(compare_select, gate=gate, tokens=many, extras=True), of_select)
     for label, losses in ("weights", False), ("weights, losses", True):
@@ -65,6 +68,15 @@ def compare_route(
     expected = ops.select(inputs.logits, backend="torch", **options)
     for routing in ours:
         yield from _gaps(routing, expected, gate.rule)
+
+
+def compare_invariant(target: Target, gate: Preset, wide: bool) -> Iterator[Gap]:
+    """The GEMM that `batch_invariant` takes where no kernel is fused."""
+    inputs = draw(target, gate, 199, masked=True, wide=wide)
+    options: dict[str, Any] = inputs.options | {"stats": True, "return_logits": True, "batch_invariant": True}
+    with cuda.force_schedule("select"):
+        ours = ops.route(inputs.x, inputs.weight, bias=inputs.bias, backend=target.backend, **options)
+    return _gaps(ours, ops.select(inputs.logits, backend="torch", **options), gate.rule)
 
 
 def compare_select(target: Target, gate: Preset, tokens: int, extras: bool) -> Iterator[Gap]:

@@ -53,6 +53,6 @@ class Recipe:
     """Why this router cannot be patched, for a difference that a probe might miss."""
 
     @cached_property
-    def is_one_launch(self) -> bool:
-        """Whether all that it does is to route its tokens by its own parameters."""
-        return not (self.linear or self.prepare or self.choose or self.finish)
+    def is_direct(self) -> bool:
+        """Whether it routes its tokens as they come, and returns the rule's result as it is."""
+        return not (self.prepare or self.choose or self.finish)

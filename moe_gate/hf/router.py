@@ -24,6 +24,8 @@ from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 from moe_gate.torch_internals import may_autocast, module_attribute
 
+# The tokens or logits, the weight, the bias and the selection bias.
+Tensors = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 # The tokens or logits, the weight, the bias, the rule and the selection bias.
 Operands = tuple[Tensor, Tensor | None, Tensor | None, Rule, Tensor | None]
 
@@ -125,30 +127,33 @@ class PatchedRouter(RecipeRouter):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         # Families name their second argument differently.
         argument = args[0] if args else kwargs.popitem()[1] if kwargs else None
-        x, recipe, signature = hidden_states, self.recipe, None
+        x, recipe = hidden_states, self.recipe
         if x.ndim != 2 and recipe.flattens:
             x = x.flatten(0, -2) if x.ndim > 2 else x[None]
         is_watched = self.training or self._replayer is not None or self._recorder is not None
-        if not (is_watched or is_compiling() or torch.is_grad_enabled() or may_autocast()) and recipe.is_one_launch:
-            given = argument if recipe.argument == "selection_bias" else None
-            operands = (
-                x,
-                recipe.weight(self),
-                module_attribute(self, "bias") if recipe.bias else None,
-                given if recipe.selection_bias is None else recipe.selection_bias(self, x, argument),
-            )
-            signature, launch = _launches.find(operands, type(self), recipe.rule(self), self.round_logits, self.backend)
-            if launch and launch.fuses(False):
-                weights, indices, logits, *_ = launch(*operands, None, None)
-                return (
-                    (logits, weights, indices)
-                    if self.layout == _USUAL_LAYOUT
-                    else _OUTPUTS[self.layout](Routing(weights, indices, launch.call.rule.experts, logits=logits))
-                )
-        return _OUTPUTS[self.layout](self._route(x, argument, signature))
+        if is_watched or is_compiling() or torch.is_grad_enabled() or may_autocast() or not recipe.is_direct:
+            return _OUTPUTS[self.layout](self._route(x, argument))
 
-    def _route(self, x: Tensor, argument: Tensor | None = None, signature: Signature | None = None) -> Routing:
-        """The routing, with its logits and weights in the dtypes that the original returns."""
+        operands = self._operands(x, argument)
+        signature, launch = _launches.find(operands, type(self), recipe.rule(self), self.round_logits, self.backend)
+        if not (launch and launch.fuses(False)):
+            return _OUTPUTS[self.layout](self._route(x, argument, operands, signature))
+        weights, indices, logits, *_ = launch(*operands, None, None)
+        if self.layout == _USUAL_LAYOUT:
+            return logits, weights, indices
+        return _OUTPUTS[self.layout](Routing(weights, indices, launch.call.rule.experts, logits=logits))
+
+    def _route(
+        self,
+        x: Tensor,
+        argument: Tensor | None = None,
+        given: Tensors | None = None,
+        signature: Signature | None = None,
+    ) -> Routing:
+        """The routing, with its logits and weights in the dtypes that the original returns.
+
+        `given` is the result of `_operands`, and with a `signature` the launch is kept for calls like this one.
+        """
         recipe = self.recipe
         autocasting = may_autocast() and is_autocasting(x)
         if autocasting and recipe.product == "float32_always":
@@ -158,11 +163,7 @@ class PatchedRouter(RecipeRouter):
         indices = None if self._replayer is None else self.replayed(x)
         if indices is None and recipe.choose is not None:
             indices = recipe.choose(self, x, argument)
-        if recipe.selection_bias is not None:
-            selection_bias = recipe.selection_bias(self, x, argument)
-        else:
-            selection_bias = argument if recipe.argument == "selection_bias" else None
-        tokens, weight, bias = self._operands(x)
+        tokens, weight, bias, selection_bias = given or self._operands(x, argument)
 
         # `product` is the dtype of the original's matrix product.
         if weight is None:
@@ -189,7 +190,7 @@ class PatchedRouter(RecipeRouter):
                 tokens, weight, bias, rule, selection_bias, indices=indices, return_logits=True, backend=self.backend,
                 weights_dtype=weights_dtype, logits_dtype=logits_dtype,
             )  # fmt: skip
-            if signature and tokens is x and x.is_cuda and self.backend != "torch":
+            if signature and weight is not None and tokens is x and x.is_cuda and self.backend != "torch":
                 launch = forward_of((x, weight, bias, selection_bias), rule, self.backend, weights_dtype, logits_dtype)
                 if launch:
                     _launches.add(signature, launch)
@@ -200,17 +201,22 @@ class PatchedRouter(RecipeRouter):
             routing = routing.replace(weights=recipe.finish(self, routing.weights, routing.indices))
         return routing
 
-    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The tokens, the weight and the bias. Where a child has to make the logits, those alone."""
+    def _operands(self, x: Tensor, argument: Tensor | None) -> Tensors:
+        """Where a child has to make the logits, they take the tokens' place, with no weight and no bias."""
         recipe = self.recipe
+        if recipe.selection_bias is not None:
+            selection_bias = recipe.selection_bias(self, x, argument)
+        else:
+            selection_bias = argument if recipe.argument == "selection_bias" else None
         if recipe.prepare is not None:
             x = recipe.prepare(self, x)
         if recipe.linear is None:
-            return x, recipe.weight(self), module_attribute(self, "bias") if recipe.bias else None
+            return x, recipe.weight(self), module_attribute(self, "bias") if recipe.bias else None, selection_bias
         linear = module_attribute(self, recipe.linear)
         if _must_be_called(linear):
-            return linear(x if recipe.before_linear is None else recipe.before_linear(self, x)), None, None
-        return x, module_attribute(linear, "weight"), module_attribute(linear, "bias")
+            logits = linear(x if recipe.before_linear is None else recipe.before_linear(self, x))
+            return logits, None, None, selection_bias
+        return x, module_attribute(linear, "weight"), module_attribute(linear, "bias"), selection_bias
 
 
 class PatchedDbrx(RecipeRouter):

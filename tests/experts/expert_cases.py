@@ -16,7 +16,7 @@ from moe_gate.ops.experts import grouped, verbs
 from moe_gate.ops.repeats import Repeats
 from moe_gate.reference.experts import as_activation
 
-TILINGS = {"narrow": 1, "single": 30, "short pair": 100, "paired": 1000}
+TILINGS = {"narrow": 1, "short pair": 100, "middle pair": 120, "paired": 1000}
 """The mean number of rows for which each is chosen."""
 
 
