@@ -14,8 +14,10 @@ READY := $(VENV)/.ready
 demo: $(READY)
 	$(BIN)/python examples/quickstart.py
 
+# A new run takes a folder of its own once the default one has a checkpoint.
+train: TAKEN = $(if $(filter --resume --overwrite --out%,$(TRAIN_ARGS)),,$(wildcard build/train/checkpoint.pt))
 train: $(READY)
-	$(BIN)/python examples/train_moe.py $(TRAIN_ARGS)
+	$(BIN)/python examples/train_moe.py $(if $(TAKEN),--out build/train-$(shell date +%Y%m%d-%H%M%S)) $(TRAIN_ARGS)
 
 setup: $(READY)
 

@@ -1,6 +1,7 @@
-"""The byte-level mixture-of-experts language model of the training examples, and the text that it learns."""
+"""The byte-level mixture-of-experts language model of the training examples, its text, and their common flags."""
 
 import argparse
+import math
 import sysconfig
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 import moe_gate
 
 HEAD_SIZE = 32
+WARMUP_STEPS = 30
 BALANCE_COEFF = 1e-2
+BIAS_RATE = 2e-3
+DIVERGED_LOSS = 2 * math.log(256)  # Twice that of a blind guess.
 EXPERT_ATTENTION = {"mixture": moe_gate.MixtureOfAttention, "routed": moe_gate.RoutedAttention}
 
 
@@ -95,3 +99,50 @@ def draw_batch(text: Tensor, args: argparse.Namespace, number: int, device: torc
     generator = torch.Generator().manual_seed(args.seed * 1_000_003 + number)
     batch = windows[torch.randint(len(windows), (args.batch_size,), generator=generator)]
     return batch.to(device, non_blocking=True).long()
+
+
+def learning_rate(args: argparse.Namespace, step: int) -> float:
+    return args.lr * min(step / WARMUP_STEPS, (WARMUP_STEPS / step) ** 0.25)
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, batches: list[Tensor]) -> Tensor:
+    """The mean loss, with no effect on the gates' counts."""
+    model.eval()
+    loss = torch.stack([model(batch) for batch in batches]).mean()
+    model.train()
+    return loss
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def make_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    flag = parser.add_argument
+    flag("--text", type=Path, help="a file to learn, in place of Python's standard library")
+    flag("--backend", choices=["auto", "cutlass", "torch"], default="auto", help="of the gates and the layers")
+    flag("--steps", type=positive, default=600, help="in all, those before a resume included")
+    flag("--context", type=positive, default=64, help="bytes in a sequence")
+    flag("--layers", type=positive, default=3, help="blocks of attention and experts")
+    flag("--width", type=positive, default=128, help=f"hidden and intermediate size, a multiple of {HEAD_SIZE}")
+    flag("--experts", type=positive, default=8, help="in each layer")
+    flag("--top-k", type=positive, default=2, help="experts for each byte")
+    flag("--lr", type=float, default=4e-3, help="the peak learning rate")
+    flag("--seed", type=int, default=0, help="of the weights and the batches")
+    return parser
+
+
+def check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Those of `make_parser`."""
+    if args.text and not args.text.is_file():
+        parser.error(f"--text {args.text} is not a file")
+    if args.width % HEAD_SIZE:
+        parser.error(f"--width {args.width} must be a multiple of {HEAD_SIZE}")
+    if args.top_k > args.experts:
+        parser.error(f"--top-k {args.top_k} must be at most --experts {args.experts}")
+    if not 0 <= args.lr < math.inf:
+        parser.error(f"--lr {args.lr} must be a finite number of at least 0")

@@ -22,16 +22,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from language_model import EXPERT_ATTENTION, HEAD_SIZE, LanguageModel, draw_batch, read_text
+from language_model import (
+    BIAS_RATE,
+    DIVERGED_LOSS,
+    EXPERT_ATTENTION,
+    LanguageModel,
+    check_flags,
+    draw_batch,
+    evaluate,
+    learning_rate,
+    make_parser,
+    positive,
+    read_text,
+)
 from rich.progress import Progress
 from torch import Tensor, nn
 
 import moe_gate
 
-WARMUP_STEPS = 30
-BIAS_RATE = 2e-3
 VALIDATION_BATCHES = 4
-DIVERGED_LOSS = 2 * math.log(256)  # Twice that of a blind guess.
 # A resumed run must agree with its checkpoint on these, and on the text.
 FIXED_FLAGS = ("attention", "balancing", "layers", "width", "experts", "top_k", "context", "seed")
 LINE = (
@@ -42,12 +51,9 @@ LINE = (
 Report = dict[str, Any]
 
 
-@torch.no_grad()
 def validate(model: LanguageModel, batches: list[Tensor]) -> Report:
-    model.eval()
     with moe_gate.record(model) as recording:
-        loss = torch.stack([model(batch) for batch in batches]).mean()
-    model.train()
+        loss = evaluate(model, batches)
     return {
         "validation_loss": loss.item(),
         "max_over_mean": moe_gate.load_stats(recording.load).max_over_mean.mean().item(),
@@ -120,7 +126,7 @@ def train(args: argparse.Namespace, device: torch.device, rank: int, ranks: int)
         task = progress.add_task(f"training on {device.type}", total=args.steps, completed=done)
         losses, start = [], time.perf_counter()
         for step in range(done + 1, args.steps + 1):
-            optimizer.param_groups[0]["lr"] = args.lr * min(step / WARMUP_STEPS, (WARMUP_STEPS / step) ** 0.25)
+            optimizer.param_groups[0]["lr"] = learning_rate(args, step)
             loss = forward(draw_batch(text, args, step * ranks + rank, device))
             (moe_gate.add_auxiliary_losses(model, loss) if args.balancing == "auxiliary" else loss).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -139,7 +145,10 @@ def train(args: argparse.Namespace, device: torch.device, rank: int, ranks: int)
             report = {"step": step, "loss": mean.item()}  # It waits for the device.
             tokens = len(losses) * ranks * args.batch_size * args.context
             report |= {"tokens_per_second": tokens / (time.perf_counter() - start)} | validate(model, validation)
-            if not (report["loss"] < DIVERGED_LOSS and math.isfinite(report["validation_loss"])):
+            # No loss so far has seen the last step's weights, and overfitting also raises the validation loss.
+            latest = evaluate(model, [draw_batch(text, args, step, device)])
+            is_sound = report["loss"] < DIVERGED_LOSS and latest < DIVERGED_LOSS
+            if not (is_sound and math.isfinite(report["validation_loss"])):
                 kept = f"the checkpoint of step {reports[-1]['step']} is kept" if reports else "nothing was saved"
                 raise SystemExit(f"training diverged, and {kept}; try a lower --lr. At {LINE.format(**report)}")
             reports.append(report)
@@ -165,12 +174,6 @@ def save_plots(reports: list[Report], folder: Path) -> None:
     moe_gate.plot_load(torch.tensor(reports[-1]["load"]), folder / "load.png")
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def is_writable(file: Path) -> bool:
     """Makes its folder on the way."""
     try:
@@ -181,25 +184,12 @@ def is_writable(file: Path) -> bool:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description="Trains a small byte-level MoE language model.",
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
+    parser = make_parser("Trains a small byte-level MoE language model.")
     flag = parser.add_argument
-    flag("--text", type=Path, help="a file to learn, in place of Python's standard library")
     flag("--balancing", choices=["none", "auxiliary", "loss-free"], default="auxiliary", help="of the experts' load")
     flag("--attention", choices=["dense", *EXPERT_ATTENTION], default="dense", help="the kind in each block")
-    flag("--backend", choices=["auto", "cutlass", "torch"], default="auto", help="of the gates and the layers")
-    flag("--steps", type=positive, default=600, help="in all, those before a resume included")
     flag("--validate-every", type=positive, default=50, help="steps between validations and checkpoints")
     flag("--batch-size", type=positive, default=32, help="sequences on each rank")
-    flag("--context", type=positive, default=64, help="bytes in a sequence")
-    flag("--layers", type=positive, default=3, help="blocks of attention and experts")
-    flag("--width", type=positive, default=128, help=f"hidden and intermediate size, a multiple of {HEAD_SIZE}")
-    flag("--experts", type=positive, default=8, help="in each layer")
-    flag("--top-k", type=positive, default=2, help="experts for each byte")
-    flag("--lr", type=float, default=4e-3, help="the peak learning rate")
-    flag("--seed", type=int, default=0, help="of the weights and the batches")
     flag("--out", type=Path, default=Path("build/train"), help="the folder for the checkpoint and the plots")
     either = parser.add_mutually_exclusive_group().add_argument
     either("--resume", action="store_true", help="go on from the checkpoint in that folder")
@@ -208,14 +198,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     flag("--json", type=Path, metavar="FILE", help="save the curves, the tokens per second and the loads")
     args = parser.parse_args(argv)
 
-    if args.text and not args.text.is_file():
-        parser.error(f"--text {args.text} is not a file")
-    if args.width % HEAD_SIZE:
-        parser.error(f"--width {args.width} must be a multiple of {HEAD_SIZE}")
-    if args.top_k > args.experts:
-        parser.error(f"--top-k {args.top_k} must be at most --experts {args.experts}")
-    if not 0 <= args.lr < math.inf:
-        parser.error(f"--lr {args.lr} must be a finite number of at least 0")
+    check_flags(parser, args)
     checkpoint = args.out / "checkpoint.pt"
     if args.resume and not checkpoint.is_file():
         parser.error(f"--resume finds no checkpoint.pt in {args.out}")

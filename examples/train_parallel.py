@@ -16,7 +16,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from language_model import HEAD_SIZE, LanguageModel, draw_batch, read_text
+from language_model import (
+    BIAS_RATE,
+    DIVERGED_LOSS,
+    LanguageModel,
+    check_flags,
+    draw_batch,
+    evaluate,
+    learning_rate,
+    make_parser,
+    positive,
+    read_text,
+)
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -24,10 +35,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_gate
 
-WARMUP_STEPS = 30
-BIAS_RATE = 2e-3
 MAX_NORM = 1.0
-DIVERGED_LOSS = 2 * math.log(256)  # Twice that of a blind guess.
 # A resumed run must agree with its checkpoint on these, and on the text.
 FIXED_FLAGS = ("layers", "width", "experts", "top_k", "context", "seed")
 
@@ -95,20 +103,30 @@ def resume(out: Path, flags: dict[str, Any], model: nn.Module, optimizer: torch.
     return step
 
 
+def checked_mean(loss: torch.Tensor, norm: torch.Tensor, step: int) -> float:
+    """The mean of the ranks' losses. All of them stop if it or the gradients' norm has diverged."""
+    dist.all_reduce(loss)
+    mean = loss.item() / dist.get_world_size()
+    if not (mean < DIVERGED_LOSS and norm.isfinite()):
+        raise SystemExit(f"training diverged at step {step}, with a loss of {mean:.3f}: try a lower --lr")
+    return mean
+
+
 def train(args: argparse.Namespace, device: torch.device) -> dict[int, float]:
     """Returns the loss of each step that it took."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     text, _ = read_text(args)
     flags = {name: getattr(args, name) for name in FIXED_FLAGS}
     flags["text"] = f"whose hash begins {hashlib.sha256(text.numpy().tobytes()).hexdigest()[:16]}"
-    model = build(args, device)
+    model: Any = build(args, device)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     losses = {}
     for step in range(resume(args.out, flags, model, optimizer) + 1, args.steps + 1):
-        optimizer.param_groups[0]["lr"] = args.lr * min(step / WARMUP_STEPS, (WARMUP_STEPS / step) ** 0.25)
+        optimizer.param_groups[0]["lr"] = learning_rate(args, step)
         loss = torch.zeros((), device=device)
         # A step's batch is the same on any number of ranks.
-        for batch in draw_batch(text, args, step, device).chunk(ranks)[rank].chunk(args.micro_batches):
+        batches = draw_batch(text, args, step, device).chunk(ranks)[rank].chunk(args.micro_batches)
+        for batch in batches:
             part = model(batch) / args.micro_batches
             part.backward()
             loss += part.detach()
@@ -117,11 +135,10 @@ def train(args: argparse.Namespace, device: torch.device) -> dict[int, float]:
         optimizer.zero_grad()
         load = moe_gate.update_selection_bias(model, BIAS_RATE)
 
-        dist.all_reduce(loss)
-        losses[step] = loss.item() / ranks
-        if not (losses[step] < DIVERGED_LOSS and norm.isfinite()):  # Before it can replace a good checkpoint.
-            raise SystemExit(f"training diverged at step {step}, with a loss of {losses[step]:.3f}: try a lower --lr")
+        losses[step] = checked_mean(loss, norm, step)
         if step % args.save_every == 0 or step == args.steps:
+            checked_mean(evaluate(model, [batches[0]]), norm, step)  # Before the new weights replace good ones.
+            model.reshard()  # No backward pass follows to do it.
             save(args.out, flags, model, optimizer, step)
         if rank == 0:
             busiest = moe_gate.load_stats(load).max_over_mean.mean()
@@ -129,52 +146,26 @@ def train(args: argparse.Namespace, device: torch.device) -> dict[int, float]:
     return losses
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def parse(argv: Sequence[str] | None, ranks: int) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description="Trains a small byte-level MoE language model across GPUs. Start it with torchrun.",
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
+    parser = make_parser("Trains a small byte-level MoE language model across GPUs. Start it with torchrun.")
     parser.set_defaults(attention="dense", balancing="loss-free")
     flag = parser.add_argument
-    flag("--text", type=Path, help="a file to learn, in place of Python's standard library")
     flag("--expert-ranks", type=positive, help="ranks that divide the experts among them, if not as many as can")
     flag("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="to compute in; weights stay float32")
-    flag("--backend", choices=["auto", "cutlass", "torch"], default="auto", help="of the gates and the layers")
-    flag("--steps", type=positive, default=600, help="in all, those before a resume included")
     flag("--save-every", type=positive, default=50, help="steps between checkpoints")
     flag("--batch-size", type=positive, default=32, help="sequences in a step, over all ranks")
     flag("--micro-batches", type=positive, default=2, help="backward passes in a step")
-    flag("--context", type=positive, default=64, help="bytes in a sequence")
-    flag("--layers", type=positive, default=3, help="blocks of attention and experts")
-    flag("--width", type=positive, default=128, help=f"hidden and intermediate size, a multiple of {HEAD_SIZE}")
-    flag("--experts", type=positive, default=8, help="in each layer")
-    flag("--top-k", type=positive, default=2, help="experts for each byte")
-    flag("--lr", type=float, default=4e-3, help="the peak learning rate")
-    flag("--seed", type=int, default=0, help="of the weights and the batches")
     flag("--out", type=Path, default=Path("build/train-parallel"), help="for checkpoints; every rank must see it")
     args = parser.parse_args(argv)
 
+    check_flags(parser, args)
     if not ranks:
         parser.error("start it with torchrun, such as: torchrun --nproc-per-node 2 examples/train_parallel.py")
     args.expert_ranks = args.expert_ranks or math.gcd(ranks, args.experts)
-    if args.text and not args.text.is_file():
-        parser.error(f"--text {args.text} is not a file")
-    if args.width % HEAD_SIZE:
-        parser.error(f"--width {args.width} must be a multiple of {HEAD_SIZE}")
-    if args.top_k > args.experts:
-        parser.error(f"--top-k {args.top_k} must be at most --experts {args.experts}")
     if ranks % args.expert_ranks or args.experts % args.expert_ranks:
         parser.error(f"--expert-ranks {args.expert_ranks} must divide the {ranks} ranks and --experts {args.experts}")
     if args.batch_size % (ranks * args.micro_batches):
         parser.error(f"--batch-size {args.batch_size} must be a multiple of {ranks} ranks times --micro-batches")
-    if not 0 <= args.lr < math.inf:
-        parser.error(f"--lr {args.lr} must be finite and at least 0")
     try:
         args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -83,6 +83,7 @@ def test_a_checkpoint_survives_every_mistake(train, tmp_path, capsys):
         (f"--resume --text {tmp_path}/other", "another text"),
         ("--resume --lr 10", r"diverged.* step 2 is kept.* loss \d"),
         ("--resume --lr 1e30", "diverged.* step 2 is kept.* loss nan"),
+        ("--resume --lr 1e4 --steps 3", "diverged.* step 2 is kept"),
         ("--overwrite --lr 1e30", "diverged.* nothing was saved"),
         ("--resume --backend cutlass", "NVIDIA GPU"),
     ]:

@@ -6,6 +6,7 @@ from torch import Tensor
 from moe_gate.nn.losses import sequence_balance_loss
 from moe_gate.nn.router import Router
 from moe_gate.routing import Routing
+from moe_gate.settings import check_not_negative
 
 
 class BalancedRouter(Router):
@@ -14,6 +15,9 @@ class BalancedRouter(Router):
     balance_coeff: float = 0.0
     sequence_balance_coeff: float = 0.0
     z_coeff: float = 0.0
+    _setting_checks = Router._setting_checks | dict.fromkeys(
+        ["balance_coeff", "sequence_balance_coeff", "z_coeff"], check_not_negative
+    )
 
     @property
     def loss_coeffs(self) -> tuple[float, float, float]:

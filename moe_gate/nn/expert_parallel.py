@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -24,47 +24,50 @@ _LORA_LAYOUTS = {"lora_A": "(ranks held r) i -> ranks (held r) i", "lora_B": "o 
 _on_shares = ContextVar("on_shares", default=False)
 
 
-def shard(experts: nn.Module, num_experts: int, group: "ProcessGroup | DeviceMesh") -> "DeviceMesh":
-    """Cuts the module's parameters and buffers down to this rank's experts, and returns the group as a mesh.
+def shard(experts: nn.Module, num_experts: int, hidden_size: int, group: "ProcessGroup | DeviceMesh") -> "DeviceMesh":
+    """Cuts the module's parameters and per-expert buffers down to this rank's experts, and returns the group as a mesh.
 
     They become `DTensor`s, and so does an optimizer's state for them: a checkpoint then knows whose share is whose.
     """
-    state = {name: each for name, each in named_state(experts).items() if _is_per_expert(each)}
+    state = _per_expert_state(experts, num_experts)
     mesh = _as_mesh(group, {each.device.type for each in state.values()})
     if num_experts % mesh.size():
         raise ValueError(f"expert_group has {mesh.size()} ranks, which must divide the {num_experts} experts")
-    for prefix, module in experts.named_modules(prefix="experts"):
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor) and _is_per_expert(value):
-                raise ValueError(
-                    f"{prefix}.{name} is a plain attribute, which expert_group cannot shard: make it a buffer"
-                )
     for name, each in state.items():
         if is_dtensor(each):
             raise ValueError(f"experts.{name} is already sharded, but expert_group needs it whole")
         if each.shape[:1] != (num_experts,):
             raise ValueError(
-                f"experts.{name} has shape {list(each.shape)}, but with expert_group every parameter and buffer "
-                f"must be [{num_experts}, ...]: one slice per expert"
+                f"experts.{name} has shape {list(each.shape)}, but with expert_group every parameter must be "
+                f"[{num_experts}, ...]: one slice per expert"
             )
-
-    sharded = {}
-    for each in state.values():
-        share = _as_dtensor(each.detach().chunk(mesh.size())[mesh.get_local_rank()].clone(), mesh)
-        sharded[each] = nn.Parameter(share, each.requires_grad) if isinstance(each, nn.Parameter) else share
-    tied_too = [*experts.named_parameters(remove_duplicate=False), *experts.named_buffers(remove_duplicate=False)]
-    for name, each in tied_too:
-        _assign(experts, name, sharded.get(each, each))
+    for name, what in _ambiguous_state(experts, num_experts, hidden_size):
+        raise ValueError(
+            f"{name} is {what}, so expert_group cannot tell whether it belongs to the {num_experts} experts one by "
+            f"one: make it one buffer of [{num_experts}, n, ...], with a copy for each expert if they share it"
+        )
+    _cut(experts, state.values(), mesh)
     return mesh
 
 
-def use_shares(experts: nn.Module, mesh: "DeviceMesh", casts: bool) -> None:
+def cut_stored_buffers(experts: nn.Module, state_dict: dict[str, Any], prefix: str, mesh: "DeviceMesh") -> None:
+    """Version 0.1.0 saved per-expert buffers whole, beside sharded parameters."""
+    for name, buffer in experts.named_buffers(remove_duplicate=False):
+        stored = state_dict.get(prefix + name)
+        if is_dtensor(buffer) and type(stored) is Tensor and stored.shape == buffer.shape:
+            state_dict[prefix + name] = _own_share(stored, mesh)
+
+
+def use_shares(experts: nn.Module, num_experts: int, mesh: "DeviceMesh", casts: bool) -> None:
     """Makes `experts` compute on this rank's share from now on. With `casts`, in the dtype of its 16-bit rows."""
     # A checkpoint wrapper repeats only what it wraps, but an adapter reads the parameters before it calls the experts.
     while type(experts).__module__.startswith("torch.") and (inner := wrapped_modules(experts)):
         experts = inner[0]
     if not isinstance(replaced := vars(experts).get("forward"), OnShares):
-        experts.forward = OnShares(experts, replaced, mesh, casts)
+        experts.forward = OnShares(experts, replaced, num_experts, mesh, casts)
+        whole = [each for each in experts.buffers() if _is_per_expert(each, num_experts) and not is_dtensor(each)]
+        with torch.inference_mode(False):
+            _cut(experts, whole, mesh)  # As a pickle of version 0.1.0 has them.
 
 
 class Sealed:
@@ -77,8 +80,10 @@ class Sealed:
 class OnShares:
     """The `forward` of sharded experts. It lies inside all hooks, so it sees what `fully_shard` has gathered."""
 
-    def __init__(self, module: nn.Module, replaced: Callable[..., Any] | None, mesh: "DeviceMesh", casts: bool) -> None:
-        self.module, self.replaced, self.mesh, self.casts = module, replaced, mesh, casts
+    def __init__(
+        self, module: nn.Module, replaced: Callable[..., Any] | None, num_experts: int, mesh: "DeviceMesh", casts: bool
+    ) -> None:
+        self.module, self.replaced, self.num_experts, self.mesh, self.casts = module, replaced, num_experts, mesh, casts
 
     @disable_compiler
     def __call__(self, rows: Tensor, offsets: Tensor | Sealed, **options: Any) -> Any:
@@ -87,7 +92,7 @@ class OnShares:
         if _on_shares.get():
             return run()
         with _inside(), _lora_shares(module, self.mesh) as (slices, factors):
-            state = {name: each for name, each in named_state(module).items() if _is_per_expert(each)}
+            state = _per_expert_state(module, self.num_experts)
             shares = {name: self._share(name, each, rows.dtype) for name, each in state.items() if each not in factors}
             result = call_with(module, used := shares | slices, run)
         for name, share in shares.items():
@@ -154,9 +159,51 @@ def _lora_shares(experts: nn.Module, mesh: "DeviceMesh") -> Iterator[tuple[dict[
             setattr(adapter.get_base_layer(), adapter.parameter_name, parameter)  # PEFT took its share for a buffer.
 
 
-def _is_per_expert(tensor: Tensor) -> bool:
-    """Only a buffer of one number is sure not to be."""
-    return isinstance(tensor, nn.Parameter) or tensor.numel() > 1
+def _is_per_expert(tensor: Tensor, num_experts: int) -> bool:
+    """Every parameter must be, since nothing would average the gradient of a shared one."""
+    return isinstance(tensor, nn.Parameter) or (tensor.shape[:1] == (num_experts,) and tensor.numel() > 1)
+
+
+def _per_expert_state(experts: nn.Module, num_experts: int) -> dict[str, Tensor]:
+    return {name: each for name, each in named_state(experts).items() if _is_per_expert(each, num_experts)}
+
+
+def _ambiguous_state(experts: nn.Module, num_experts: int, hidden_size: int) -> Iterator[tuple[str, str]]:
+    """The name and the kind of whatever may be per expert and would not be sharded, or the other way round."""
+    if num_experts == 1:
+        return
+    for name, buffer in experts.named_buffers(prefix="experts"):
+        if buffer.shape == (num_experts,) == (hidden_size,):
+            yield name, f"a buffer of shape {list(buffer.shape)}, which is also the hidden size"
+        elif num_experts in buffer.shape and not _is_per_expert(buffer, num_experts):
+            yield name, f"a buffer of shape {list(buffer.shape)}"
+    for prefix, module in experts.named_modules(prefix="experts"):
+        is_list = isinstance(module, nn.ModuleList | nn.ModuleDict) and len(module) == num_experts
+        if is_list and named_state(module) and not _per_expert_state(module, num_experts):
+            yield prefix, f"a list of {num_experts} modules with buffers"
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and num_experts in value.shape:
+                yield f"{prefix}.{name}", f"a plain attribute of shape {list(value.shape)}"
+            elif (
+                isinstance(value, list | tuple) and [isinstance(each, Tensor) for each in value] == [True] * num_experts
+            ):
+                yield f"{prefix}.{name}", f"a list of {num_experts} tensors"
+
+
+def _cut(experts: nn.Module, tensors: Iterable[Tensor], mesh: "DeviceMesh") -> None:
+    """Puts this rank's share in the place of each of `tensors`, under all its names."""
+    shares = {}
+    for each in tensors:
+        share = _own_share(each, mesh)
+        shares[each] = nn.Parameter(share, each.requires_grad) if isinstance(each, nn.Parameter) else share
+    tied_too = [*experts.named_parameters(remove_duplicate=False), *experts.named_buffers(remove_duplicate=False)]
+    for name, each in tied_too:
+        if each in shares:
+            _assign(experts, name, shares[each])
+
+
+def _own_share(whole: Tensor, mesh: "DeviceMesh") -> Tensor:
+    return _as_dtensor(whole.detach().chunk(mesh.size())[mesh.get_local_rank()].clone(), mesh)
 
 
 def _assign(module: nn.Module, name: str, tensor: Tensor) -> None:

@@ -107,7 +107,9 @@ class MoE(nn.Module):
         self.shared_gate = linear(hidden_size, 1, bias=False) if shared_gate else None
         self.weigh_inputs = check_flag("weigh_inputs", weigh_inputs)
         self._gate_takes_mask = _takes_mask(gate)
-        self._mesh = None if expert_group is None else expert_parallel.shard(experts, num_experts, expert_group)
+        self._mesh = (
+            None if expert_group is None else expert_parallel.shard(experts, num_experts, hidden_size, expert_group)
+        )
 
     def reset_parameters(self) -> None:
         """Calls `reset_parameters` of every module inside that has it. One seed gives the same on any mesh."""
@@ -188,7 +190,7 @@ class MoE(nn.Module):
         experts = self.experts
         check_routing(x, routing)
         is_ours = type(unwrapped(experts)).forward is SwiGLUExperts.forward
-        expert_parallel.use_shares(experts, mesh, casts=is_ours)
+        expert_parallel.use_shares(experts, int(routing.num_experts), mesh, casts=is_ours)
         trains = any(each.requires_grad for each in experts.parameters())
         exchange = Exchange(autocast(x) if is_ours else x, routing, mesh.get_group(), self.backend, trains)
         shared = None if self.shared_experts is None else self._shared(x, mask)
@@ -209,6 +211,11 @@ class MoE(nn.Module):
             return torch.where(real, self._shared(torch.where(real, x, 0), None), 0)
         y = module_attribute(self, "shared_experts")(x)
         return y if self.shared_gate is None else y * self.shared_gate(x).sigmoid()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self._mesh is not None:  # The dictionary is PyTorch's copy, and the experts get their part of it next.
+            expert_parallel.cut_stored_buffers(self.experts, state_dict, f"{prefix}experts.", self._mesh)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "_has_run"})

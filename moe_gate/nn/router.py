@@ -10,7 +10,7 @@ from moe_gate.nn.accumulators import Accumulators
 from moe_gate.nn.checkpointing import may_train
 from moe_gate.nn.replayer import Replayer
 from moe_gate.routing import Routing
-from moe_gate.settings import check_type
+from moe_gate.settings import check_flag, check_type
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -24,6 +24,8 @@ class Router(nn.Module):
 
     replayable: ClassVar[bool] = True
     track_load: bool = False
+    # The settings that no call checks, so they are checked whenever they are assigned.
+    _setting_checks: ClassVar[dict[str, Callable[[str, Any], Any]]] = {"track_load": check_flag}
     _accumulators: Accumulators
     _recorder: Callable[[Routing, int | None], None] | None = None
     _replayer: Replayer | None = None
@@ -95,6 +97,12 @@ class Router(nn.Module):
             state_dict[prefix + name] = bias.float()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._move_accumulators()  # assign=True may have moved the weight.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A schedule may give a tensor, which could not be read without waiting for its device. None turns it off.
+        if name in self._setting_checks and value is not None and not isinstance(value, Tensor):
+            value = self._setting_checks[name](name, value)
+        super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
         # `torch.jit` and `inspect` read every name that is listed.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,6 +47,10 @@ class TopKGate(Gate, BalancedRouter):
     """
 
     selection_bias: Tensor | None
+    _setting_checks = BalancedRouter._setting_checks | {
+        "jitter": partial(check_not_negative, below=1),
+        "sinkhorn_iterations": partial(check_integer, least=0),
+    }
 
     def __init__(
         self,

@@ -106,6 +106,35 @@ def test_experts_may_update_their_buffers_and_tie_their_parameters(world):
     assert alone.experts.assigned.sum() == 2 * 2 * TOKENS and layer.experts.twin.weight is layer.experts.weight
 
 
+class Sharing(Scales):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.randn(HIDDEN))
+        self.slope = torch.randn(1, HIDDEN)
+
+    def forward(self, rows, offsets):
+        return super().forward(rows * self.slope.to(rows) + self.shift, offsets)
+
+
+@only("gloo2")
+@on_ranks
+def test_a_tensor_that_cannot_be_per_expert_stays_whole(world):
+    layer = make_layer(world, world.mesh(), experts=Sharing)
+    assert_like_one_process(world, layer, make_layer(world, experts=Sharing))
+    assert type(layer.experts.shift) is torch.Tensor
+
+
+@only("gloo2")
+@on_ranks
+def test_the_whole_buffers_that_the_first_release_stored_are_sharded(world):
+    stored, loaded = (make_layer(world, world.mesh(), experts=Scales, seed=seed) for seed in (0, 1))
+    stored.experts.factor = whole(stored.experts.factor)
+    loaded.experts.factor.zero_()
+    loaded.load_state_dict(stored.state_dict())
+    for layer in loaded, pickle.loads(pickle.dumps(stored)):
+        assert_like_one_process(world, layer, make_layer(world, experts=Scales))
+
+
 @only("gloo2", "gloo4")
 @on_ranks
 def test_state_that_cannot_be_sharded_is_refused(world):
@@ -117,10 +146,17 @@ def test_state_that_cannot_be_sharded_is_refused(world):
         MoE(TopKGate(HIDDEN, 3, 2), 8, expert_group=world.mesh())
     with pytest.raises(ValueError, match=r"experts.weight has shape \[8, 64\]"):
         MoE(TopKGate(HIDDEN, 4, 2), experts=Scales(), expert_group=world.mesh())
-    with pytest.raises(ValueError, match=r"experts.table has shape \[2, 8\]"):
+    with pytest.raises(ValueError, match=r"experts.table is a buffer of shape \[2, 8\].* one buffer of \[8, n"):
         with_state(lambda experts: experts.register_buffer("table", torch.ones(2, EXPERTS)))
     with pytest.raises(ValueError, match="experts.table is a plain attribute"):
         with_state(lambda experts: setattr(experts, "table", torch.ones(EXPERTS)))
+    with pytest.raises(ValueError, match="experts.table is a list of 8 tensors"):
+        with_state(lambda experts: setattr(experts, "table", list(torch.ones(EXPERTS, 3))))
+    norms = nn.ModuleList(nn.BatchNorm1d(3, affine=False) for _ in range(EXPERTS))
+    with pytest.raises(ValueError, match="experts.norms is a list of 8 modules"):
+        with_state(lambda experts: experts.add_module("norms", norms))
+    with pytest.raises(ValueError, match="experts.factor is a buffer .* also the hidden size"):
+        MoE(TopKGate(EXPERTS, EXPERTS, 2), experts=Scales(), expert_group=world.mesh())
     with pytest.raises(ValueError, match="2 dimensions"):
         make_layer(world, world.mesh(world.size // 2, 2))
 

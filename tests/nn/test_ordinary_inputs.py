@@ -101,3 +101,20 @@ def test_a_reset_under_inference_mode_leaves_a_module_trainable(name):
         return [each.grad for each in module.parameters()]
 
     torch.testing.assert_close(gradients(torch.inference_mode), gradients(torch.no_grad))
+
+
+@pytest.mark.parametrize(
+    "name", ["balance_coeff", "sequence_balance_coeff", "z_coeff", "jitter", "sinkhorn_iterations", "track_load"]
+)
+def test_a_setting_that_is_assigned_later_is_checked_and_acts(name):
+    def gradient(gate):
+        torch.manual_seed(0)
+        gate.reset_parameters()
+        return torch.autograd.grad(gate(tokens(2, 5)).weights.square().sum(), gate.weight)
+
+    gate, value = TopKGate(HIDDEN, 8, 2), np.int8(1) if name in ("sinkhorn_iterations", "track_load") else np.half(0.5)
+    setattr(gate, name, value)
+    for wrong in -1, float("nan"), 1e39, "false":
+        with pytest.raises(ValueError, match=name):
+            setattr(gate, name, wrong)
+    torch.testing.assert_close(gradient(gate), gradient(TopKGate(HIDDEN, 8, 2, **{name: value})))

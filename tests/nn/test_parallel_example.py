@@ -34,8 +34,7 @@ def one_process(args, device):
     model.reset_parameters()
     optimizer, (text, _), losses = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95)), read_text(args), {}
     for step in range(1, args.steps + 1):
-        warmup = example.WARMUP_STEPS
-        optimizer.param_groups[0]["lr"] = args.lr * min(step / warmup, (warmup / step) ** 0.25)
+        optimizer.param_groups[0]["lr"] = example.learning_rate(args, step)
         loss = model(draw_batch(text, args, step, device))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), example.MAX_NORM)
@@ -64,6 +63,7 @@ def test_another_run_or_a_diverged_one_leaves_the_checkpoint_alone(world, tmp_pa
         ("--top-k 3", "was trained with --top-k 2"),
         (f"--text {example.__file__}", "was trained with --text"),
         ("--lr 1e4 --steps 3", "diverged at step 3"),
+        ("--lr 1e4 --steps 2", "diverged at step 2"),
     ]:
         with pytest.raises(SystemExit, match=cause):
             train(arguments(world, tmp_path, flags), torch.device("cpu"))
