@@ -48,10 +48,6 @@ def _assert_on_host(condition: Tensor, message: str) -> None:
 
 assert_on_device: Callable[[Tensor, str], None] = _private("_assert_async", _assert_on_host)
 
-# Attention's gradients from another kernel's result. Without them, the definition computes the gradients.
-cudnn_attention_backward = _private("ops.aten._scaled_dot_product_cudnn_attention_backward", None)
-flash_attention_backward = _private("ops.aten._flash_attention_backward", None)
-
 
 def assume_constant_result(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the seconds that it takes to import Dynamo."""

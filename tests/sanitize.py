@@ -3,6 +3,8 @@
 It calls no 16-bit cuBLAS GEMM, in which racecheck crashes.
 """
 
+import functools
+
 import oracle
 import torch
 from experts.expert_cases import TILINGS, as_on_other_cards, make_layer, tiled
@@ -11,7 +13,7 @@ from problems import make_problem
 
 import moe_gate
 from moe_gate.cuda import force_schedule
-from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
+from moe_gate.cuda.attention.schedule import SCHEDULERS, deterministic_algorithms, force_attention_schedule
 from moe_gate.cuda.experts.swiglu import swiglu
 from moe_gate.cuda.router import Call, Forward, invariant, schedule, split, terms
 from moe_gate.cuda.router.clusters import measure_card
@@ -91,14 +93,19 @@ for _ in range(2):  # A repeated call without gradients has launches of its own.
 torch.cuda.synchronize()
 print("the grouped GEMMs", flush=True)
 
-for head_dim in 64, 128:
-    q, k = torch.randn(2, 199, 4, head_dim, **BF16), torch.randn(2, 333, 2, head_dim, **BF16)
+for head_dim, value_dim in (64, 64), (128, 128), (192, 128), (256, 256):
+    shapes = (199, 4, head_dim), (333, 2, head_dim), (333, 2, value_dim)
+    q, k, v = (torch.randn(2, *shape, **BF16, requires_grad=True) for shape in shapes)
+    attend = functools.partial(moe_gate.attend, backend="cutlass", sinks=torch.randn(4, device=CUDA))
     for scheduler in SCHEDULERS[:3]:  # Packed sequences take the fourth.
         with force_attention_schedule(scheduler):
-            moe_gate.attend(q, k, k, causal=True, backend="cutlass")
+            out = attend(q, k, v, causal=True)
+    out.sum().backward()
     with force_attention_schedule(splits=2):
-        moe_gate.attend(q[:, :1], k, k, seqused_k=torch.tensor([48, 300], device=CUDA), backend="cutlass")
+        attend(q[:, :1], k, v, seqused_k=torch.tensor([48, 300], device=CUDA)).sum().backward()
     ends = torch.tensor([0, 0, 5, 398], device=CUDA)
-    moe_gate.attend(*[q.flatten(0, 1)] * 3, cu_seqlens_q=ends, cu_seqlens_k=ends, causal=True, backend="cutlass")
+    out = attend(*(each.flatten(0, 1) for each in (q, k, v)), cu_seqlens_q=ends, cu_seqlens_k=ends, window=150)
+    with deterministic_algorithms():
+        out.sum().backward()
 torch.cuda.synchronize()
-print("attend", flush=True)
+print("attend and its gradients", flush=True)

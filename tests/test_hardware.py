@@ -58,7 +58,7 @@ def test_the_portable_path(card, number, setting, arch):
     assert cuda.device_arch(CARD) == arch
     assert router.obstacle(QWEN3) is None
     assert permute.obstacle(torch.bfloat16, CARD, 128) is None
-    assert "needs sm_90a" in attention.obstacle(torch.bfloat16, CARD, 64)
+    assert "needs sm_90a" in attention.obstacle(torch.bfloat16, CARD, 64, 64)
     assert router.describe(QWEN3) == "a cuBLAS GEMM, then the select kernel"
 
 

@@ -86,12 +86,10 @@ for kind in CHECKPOINTS:
     moe_gate.auxiliary_losses(model, reset=True)
     assert_same(step(model, x), step_by_hand(model, x))
 
-# Autocast is seen, and attention has the definition's gradients.
+# Autocast is seen.
 layer = moe_gate.MixtureOfAttention(moe_gate.TopKGate(64, 8, 2), 2, 64).to(DEVICE)
 with torch.autocast(DEVICE, torch.bfloat16):
     assert layer(x).dtype == torch.bfloat16
-q = tokens(1, 128, 2, device=DEVICE, dtype=torch.bfloat16)
-assert_same(*(torch.autograd.grad(moe_gate.attend(q, q, q, backend=each).sum(), q) for each in ("auto", "torch")))
 
 assert_on_device(torch.tensor(True, device=DEVICE), "holds")
 with pytest.raises(RuntimeError, match="fails"):

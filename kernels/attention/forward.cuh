@@ -13,8 +13,8 @@ constexpr int kThreads = 128 * (Config::kWarpgroups + 1);
 
 template <class Config>
 __global__ void __launch_bounds__(kThreads<Config>, 1) forward_kernel(__grid_constant__ Params const params) {
-  constexpr int kProducerRegisters = Config::kWarpgroups == 2 ? 40 : 32;
-  constexpr int kMathRegisters = Config::kWarpgroups == 2 ? 232 : 160;
+  constexpr int kMathRegisters = Config::kWarpgroups == 3 ? 160 : Config::kValueDim > 128 ? 240 : 232;
+  constexpr int kProducerRegisters = Config::kWarpgroups == 3 ? 32 : 504 - 2 * kMathRegisters;
   extern __shared__ __align__(1024) char shared[];
   auto& storage = *reinterpret_cast<Storage<Config>*>(shared);
   int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
@@ -50,12 +50,13 @@ inline int count_ctas(Params const& params) {
     case Schedule::kLongestFirst:
       return LongestFirstScheduler::ctas(params.dense, resident);
     default:
-      return RaggedScheduler::ctas(params.ragged, resident);
+      return PaddedRaggedScheduler::ctas(params.ragged, resident);
   }
 }
 
 template <class Config>
 cudaError_t launch_forward(Queue queue, Arguments const& args) {
+  static_assert(sizeof(Storage<Config>) <= 227 * 1024);
   int positions = Storage<Config>::kQueryRows / args.pack, packs = args.heads() / args.pack;
   void* counters = nullptr;
   if (args.schedule == Schedule::kLongestFirst || args.schedule == Schedule::kRagged) {

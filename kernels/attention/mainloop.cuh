@@ -22,16 +22,16 @@ struct ScaledExponent {
 };
 
 // A thread's part of two rows of the result, before the division by each softmax's sum.
-template <int HeadDim>
+template <int ValueDim>
 struct Attended {
-  float sums[HeadDim / 2] = {};
+  float sums[ValueDim / 2] = {};
   OnlineSoftmax softmax[2];
 };
 
 template <class Config>
 class Mainloop {
   using Sizes = Storage<Config>;
-  using Result = Attended<Config::kHeadDim>;
+  using Result = Attended<Config::kValueDim>;
   using Row = AccumulatorRow<Config::kBlockKeys>;
   using Scores = float[2 * Row::kValues];
   using Probabilities = uint32_t[Row::kValues];
@@ -90,7 +90,7 @@ class Mainloop {
     storage_.k_ring.wait(at_);
     start_scores(scores);
     finish_scores<0>(scores);
-    mask_scores(params_, work(), work().end - 1, scores);
+    mask(work().end - 1, scores);
     exponentiate(scores, result.softmax, unused);
     encode(scores, probabilities);
     at_.advance();
@@ -115,7 +115,7 @@ class Mainloop {
     float rescale[2];
     overlap<Masked>(block, probabilities, result, result.softmax, rescale);
     MOE_UNROLL
-    for (int i = 0; i < Config::kHeadDim / 2; ++i) result.sums[i] *= rescale[half_of(i)];
+    for (int i = 0; i < Config::kValueDim / 2; ++i) result.sums[i] *= rescale[half_of(i)];
   }
 
   // Adds the previous block's P V to `result`, and replaces its probabilities with this block's.
@@ -129,7 +129,7 @@ class Mainloop {
     start_values(probabilities, result);
     ping_pong_arrive();
     finish_scores<1>(scores);
-    if constexpr (Masked) mask_scores(params_, work(), block, scores);
+    if constexpr (Masked) mask(block, scores);
     exponentiate(scores, softmax, rescale);
     pin(scores);
     // This passes at once. Its branch keeps ptxas from lifting the wait for P V above the exponentials.
@@ -144,8 +144,17 @@ class Mainloop {
     int used = work().keys - (work().end - 1) * Config::kBlockKeys;
     if (agreed(used >= Config::kBlockKeys)) return;
     storage_.v_ring.wait(at_.previous());
-    char* values = storage_.v[at_.previous().stage()];
-    clear_values<Sizes::kSlabs, Config::kBlockKeys>(values, used, kClearBarriers + warpgroup_);
+    storage_.v[at_.previous().stage()].clear_from(used);
+    publish_zeros(kClearBarriers + warpgroup_);
+  }
+
+  MOE_DEVICE void mask(int block, Scores& scores) const {
+    int first = block * Config::kBlockKeys;
+    MOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      int reach = work().reach + row_of_thread(half) / params_.pack;
+      mask_row(scores, half, reach - params_.args.window - first, least(reach, work().keys) - first);
+    }
   }
 
   // It stays in shared memory and is read where needed, since registers are scarce.
@@ -160,9 +169,6 @@ class Mainloop {
     return copy;
   }
 
-  // A vote tells the compiler that the warp stays together, so that it keeps descriptors in uniform registers.
-  static MOE_DEVICE bool agreed(bool condition) { return __any_sync(kWholeWarp, condition); }
-
   static MOE_DEVICE Result const& completed(Result& result) {
     for (OnlineSoftmax& softmax : result.softmax) softmax.template finish<Row>();
     return result;
@@ -172,7 +178,8 @@ class Mainloop {
     uint64_t q = advanced(tile_descriptor(storage_.q),
                           q_at_.stage() * int(sizeof(storage_.q[0])) + warpgroup_ * 64 * kTileRowBytes);
     uint64_t k = advanced(tile_descriptor(storage_.k), at_.stage() * int(sizeof(storage_.k[0])));
-    start_product<Config::kDtype, Sizes::kSlabs>(q, Sizes::kQuerySlab, k, Sizes::kKeySlab, scores);
+    start_product<Config::kDtype, Sizes::Keys::kSlabs>(q, Sizes::Queries::kSlabBytes, k, Sizes::Keys::kSlabBytes,
+                                                       scores);
   }
 
   template <int LaterProducts>
@@ -186,7 +193,7 @@ class Mainloop {
   MOE_DEVICE void start_values(Probabilities& probabilities, Result& result) {
     storage_.v_ring.wait(at_.previous());
     uint64_t v = advanced(tile_descriptor(storage_.v), at_.previous().stage() * int(sizeof(storage_.v[0])));
-    start_chained_product<Config::kDtype>(probabilities, v, Sizes::kKeySlab, result.sums);
+    start_chained_product<Config::kDtype>(probabilities, v, Sizes::Values::kSlabBytes, result.sums);
   }
 
   MOE_DEVICE void finish_values(Probabilities& probabilities, Result& result) {
@@ -232,7 +239,8 @@ class Mainloop {
   Params const& params_;
   Sizes& storage_;
   int warpgroup_;
-  Cursor<2> work_at_, q_at_;
+  Cursor<2> work_at_;
+  Cursor<Config::kQueryStages> q_at_;
   Cursor<Config::kStages> at_;
 };
 

@@ -34,15 +34,15 @@ MOE_DEVICE void schedule(Params const& params, Storage<Config>& storage) {
     case Schedule::kLongestFirst:
       return announce_tiles<LongestFirstScheduler>(params, params.dense, storage);
     case Schedule::kRagged:
-      return announce_tiles<RaggedScheduler>(params, params.ragged, storage);
+      return announce_tiles<PaddedRaggedScheduler>(params, params.ragged, storage);
   }
 }
 
 // By one thread. Blocks go from last to first, and a block's values follow the next block's keys, as they are used.
 template <class Config>
 MOE_DEVICE void load(Params const& params, Storage<Config>& storage) {
-  using Sizes = Storage<Config>;
-  Cursor<2> work_at, q_at;
+  Cursor<2> work_at;
+  Cursor<Config::kQueryStages> q_at;
   Cursor<Config::kStages> k_at, v_at;
   for (;; work_at.advance()) {
     storage.work_ring.wait(work_at);
@@ -52,13 +52,7 @@ MOE_DEVICE void load(Params const& params, Storage<Config>& storage) {
     if (work.begin >= work.end) continue;
 
     auto copy = [&](auto& ring, auto& at, auto& stages, CUtensorMap const& map, int head, int row, int rows) {
-      Barrier& full = ring.acquire(at);
-      full.arrive_expecting(Sizes::kSlabs * rows * kTileRowBytes);
-      MOE_UNROLL
-      for (int slab = 0; slab < Sizes::kSlabs; ++slab) {
-        char* tile = stages[at.stage()] + slab * (sizeof(stages[0]) / Sizes::kSlabs);
-        load_tile(tile, map, {slab * kTileDepth, head, row, work.batch}, full);
-      }
+      stages[at.stage()].load(map, work.batch, row, head, ring.acquire(at), rows);
       at.advance();
     };
     constexpr int kKeys = Config::kBlockKeys;

@@ -7,20 +7,22 @@
 
 namespace moe_gate::attention {
 
-// `Config` has kDtype, kHeadDim, kWarpgroups (that do the arithmetic, on 64 queries each), kBlockKeys and kStages.
-// An operand is a slab of [rows, kTileDepth] for every 64 elements of the head.
+// `Config` has kDtype, kHeadDim, kValueDim, kWarpgroups (that do the arithmetic, on 64 queries each), kBlockKeys,
+// kStages and kQueryStages.
 template <class Config>
 struct alignas(1024) Storage {
-  static constexpr int kSlabs = Config::kHeadDim / kTileDepth, kMathWarps = 4 * Config::kWarpgroups;
-  static constexpr int kQueryRows = 16 * kMathWarps;
-  static constexpr int kQuerySlab = kQueryRows * kTileRowBytes, kKeySlab = Config::kBlockKeys * kTileRowBytes;
+  static constexpr int kMathWarps = 4 * Config::kWarpgroups, kQueryRows = 16 * kMathWarps;
+  using Queries = Operand<kQueryRows, Config::kHeadDim>;
+  using Keys = Operand<Config::kBlockKeys, Config::kHeadDim>;
+  using Values = Operand<Config::kBlockKeys, Config::kValueDim>;
 
-  char q[2][kSlabs * kQuerySlab];
-  char k[Config::kStages][kSlabs * kKeySlab];
-  char v[Config::kStages][kSlabs * kKeySlab];
+  Queries q[Config::kQueryStages];
+  Keys k[Config::kStages];
+  Values v[Config::kStages];
   StoreStaging out[kMathWarps];
   Work work[2];
-  Ring<2> work_ring, q_ring;
+  Ring<2> work_ring;
+  Ring<Config::kQueryStages> q_ring;
   Ring<Config::kStages> k_ring, v_ring;
 
   MOE_DEVICE void initialize() {

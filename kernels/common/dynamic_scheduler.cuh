@@ -102,7 +102,8 @@ struct RaggedGrid {
 };
 
 // Segments go in order, and the highest columns of each go first.
-class RaggedScheduler {
+template <bool kSkipsEmptyTail>
+class BasicRaggedScheduler {
  public:
   static int ctas(RaggedGrid const& grid, int resident) {
     int64_t most_columns = grid.segments.total / grid.width + int64_t(grid.segments.cuts) + 1;
@@ -110,7 +111,8 @@ class RaggedScheduler {
     return most_tiles < resident ? int(most_tiles) : resident;
   }
 
-  MOE_HOST_DEVICE RaggedScheduler(RaggedGrid const& grid, int cta, int ctas) : grid_(grid), ticket_(cta), ctas_(ctas) {
+  MOE_HOST_DEVICE BasicRaggedScheduler(RaggedGrid const& grid, int cta, int ctas)
+      : grid_(grid), ticket_(cta), ctas_(ctas) {
     seek();
   }
   MOE_HOST_DEVICE bool valid() const { return segment_ <= grid_.segments.cuts; }
@@ -131,6 +133,10 @@ class RaggedScheduler {
   MOE_HOST_DEVICE void seek() {
     int rank = ticket_ / grid_.splits / grid_.rows;
     while (valid() && pass_segments_before(rank) == 32) {
+      if constexpr (kSkipsEmptyTail) {
+        Segments const& segments = grid_.segments;
+        if (segments.begin(segment_) == segments.begin(segments.cuts)) segment_ = most(segment_, segments.cuts);
+      }
     }
     if (!valid()) grid_.tickets.retire(ctas_);
   }
@@ -156,5 +162,10 @@ class RaggedScheduler {
   int ticket_, ctas_;
   int segment_ = 0, before_ = 0;  // the columns of all earlier segments
 };
+
+using RaggedScheduler = BasicRaggedScheduler<false>;
+
+// For callers that cannot know the number of their segments, and so may end with thousands of empty ones.
+using PaddedRaggedScheduler = BasicRaggedScheduler<true>;
 
 }  // namespace moe_gate

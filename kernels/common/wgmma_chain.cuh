@@ -34,7 +34,13 @@ MOE_DEVICE void start_chained_product(uint32_t (&a)[Pairs], uint64_t b, int b_sl
   wgmma_fence();
   MOE_UNROLL
   for (int k = 0; k < Pairs / 4; ++k) {
-    Wgmma<kOperands, 2 * Values, true>::issue(a + 4 * k, advanced(b, 16 * k * kTileRowBytes), sums);
+    constexpr int kFirst = least(Values, 64);  // Sums of more than 128 columns take two instructions.
+    uint64_t rows = advanced(b, 16 * k * kTileRowBytes);
+    Wgmma<kOperands, 2 * kFirst, true>::issue(a + 4 * k, rows, reinterpret_cast<float (&)[kFirst]>(sums[0]));
+    if constexpr (Values > kFirst) {
+      auto& rest = reinterpret_cast<float (&)[Values - kFirst]>(sums[kFirst]);
+      Wgmma<kOperands, 2 * (Values - kFirst), true>::issue(a + 4 * k, advanced(rows, 2 * b_slab), rest);
+    }
   }
   wgmma_commit();
 }

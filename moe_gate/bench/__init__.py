@@ -1,6 +1,11 @@
 """Times the router, the layer and attention beside the code that they replace. `moe-gate bench` is the front end."""
 
-from moe_gate.bench.attention import make_attention_table, measure_attention, write_attention_json
+from moe_gate.bench.attention import (
+    make_attention_table,
+    measure_attention,
+    measure_attention_backward,
+    write_attention_json,
+)
 from moe_gate.bench.layer import describe_layer_method, make_layer_table, measure_layer, write_layer_json
 from moe_gate.bench.report import Row, check_plot, draw_plot, make_table, write_json
 from moe_gate.bench.sweep import Method, sweep
@@ -15,6 +20,7 @@ __all__ = [
     "make_layer_table",
     "make_table",
     "measure_attention",
+    "measure_attention_backward",
     "measure_layer",
     "sweep",
     "write_attention_json",

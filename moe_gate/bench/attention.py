@@ -1,26 +1,54 @@
 """Times `attend` beside PyTorch's kernels and a plain copy, and each scheduler on the work that it is for."""
 
+import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from rich import box
 from rich.table import Table
 from torch import Tensor
+from torch.backends.cuda import SDPAParams
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from moe_gate.bench.timing import Call, copy_time, graph_time
-from moe_gate.cuda.attention.schedule import SCHEDULERS, force_attention_schedule
+from moe_gate.bench.timing import Call, copy_time, graph_time, wall_time
+from moe_gate.cuda.attention.schedule import SCHEDULERS, deterministic_algorithms, force_attention_schedule
 from moe_gate.ops import attend
 
-# batch, length, heads, key heads, head size
-_DENSE = ((16, 1024, 32, 16, 128), (4, 4096, 32, 16, 128), (1, 16384, 32, 16, 128), (4, 4096, 32, 8, 64))
-_DECODE = ((8, 32768, 32, 16, 128), (1, 32768, 32, 8, 128))
-_RAGGED_ROWS, _RAGGED_SEGMENTS, _RAGGED_HEADS = 32768, 64, 16
+
+class _Shape(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    key_heads: int
+    head_dim: int
+    value_dim: int
+
+    def __str__(self) -> str:
+        name = "{} x {:,}, heads {}/{} of {}".format(*self)
+        return name if self.head_dim == self.value_dim else f"{name} and {self.value_dim}"
+
+    def operands(self, like: Tensor, queries: int | None = None) -> list[Tensor]:
+        q = _random(like, self.batch, queries or self.length, self.heads, self.head_dim)
+        return [q, *(_random(like, self.batch, self.length, self.key_heads, width) for width in self[-2:])]
+
+
+_DENSE = (
+    _Shape(16, 1024, 32, 16, 128, 128),
+    _Shape(4, 4096, 32, 16, 128, 128),
+    _Shape(1, 16384, 32, 16, 128, 128),
+    _Shape(4, 4096, 32, 8, 64, 64),
+    _Shape(2, 4096, 32, 32, 192, 128),
+    _Shape(4, 4096, 16, 2, 256, 256),
+)
+_DECODE = (_Shape(8, 32768, 32, 16, 128, 128), _Shape(1, 32768, 32, 8, 128, 128))
+_RAGGED_ROWS, _RAGGED_HEADS = 32768, 16
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class AttentionResult(NamedTuple):
@@ -36,9 +64,20 @@ def measure_attention(device: torch.device, dtype: torch.dtype) -> Iterator[Atte
     for shape in _DENSE:
         for causal in True, False:
             yield _dense(like, shape, causal)
-    yield _ragged(like)
+    yield _ragged(like, 64)
     for shape in _DECODE:
         yield _decode(like, shape)
+
+
+def measure_attention_backward(device: torch.device, dtype: torch.dtype) -> Iterator[AttentionResult]:
+    """Causal attention's backward pass alone."""
+    like = torch.empty(0, device=device, dtype=dtype)
+    for shape in _DENSE:
+        ours, peers = partial(attend, causal=True, backend="cutlass"), {"cuDNN": partial(_cudnn, causal=True)}
+        yield _backward(f"{shape}, causal", shape.operands(like), ours, peers, shape.batch * shape.length**2 / 2)
+    for segments in 64, 2048:
+        work, operands, ours, theirs, pairs = _ragged_work(like, segments)
+        yield _backward(work, operands, ours, {"varlen_attn": theirs}, pairs)
 
 
 def make_attention_table(results: Sequence[AttentionResult]) -> Table:
@@ -55,55 +94,87 @@ def write_attention_json(results: Sequence[AttentionResult], device: torch.devic
     path.write_text(json.dumps(about | {"results": [result._asdict() for result in results]}, indent=2) + "\n")
 
 
-def _dense(like: Tensor, shape: tuple[int, ...], causal: bool) -> AttentionResult:
-    batch, length, heads, key_heads, head_dim = shape
-    q, k, v = (_random(like, batch, length, count, head_dim) for count in (heads, key_heads, key_heads))
-    ours = partial(attend, q, k, v, causal=causal, backend="cutlass")
-    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+def _dense(like: Tensor, shape: _Shape, causal: bool) -> AttentionResult:
+    operands = shape.operands(like)
+    ours = partial(attend, *operands, causal=causal, backend="cutlass")
     times = {"moe_gate": _clock(ours, like)}
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        cudnn = partial(F.scaled_dot_product_attention, *heads_first, is_causal=causal, enable_gqa=True)
-        times["cuDNN"] = _clock(cudnn, like)
+    with contextlib.suppress(_RefusedError):
+        times["cuDNN"] = _clock(partial(_cudnn, *operands, causal=causal), like)
     for scheduler in SCHEDULERS[:3]:
         if scheduler != ("longest_first" if causal else "static"):
             with force_attention_schedule(scheduler):
                 times[scheduler] = _clock(ours, like)
-    flop = (2 if causal else 4) * batch * length**2 * heads * head_dim
-    return AttentionResult(_name(shape) + ", causal" * causal, times, f"{flop / times['moe_gate'] / 1e6:.0f} TFLOP/s")
+    flop = (1 if causal else 2) * shape.batch * shape.length**2 * shape.heads * (shape.head_dim + shape.value_dim)
+    return AttentionResult(str(shape) + ", causal" * causal, times, _rate(flop, times))
 
 
-def _ragged(like: Tensor) -> AttentionResult:
-    """Causal segments whose lengths follow Zipf's law in a random order, a quarter of them empty."""
+def _ragged(like: Tensor, segments: int) -> AttentionResult:
+    work, operands, ours, theirs, pairs = _ragged_work(like, segments)
+    times = {
+        "moe_gate": _clock(partial(ours, *operands), like),
+        "varlen_attn": _clock(partial(theirs, *operands), like),
+    }
+    return AttentionResult(work, times, _rate(4 * pairs * _RAGGED_HEADS * 128, times))
+
+
+def _ragged_work(like: Tensor, segments: int) -> tuple[str, list[Tensor], Attention, Attention, float]:
+    """Causal segments whose lengths follow Zipf's law in a random order, a quarter of them empty.
+
+    Returns their name, their operands, our call and the peer's, and the number of pairs of a query and a key.
+    """
     from torch.nn.attention.varlen import varlen_attn  # Importing it registers operators.
 
-    shares = 1 / torch.arange(1, _RAGGED_SEGMENTS + 1)
-    shares[-_RAGGED_SEGMENTS // 4 :] = 0
-    order = torch.randperm(_RAGGED_SEGMENTS, generator=torch.Generator().manual_seed(0))
+    shares = 1 / torch.arange(1, segments + 1)
+    shares[-segments // 4 :] = 0
+    order = torch.randperm(segments, generator=torch.Generator().manual_seed(0))
     lengths = (_RAGGED_ROWS * shares / shares.sum()).long()[order]
     bounds, longest = F.pad(lengths.cumsum(0), (1, 0)).to(like.device, torch.int32), int(lengths.max())
-    q, k, v = (_random(like, int(lengths.sum()), _RAGGED_HEADS, 128) for _ in range(3))
-    ours = partial(attend, q, k, v, causal=True, cu_seqlens_q=bounds, cu_seqlens_k=bounds, backend="cutlass")
-    theirs = partial(varlen_attn, q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0))
-    times = {"moe_gate": _clock(ours, like), "varlen_attn": _clock(theirs, like)}
-    flop = 2 * int(lengths.square().sum()) * _RAGGED_HEADS * 128
-    work = f"{_RAGGED_SEGMENTS} segments of 0 to {longest:,}, causal"
-    return AttentionResult(work, times, f"{flop / times['moe_gate'] / 1e6:.0f} TFLOP/s")
+    operands = [_random(like, int(lengths.sum()), _RAGGED_HEADS, 128) for _ in range(3)]
+    ours = partial(attend, causal=True, cu_seqlens_q=bounds, cu_seqlens_k=bounds, backend="cutlass")
+
+    def theirs(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0))
+
+    return f"{segments:,} segments of 0 to {longest:,}, causal", operands, ours, theirs, int(lengths.square().sum()) / 2
 
 
-def _decode(like: Tensor, shape: tuple[int, ...]) -> AttentionResult:
-    batch, length, heads, key_heads, head_dim = shape
-    q = _random(like, batch, 1, heads, head_dim)
-    k, v = (_random(like, batch, length, key_heads, head_dim) for _ in range(2))
+def _backward(
+    work: str, operands: list[Tensor], ours: Attention, peers: dict[str, Attention], pairs: float
+) -> AttentionResult:
+    times = {"moe_gate": _backward_clock(ours, operands)}
+    for name, peer in peers.items():
+        with contextlib.suppress(_RefusedError):
+            times[name] = _backward_clock(peer, operands)
+    with deterministic_algorithms():
+        times["deterministic"] = _backward_clock(ours, operands)
+    q, _, v = operands
+    return AttentionResult(work, times, _rate(2 * pairs * q.shape[-2] * (3 * q.shape[-1] + 2 * v.shape[-1]), times))
+
+
+def _decode(like: Tensor, shape: _Shape) -> AttentionResult:
+    q, k, v = shape.operands(like, queries=1)
     ours = partial(attend, q, k, v, backend="cutlass")
     # Copying the keys moves as many bytes as reading the keys and the values.
     times = {"moe_gate": _clock(ours, like), "copy": copy_time(k)}
     with force_attention_schedule(splits=1):
         times["unsplit"] = _clock(ours, like)
-    return AttentionResult(f"{_name(shape)}, one query", times, f"{times['copy'] / times['moe_gate']:.0%} of copy")
+    return AttentionResult(f"{shape}, one query", times, f"{times['copy'] / times['moe_gate']:.0%} of copy")
 
 
-def _name(shape: tuple[int, ...]) -> str:
-    return "{} x {:,}, heads {}/{} of {}".format(*shape)
+class _RefusedError(Exception):
+    """cuDNN has no kernel for these heads."""
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if not torch.backends.cuda.can_use_cudnn_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
+        raise _RefusedError
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
+
+
+def _rate(flop: float, times: dict[str, float]) -> str:
+    return f"{flop / times['moe_gate'] / 1e6:.0f} TFLOP/s"
 
 
 def _random(like: Tensor, *shape: int) -> Tensor:
@@ -112,3 +183,9 @@ def _random(like: Tensor, *shape: int) -> Tensor:
 
 def _clock(call: Call, like: Tensor) -> float:
     return graph_time([call], like.device)
+
+
+def _backward_clock(attention: Attention, operands: list[Tensor]) -> float:
+    q, k, v = (operand.detach().requires_grad_() for operand in operands)
+    out = attention(q, k, v)
+    return wall_time([partial(torch.autograd.grad, out, (q, k, v), torch.randn_like(out), retain_graph=True)], q.device)

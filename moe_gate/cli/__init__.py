@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         "--layer", action="store_true", help="time a whole MoE layer; with --train, a step and the memory that it keeps"
     )
-    flag("--attention", action="store_true", help="time attend beside PyTorch's kernels, and its schedulers")
+    flag("--attention", action="store_true", help="time attend beside PyTorch's kernels; with --train, its backward")
     flag("--intermediate", type=positive, metavar="N", help=f"the layer's expert size (default: {bench.INTERMEDIATE})")
     flag("--cpu", action="store_true", help="time on the CPU even if there is a GPU")
     flag("--json", type=output_file, metavar="FILE", help="write the measurements here")

@@ -22,13 +22,18 @@ def run(args: argparse.Namespace) -> None:
 
 def _bench_attention(args: argparse.Namespace) -> None:
     for flag, value in vars(args).items():
-        if value and flag not in ("command", "run", "attention", "dtype", "json"):
-            raise ValueError(f"--attention takes only --dtype and --json, but {flag} is set")
+        if value and flag not in ("command", "run", "attention", "train", "dtype", "json"):
+            raise ValueError(f"--attention takes only --train, --dtype and --json, but {flag} is set")
     device, dtype = find_device(), DTYPES[args.dtype]
-    if reason := attention.obstacle(dtype, device, attention.MAX_HEAD_DIM):
+    if reason := attention.obstacle(dtype, device, attention.MAX_HEAD_DIM, attention.MAX_HEAD_DIM):
         raise ValueError(f"--attention cannot be timed: {reason}")
-    results = list(bench.measure_attention(device, dtype))
-    print(f"{describe_device(device)}, {args.dtype}: GPU time of the forward pass in a CUDA graph, from a cold L2")
+    results = list((bench.measure_attention_backward if args.train else bench.measure_attention)(device, dtype))
+    clock = (
+        "wall time of the backward pass"
+        if args.train
+        else "GPU time of the forward pass in a CUDA graph, from a cold L2"
+    )
+    print(f"{describe_device(device)}, {args.dtype}: {clock}")
     Console().print(bench.make_attention_table(results))
     if args.json:
         bench.write_attention_json(results, device, args.json)

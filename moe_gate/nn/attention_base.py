@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_flag, check_integer, check_placement, check_positive
+from moe_gate.nn.documents import first_tokens
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import attend
 from moe_gate.ops.attention.heads import Rotary, rotate
 from moe_gate.ops.autocast import is_autocasting
-from moe_gate.ops.checks import BACKENDS, as_mask, check_choice, check_kind, check_tensor
+from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, as_mask, check_choice, check_kind, check_operand, check_tensor
 from moe_gate.reference.precision import working_dtype
 from moe_gate.routing import Routing
 from moe_gate.torch_internals import module_attribute
@@ -88,18 +89,29 @@ class ExpertAttention(nn.Module):
         return rotate(q, rotary, self.backend), rotate(k, rotary, self.backend)
 
     def _begin(
-        self, x: Tensor, mask: Tensor | None, indices: Tensor | None, cache: KeyValueCache | None, rotary: Rotary | None
-    ) -> tuple[Routing, Tensor, Rotary | None]:
-        """The routing, which tokens are real, and their rotary tables."""
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        indices: Tensor | None,
+        cache: KeyValueCache | None,
+        rotary: Rotary | None,
+        documents: Tensor | None,
+    ) -> tuple[Routing, Tensor, Rotary | None, Tensor | None]:
+        """The routing, which tokens are real, their rotary tables, and the columns where their documents begin."""
         self._check(x, mask, cache, rotary)
+        if documents is not None:
+            _check_documents(documents, x, cache)
         routing = self.gate(x, mask) if indices is None else self.gate(x, mask, indices=indices)
         real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         earlier = 0 if cache is None else cache._admit(self, real)[:, None]
+        first = None if documents is None else first_tokens(documents, real)
         if rotary is None and self.rope_theta is not None:
+            counts = real.cumsum(1)
+            positions = earlier + counts - (1 if first is None else counts.gather(1, first))
             steps = torch.arange(0, self.head_dim, 2, device=x.device, dtype=working_dtype(x))
-            angles = (earlier + real.cumsum(1) - 1)[..., None] * self.rope_theta ** (-steps.repeat(2) / self.head_dim)
+            angles = positions[..., None] * self.rope_theta ** (-steps.repeat(2) / self.head_dim)
             rotary = angles.cos(), angles.sin()
-        return routing, real, rotary
+        return routing, real, rotary, first
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **lengths: Any) -> Tensor:
         return attend(q, k, v, causal=self.causal, window=self.window, backend=self.backend, **lengths)
@@ -134,6 +146,14 @@ class ExpertAttention(nn.Module):
             tables = rotary if isinstance(rotary, tuple | list) and len(rotary) == 2 else [None]
             if self.head_dim % 2 or not all(isinstance(table, Tensor) and table.shape in allowed for table in tables):
                 raise ValueError(f"rotary must be (cos, sin), each {list(allowed[0])} or a batch of 1, of even width")
+
+
+def _check_documents(documents: Tensor, x: Tensor, cache: KeyValueCache | None) -> None:
+    check_operand("documents", documents, INDEX_DTYPES, x.device)
+    if documents.shape != x.shape[:2]:
+        raise ValueError(f"documents has shape {list(documents.shape)}, but must be {list(x.shape[:2])}")
+    if cache is not None:
+        raise ValueError("documents cannot be used with a cache, which holds one sequence in each row")
 
 
 def _normalise(heads: Tensor, gain: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 from moe_gate.nn.attention_base import ExpertAttention
 from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_integer
+from moe_gate.nn.documents import split_segments
 from moe_gate.nn.gate import Gate
 from moe_gate.ops import DispatchPlan, combine, dispatch
 from moe_gate.ops.attention.heads import Rotary
@@ -65,12 +66,13 @@ class RoutedAttention(ExpertAttention):
         *,
         cache: KeyValueCache | None = None,
         rotary: Rotary | None = None,
+        documents: Tensor | None = None,
     ) -> Tensor:
         """As `MixtureOfAttention.forward`."""
-        routing, real, rotary = self._begin(x, mask, indices, cache, rotary)
+        routing, real, rotary, first = self._begin(x, mask, indices, cache, rotary, documents)
         batch, length, _hidden = x.shape
         rows, plan = dispatch(autocast(x), routing, backend=self.backend)
-        tokens, bounds = _segments(plan, batch, length)
+        tokens, bounds = _segments(plan, batch, length, first)
         if rotary is not None:
             cos, sin = (table.expand(batch, -1, -1).flatten(0, 1).index_select(0, tokens) for table in rotary)
             rotary = cos, sin
@@ -93,10 +95,12 @@ class RoutedAttention(ExpertAttention):
         return f"{super().extra_repr()}, num_key_value_heads={self.num_key_value_heads}"
 
 
-def _segments(plan: DispatchPlan, batch: int, length: int) -> tuple[Tensor, Tensor]:
+def _segments(plan: DispatchPlan, batch: int, length: int, first: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's token, and the bounds of the segments. Rows go by expert and then by token, so a segment is a run."""
     positions, device = plan.positions.flatten().long(), plan.positions.device
     numbers = torch.arange(positions.shape[0], device=device)
     tokens = torch.zeros_like(numbers).scatter_(0, positions, numbers // plan.positions.shape[-1])
     segments = torch.searchsorted(plan.offsets.long(), numbers, right=True) * batch + tokens // max(length, 1)
+    if first is not None:
+        return tokens, split_segments(segments, first.flatten()[tokens], plan.offsets[-1])
     return tokens, torch.searchsorted(segments, torch.arange(plan.offsets.shape[0] * batch + 1, device=device))

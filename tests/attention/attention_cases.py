@@ -10,6 +10,7 @@ import moe_gate
 from moe_gate.cuda.attention.schedule import force_attention_schedule
 
 WAYS = ("torch", "cutlass", "single", "static", "longest_first", "split")
+HEAD_DIMS = (64, 128, (192, 128), 256)  # one for each tiling
 
 
 def on(*ways):
@@ -26,10 +27,15 @@ class Way:
         self.device, self.backend = ("cpu", "torch") if name == "torch" else ("cuda", "cutlass")
 
     def operands(self, batch, queries, keys, heads=4, key_heads=2, head_dim=64, dtype=torch.bfloat16):
-        """Packed if `batch` is None."""
+        """Packed if `batch` is None. A pair for `head_dim` is the keys' and the values'."""
         generator, lead = torch.Generator(self.device).manual_seed(0), () if batch is None else (batch,)
-        shapes = (queries, heads), (keys, key_heads), (keys, key_heads)
-        return [torch.randn(*lead, *s, head_dim, generator=generator, device=self.device).to(dtype) for s in shapes]
+        head_dim, value_dim = head_dim if isinstance(head_dim, tuple) else (head_dim, head_dim)
+        shapes = (queries, heads, head_dim), (keys, key_heads, head_dim), (keys, key_heads, value_dim)
+        return [torch.randn(*lead, *shape, generator=generator, device=self.device).to(dtype) for shape in shapes]
+
+    def sinks(self, heads):
+        """From negligible to dominant."""
+        return torch.linspace(-3, 9, heads, device=self.device)
 
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -53,36 +59,45 @@ class Way:
         torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-5)
         return out, lse
 
-    def check_gradients(self, q, k, v, with_lse=False, **options):
-        d_out = torch.randn(q.shape, generator=torch.Generator().manual_seed(1)).to(q)
+    def check_gradients(self, q, k, v, with_lse=False, sinks=None, **options):
+        """Rows that see no key get a gradient of NaN, which must reach nothing."""
+        d_out = torch.randn(*q.shape[:-1], v.shape[-1], generator=torch.Generator().manual_seed(1)).to(q)
 
-        def gradients(function, dtype, **more):
+        def gradients(function, dtype, poison=0.0, **more):
             leaves = [operand.detach().to(dtype).requires_grad_() for operand in (q, k, v)]
-            out, lse = function(*leaves, **options, **more)
-            loss = (out * d_out).sum() + (lse.nan_to_num(neginf=0).sin().sum() if with_lse else 0)
-            return torch.autograd.grad(loss, leaves)
+            if sinks is not None:
+                leaves.append(more.setdefault("sinks", sinks.detach().to(dtype).requires_grad_()))
+            out, lse = function(*leaves[:3], **options, **more)
+            loss = (out * d_out.masked_fill(lse.mT[..., None] == -torch.inf, poison)).sum()
+            loss = loss + (lse.nan_to_num(neginf=0).sin().sum() if with_lse else 0)
+            if not loss.requires_grad:  # The oracle met no sequence.
+                return [torch.zeros_like(leaf) for leaf in leaves]
+            return torch.autograd.grad(loss, leaves, materialize_grads=True)
 
-        ours = gradients(self.attend, q.dtype, return_lse=True)
+        ours = gradients(self.attend, q.dtype, torch.nan, return_lse=True)
         for results in zip(ours, gradients(oracle, torch.float64), gradients(oracle, q.dtype), strict=True):
-            assert_within(*results, times=3)
+            assert_within(*results, times=3, floor=1e-4 if q.dtype != torch.float64 else 1e-12)
+        return ours
 
 
-def assert_within(result, exact, plain, times=2):
+def assert_within(result, exact, plain, times=2, floor=1e-12):
     assert (result.shape, result.dtype) == (plain.shape, plain.dtype)
     if exact.numel():
         allowed = times * (plain - exact).abs().max() + torch.finfo(result.dtype).eps * exact.abs().max()
-        torch.testing.assert_close(result.double(), exact, atol=allowed.item() + 1e-12, rtol=0)
+        torch.testing.assert_close(result.double(), exact, atol=allowed.item() + floor, rtol=0)
 
 
-def oracle(q, k, v, causal=False, window=None, scale=None, cu_seqlens_q=None, cu_seqlens_k=None, seqused_k=None):
+def oracle(
+    q, k, v, causal=False, window=None, scale=None, cu_seqlens_q=None, cu_seqlens_k=None, seqused_k=None, sinks=None
+):
     """The result and the log-sum-exp, in the operands' dtype."""
     if cu_seqlens_q is None:
         lengths = q.shape[1], k.shape[1]
         bounds = [torch.arange(len(q) + 1) * length for length in lengths]
-        out, lse = oracle(*(t.flatten(0, 1) for t in (q, k, v)), causal, window, scale, *bounds, seqused_k)
-        return out.view(q.shape), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+        out, lse = oracle(*(t.flatten(0, 1) for t in (q, k, v)), causal, window, scale, *bounds, seqused_k, sinks)
+        return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
-    out, lse = q.new_zeros(q.shape), q.new_full((q.shape[1], q.shape[0]), -torch.inf)
+    out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), q.new_full((q.shape[1], q.shape[0]), -torch.inf)
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
     spans = zip(itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True)
     for number, ((a, b), (c, end)) in enumerate(spans):
@@ -94,6 +109,12 @@ def oracle(q, k, v, causal=False, window=None, scale=None, cu_seqlens_q=None, cu
             seen = seen.triu((d - c) - (b - a) - window + 1)
         some = seen.any(1)
         scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]) * (scale or q.shape[-1] ** -0.5)
+        if sinks is not None:
+            column = sinks.to(q.dtype)[:, None, None].expand(-1, b - a, 1)
+            scores = torch.cat([column, scores.masked_fill(~seen, -torch.inf)], -1)
+            out[a:b] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., 1:], v[c:d])
+            lse[:, a:b] = scores.logsumexp(-1)
+            continue
         scores = scores.masked_fill(~seen & some[:, None], -torch.inf)
         out[a:b] = torch.einsum("hqk,khd->qhd", scores.softmax(-1) * some[:, None], v[c:d])
         lse[:, a:b] = scores.logsumexp(-1).masked_fill(~some, -torch.inf)

@@ -28,12 +28,14 @@ int visit(Grid const& grid, int resident, Tile* tiles, int room) {
   return count;
 }
 
-// Schedulers are numbered as in SCHEDULERS. For the ragged one, `columns` is the total length, cut into tiles of 128.
+// Schedulers are numbered as in SCHEDULERS, and then the padded ragged one. For those two, `columns` is the total
+// length, cut into tiles of 128.
 MOE_EXPORT int run(int scheduler, int rows, int columns, int splits, int section_rows, int resident, int const* places,
                    int cuts, Tickets::Counters* counters, Tile* tiles, int room) {
-  if (scheduler == 3) {
+  if (scheduler >= 3) {
     RaggedGrid ragged{{places, cuts, columns}, 128, rows, splits, {counters}};
-    return visit<RaggedScheduler>(ragged, resident, tiles, room);
+    return (scheduler == 3 ? visit<RaggedScheduler, RaggedGrid>
+                           : visit<PaddedRaggedScheduler, RaggedGrid>)(ragged, resident, tiles, room);
   }
   TileGrid grid{rows, columns, splits};
   if (scheduler == 0) return visit<SingleTileScheduler>(grid, resident, tiles, room);

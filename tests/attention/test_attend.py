@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from attention_cases import WAYS, Way, assert_within, on, oracle
+from attention_cases import HEAD_DIMS, WAYS, Way, assert_within, on, oracle
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,10 +19,31 @@ MASKS = [{}, {"causal": True}, {"window": 300}]
 
 @on(*WAYS)
 @pytest.mark.parametrize("mask", MASKS, ids=str)
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", HEAD_DIMS, ids=str)
 def test_matches_float64(way, mask, head_dim):
-    batch = 1 if way.device == "cpu" else 12  # more tiles than SMs
-    way.check(*way.operands(batch, 599, 701, head_dim=head_dim), **mask)
+    sizes = (1, 299, 341, 2, 1) if way.device == "cpu" else (12, 599, 701)  # more tiles than SMs
+    way.check(*way.operands(*sizes, head_dim=head_dim), **mask)
+
+
+@on("torch", "cutlass", "split")
+@pytest.mark.parametrize("head_dim", [16, (40, 20), (20, 136)], ids=str)
+def test_sinks(way, head_dim):
+    sinks = way.sinks(4).index_fill(0, way.ints([1]).long(), -torch.inf)
+    way.check(*way.operands(2, 37, 199, head_dim=head_dim), window=150, sinks=sinks)
+    packing = way.packing([3, 0, 5, 3], [2, 2, 7, 0], first=1)
+    _, lse = way.check(*way.operands(None, 13, 13, head_dim=head_dim), causal=True, sinks=way.sinks(4), **packing)
+    assert (lse[:, [0, 12]] == -torch.inf).all() and torch.equal(lse[:, 1], way.sinks(4))
+    way.check(*way.operands(2, 3, 0, head_dim=head_dim), sinks=way.sinks(4))
+
+
+def test_a_sink_is_a_key_with_no_value():
+    q, k, v = CPU.operands(2, 5, 7, 2, 2, 8, torch.float64)
+    sinks, q[..., 0] = torch.tensor([0.5, -2.0]), 1
+    more_k, more_v = (torch.nn.functional.pad(each, (0, 0, 0, 0, 0, 1)) for each in (k, v))
+    more_k[:, -1, :, 0] = sinks / 0.25
+    torch.testing.assert_close(
+        moe_gate.attend(q, k, v, scale=0.25, sinks=sinks), moe_gate.attend(q, more_k, more_v, scale=0.25)
+    )
 
 
 @both
@@ -77,7 +98,7 @@ def test_a_window_may_hide_a_whole_block_from_a_row(way):
 
 
 @on(*WAYS)
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", HEAD_DIMS, ids=str)
 def test_the_unused_part_of_a_cache_may_be_nan(way, head_dim):
     q, k, v = way.operands(40, 2, 128, 8, 8, head_dim)
     k[:, 48:] = v[:, 48:] = torch.nan
@@ -139,21 +160,9 @@ def test_empty_operands(way, shape):
     ids=["heads first", "sliced", "misaligned", "transposed", "expanded"],
 )
 def test_strided_operands(way, view):
-    way.check(*map(view, way.operands(2, 37, 199)), causal=True)
-
-
-@both
-@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": 50}], ids=str)
-@pytest.mark.parametrize(("queries", "keys", "head_dim"), [(256, 256, 128), (199, 150, 40), (37, 199, 20)])
-def test_gradients(way, mask, queries, keys, head_dim):
-    way.check_gradients(*way.operands(2, queries, keys, head_dim=head_dim), **mask)
-
-
-@both
-@pytest.mark.parametrize("with_lse", [False, True])
-def test_gradients_of_packed_sequences(way, with_lse):
-    packing = way.packing([150, 0, 37, 9], [199, 4, 30, 0], first=2)
-    way.check_gradients(*way.operands(None, 205, 240), with_lse, causal=True, **packing)
+    operands = [view(operand) for operand in way.operands(2, 37, 199)]
+    way.check(*operands, causal=True)
+    way.check_gradients(*operands, causal=True)
 
 
 @pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": 5}], ids=str)
@@ -162,6 +171,7 @@ def test_the_definition_does_not_depend_on_its_blocks(mask, monkeypatch):
     operands = CPU.operands(2, 23, 19, dtype=torch.float64)
     CPU.check(*operands, **mask)
     CPU.check_gradients(*operands, with_lse=True, **mask)
+    CPU.check_gradients(*operands, with_lse=True, sinks=CPU.sinks(4), **mask)
 
 
 @pytest.mark.parametrize(("keys", "causal"), [(37, True), (37, False), (50, True), (50, False)])
@@ -171,18 +181,23 @@ def test_without_the_log_sum_exp(keys, causal):
 
 
 @both
-def test_the_operator_is_well_formed(way):
-    operands = [operand.requires_grad_() for operand in way.operands(2, 5, 7)]
-    arguments = (*operands, way.device == "cuda", None, None, way.ints([7, 3]), True, 4, 0.1)
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_the_operator_is_well_formed(way, with_sinks):
+    operands = [operand.requires_grad_() for operand in way.operands(2, 5, 7, head_dim=(64, 16))]
+    sinks = [way.sinks(4).requires_grad_()] * with_sinks
+    arguments = (*operands, way.device == "cuda", None, None, way.ints([7, 3]), True, 4, 0.1, *sinks)
     checks = ("test_schema", "test_faketensor", "test_autograd_registration")
     assert set(torch.library.opcheck(torch.ops.moe_gate.attend, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
 
-def test_compiles_to_one_graph():
-    operands = [operand.requires_grad_() for operand in CPU.operands(None, 9, 9, dtype=torch.float32)]
-    options = {"window": 3, **CPU.packing([4, 5], [4, 5])}
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_compiles_to_one_graph(with_sinks):
+    operands = [operand.requires_grad_() for operand in CPU.operands(None, 9, 9, head_dim=(8, 4), dtype=torch.float32)]
+    sinks = CPU.sinks(4).requires_grad_()
+    options, leaves = {"window": 3, **CPU.packing([4, 5], [4, 5])}, operands + [sinks] * with_sinks
+    options |= {"sinks": sinks} if with_sinks else {}
     compiled = torch.compile(moe_gate.attend, fullgraph=True, backend="aot_eager")
-    results = [torch.autograd.grad(f(*operands, **options).sin().sum(), operands) for f in (compiled, moe_gate.attend)]
+    results = [torch.autograd.grad(f(*operands, **options).sin().sum(), leaves) for f in (compiled, moe_gate.attend)]
     torch.testing.assert_close(*results)
 
 
@@ -210,6 +225,10 @@ def test_a_graph_replays_with_new_lengths():
         ({"k": torch.zeros(1, 5, 2, 8)}, "k has shape [1, 5, 2, 8]"),
         ({"v": torch.zeros(2, 6, 2, 8)}, "v has shape [2, 6, 2, 8]"),
         ({"v": torch.zeros(2, 5, 2, 8).double()}, "v has dtype torch.float64"),
+        ({"v": torch.zeros(2, 5, 2, 0)}, "v has shape [2, 5, 2, 0]"),
+        ({"sinks": torch.zeros(2)}, "sinks has shape [2], but must be [4]"),
+        ({"sinks": torch.zeros(4).long()}, "sinks has dtype torch.int64"),
+        ({"sinks": 1.0}, "sinks is a float"),
         ({"window": 0}, "window=0"),
         ({"scale": -1.0}, "scale=-1.0"),
         ({"seqused_k": torch.tensor([1])}, "seqused_k has shape [1]"),
@@ -232,7 +251,7 @@ def test_bad_packing(bounds, message):
 
 @pytest.mark.compile
 def test_the_kernels_neither_spill_nor_serialize():
-    for library in jit.build(attention.builds()):
+    for library in jit.build(attention.builds([torch.bfloat16])):
         log = library.with_suffix(".log").read_text()
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}
         assert not re.search(r"C75\d\d|warning", log)

@@ -23,6 +23,7 @@ BOTH_GRADIENTS = "the gradient of the rows, the gradient of the weights"
 LAYER_GRADIENTS = ", ".join(
     f"the gradient of {each}" for each in ("x", "the routing's weights", "up_proj", "down_proj")
 )
+QKV = ", ".join(f"the gradient of {each}" for each in "qkv")
 BIASED_LAYER_GRADIENTS = f"{LAYER_GRADIENTS}, the gradient of up_bias, the gradient of down_bias"
 
 
@@ -39,7 +40,7 @@ def case_of(kernel, name):
 )
 def test_right_results_pass(gate, dtype, arch):
     for case in check.cases({"g": gate}, dtype, arch):
-        if case.kernel == "persistent" or case.name == "heads of 128: three schedulers":
+        if case.kernel == "persistent" or case.name.startswith(("heads of 1", "heads of 2")):
             continue  # Slow, and on the CPU the same as another row.
         outcome = judge(case, CPU._replace(dtype=dtype))
         assert outcome.verdict == ("not used" if isinstance(case.compare, str) else "ok"), (case[:2], outcome)
@@ -103,6 +104,7 @@ def item(index, change):
         ("heads", "rotary, forward and backward", "expert_queries", item(0, wrong_gradient), "the gradient of x"),
         ("attention", "heads of 64: packed", "attend", item(0, nudged), "result"),
         ("attention", "heads of 128: split keys", "attend", item(1, nudged), "log-sum-exp"),
+        ("attention", "heads of 192 and 128: packed gradients, deterministic", "attend", item(0, wrong_gradient), QKV),
     ],
 )
 def test_a_wrong_result_is_reported(monkeypatch, kernel, name, verb, fault, named):

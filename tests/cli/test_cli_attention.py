@@ -12,24 +12,43 @@ from moe_gate.bench import attention as bench
 from moe_gate.cuda import attention
 
 
-def test_bench_turns_times_into_rates(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            [],
+            {
+                "4 x 4,096, heads 32/16 of 128, causal": "550 TFLOP/s",
+                "8 x 32,768, heads 32/16 of 128, one query": "90% of copy",
+            },
+        ),
+        (
+            ["--train"],
+            {
+                "4 x 4,096, heads 32/16 of 128, causal": "1374 TFLOP/s",
+                "2 x 4,096, heads 32/32 of 192 and 128, causal": "893 TFLOP/s",
+            },
+        ),
+    ],
+)
+def test_bench_turns_times_into_rates(flags, expected, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cli.bench, "find_device", partial(torch.device, "cpu"))
     monkeypatch.setattr(attention, "obstacle", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
     monkeypatch.setattr(bench, "_random", lambda like, *shape: like.new_empty(shape, device="meta"))
-    monkeypatch.setattr(bench, "_clock", lambda call, _: 1000.0 if call.func is moe_gate.attend else 900.0)
+    for clock in "_clock", "_backward_clock":
+        monkeypatch.setattr(bench, clock, lambda call, _: 1e3 if getattr(call, "func", 0) is moe_gate.attend else 900.0)
     monkeypatch.setattr(bench, "copy_time", lambda _: 900.0)
-    assert cli.main(["bench", "--attention", "--json", f"{tmp_path}/attention.json"]) == 0
+    assert cli.main(["bench", "--attention", *flags, "--json", f"{tmp_path}/attention.json"]) == 0
     rates = {row["work"]: row["rate"] for row in json.loads((tmp_path / "attention.json").read_text())["results"]}
-    assert rates["4 x 4,096, heads 32/16 of 128, causal"] == "550 TFLOP/s"
-    assert rates["8 x 32,768, heads 32/16 of 128, one query"] == "90% of copy"
+    assert expected.items() <= rates.items()
     assert "0.90" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("bench --attention --train", "train is set"),
+        ("bench --attention --host", "host is set"),
         ("bench --attention --dtype float32", "takes bfloat16 and float16"),
         ("build --attention --arch sm_80", "not sm_80"),
     ],

@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe_gate
@@ -77,6 +77,33 @@ def test_result_and_gradients_match_a_loop(kind, mask, options):
     torch.testing.assert_close(y[real], expected)
     assert not y[~real].any()
     torch.testing.assert_close(*(torch.autograd.grad(z.sin().sum(), [x, *layer.parameters()]) for z in (y, expected)))
+
+
+@kinds
+@given(
+    values=st.lists(st.sampled_from([0, 0, 0, 0, 7, -(2**40)]), min_size=27, max_size=27),
+    mask=st.sampled_from([None, MASK]),
+    options=st.sampled_from([{}, {"window": 2}, {"causal": False}]),
+)
+@settings(max_examples=10)
+def test_each_document_is_a_sequence_of_its_own(kind, values, mask, options):
+    layer, x, documents = make(kind, **options), tokens(mask).requires_grad_(), torch.tensor(values).view(3, 9)
+    real = torch.ones_like(MASK) if mask is None else mask
+    lengths = [row[keep].unique_consecutive(return_counts=True)[1] for row, keep in zip(documents, real, strict=True)]
+    expected = torch.cat([layer(each[None])[0] for each in x[real].split(torch.cat(lengths).tolist())])
+    y = layer(x, mask, documents=documents)
+    torch.testing.assert_close(y[real], expected)
+    assert not y[~real].any()
+    torch.testing.assert_close(*(torch.autograd.grad(z.sin().sum(), [x, *layer.parameters()]) for z in (y, expected)))
+
+
+def test_positions_start_again_in_each_document(monkeypatch):
+    """Results depend on distances alone, so look at the tables. The first frequency is 1."""
+    sines = []
+    monkeypatch.setattr(attention_base, "rotate", lambda heads, rotary, _: sines.append(rotary[1]) or heads)
+    make(MixtureOfAttention, qk_norm=True)(tokens(MASK), MASK, documents=torch.arange(27).view(3, 9) // 5)
+    positions = torch.tensor([0, 1, 2, 3, 4, 0, 1, 2, 3, 0, 1, 2, 0, 1], dtype=torch.float64)
+    torch.testing.assert_close(sines[0][MASK][:, 0], positions.sin())
 
 
 @kinds
@@ -185,15 +212,18 @@ def test_own_rotary_tables_replace_the_layers(kind):
 @kinds
 @pytest.mark.parametrize("shape", [(0, 3, 16), (2, 0, 16)])
 def test_no_tokens(kind, shape):
-    assert make(kind)(torch.zeros(shape, dtype=torch.float64)).shape == shape
+    layer, x = make(kind), torch.zeros(shape, dtype=torch.float64)
+    assert layer(x).shape == layer(x, documents=x[..., 0].long()).shape == shape
 
 
 @kinds
 @pytest.mark.parametrize("qk_norm", [False, True])
 def test_trains_under_autocast_in_one_graph(kind, qk_norm):
     layer, x = make(kind, qk_norm=qk_norm).float(), tokens(MASK).float()
+    packing = {"documents": torch.arange(27).view(3, 9) // 4} if qk_norm else {}
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     with torch.autocast("cpu", torch.bfloat16):
-        y, expected = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, MASK), layer(x, MASK)
+        y, expected = compiled(x, MASK, **packing), layer(x, MASK, **packing)
     assert y.dtype == torch.bfloat16
     torch.testing.assert_close(y, expected)
     assert all(d.isfinite().all() and d.any() for d in torch.autograd.grad(y.sum(), list(layer.parameters())))
@@ -212,6 +242,11 @@ def test_misuse(kind):
         layer(x[0])
     with pytest.raises(ValueError, match="rotary must be"):
         layer(x, rotary=(x, x))
+    for documents, cause in ([0], "is a list"), (MASK, "has dtype"), (MASK[0].long(), "has shape"):
+        with pytest.raises(ValueError, match=f"documents {cause}"):
+            layer(x, documents=documents)
+    with pytest.raises(ValueError, match="documents cannot be used with a cache"):
+        layer(x, cache=cache, documents=MASK.long())
     with pytest.raises(ValueError, match="head_dim=7 must be even"):
         make(kind, head_dim=7)
 
@@ -261,3 +296,27 @@ def test_kernels_train_and_generate_without_waiting_for_the_host(kind, padded, q
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(torch.cat(steps, 1), y, atol=0.02 * y.abs().max().item(), rtol=0)
+
+
+@pytest.mark.gpu
+@kinds
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.hopper
+def test_kernels_train_on_documents_without_waiting_for_the_host(kind, padded):
+    layer = make(kind, 64, 64, backend="cutlass").to("cuda", torch.bfloat16)
+    exact = copy.deepcopy(layer).double()
+    exact.backend = "torch"
+    x = torch.randn(3, 599, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    mask = torch.rand(3, 599, device="cuda") < 0.8 if padded else None
+    documents = (torch.rand(3, 599, device="cuda") < 0.01).cumsum(1)
+    routing, wide, d_y = layer.gate(x, mask), x.detach().double().requires_grad_(), torch.randn_like(x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y = layer(x, mask, documents=documents)
+        ours = y, *torch.autograd.grad(y, [x, *layer.parameters()], d_y)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = exact(wide, mask, routing.indices, documents=documents)
+    wanted = expected, *torch.autograd.grad(expected, [wide, *exact.parameters()], d_y.double())
+    for result, want in zip(ours, wanted, strict=True):
+        torch.testing.assert_close(result.double(), want, atol=0.03 * want.abs().max().item(), rtol=0)

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from moe_gate.cuda.integers import ceil_div
 
 # In the order of `Schedule` in kernels/attention/problem.cuh.
@@ -12,18 +14,46 @@ SCHEDULERS = ("single", "static", "longest_first", "ragged")
 MAX_SPLITS = 32
 
 _TILE_OVERHEAD = 4  # What a tile costs to start, write and merge, in blocks of keys.
+_TILES_PER_SM = 3  # With fewer, the backward kernel's longest tiles finish well after the rest.
 
 
-class Tiling(NamedTuple):
-    head_dim: int
+class ForwardTiling(NamedTuple):
     warpgroups: int
     """Each takes 64 queries."""
     block_keys: int
     stages: int
+    query_stages: int
 
 
-# A narrow head has as many exponentials for half the GEMM work, so a third warpgroup helps to hide them.
-TILINGS = (Tiling(64, 3, 128, 4), Tiling(128, 2, 128, 2))
+class BackwardTiling(NamedTuple):
+    block_keys: int
+    block_queries: int
+    key_stages: int
+    out_stages: int
+    """Of the result's gradient."""
+    early: int
+    order: int
+
+
+class Tiling(NamedTuple):
+    head_dim: int
+    value_dim: int
+    forward: ForwardTiling
+    backward: BackwardTiling
+
+    @property
+    def name(self) -> str:
+        return str(self.head_dim) if self.head_dim == self.value_dim else f"{self.head_dim} and {self.value_dim}"
+
+
+# A narrow head has as many exponentials for half the GEMM work, so a third warpgroup helps to hide them. Wide heads
+# have the blocks and stages that fit in shared memory.
+TILINGS = (
+    Tiling(64, 64, ForwardTiling(3, 128, 4, 2), BackwardTiling(128, 128, 2, 2, 3, 0)),
+    Tiling(128, 128, ForwardTiling(2, 128, 2, 2), BackwardTiling(128, 64, 2, 2, 1, 0)),
+    Tiling(192, 128, ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 64, 1, 2, 2, 1)),
+    Tiling(256, 256, ForwardTiling(2, 64, 2, 1), BackwardTiling(64, 64, 1, 1, 1, 0)),
+)
 
 
 class Problem(NamedTuple):
@@ -34,6 +64,7 @@ class Problem(NamedTuple):
     heads: int
     key_heads: int
     head_dim: int
+    value_dim: int
     packed: bool
     causal: bool
     window: int | None
@@ -68,13 +99,27 @@ def force_attention_schedule(scheduler: str | None = None, splits: int | None = 
         choose.cache_clear()
 
 
-def tiling_for(head_dim: int) -> Tiling:
-    return next(tiling for tiling in TILINGS if head_dim <= tiling.head_dim)
+@contextlib.contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    """For checks and benchmarks. PyTorch then also fills new memory with NaN, so that whatever is not written shows."""
+    before, warn_only = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warn_only)
+
+
+def tiling_for(head_dim: int, value_dim: int) -> Tiling:
+    return next(tiling for tiling in TILINGS if head_dim <= tiling.head_dim and value_dim <= tiling.value_dim)
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(problem: Problem, sms: int, l2_bytes: int) -> Schedule:
-    tiling, group = tiling_for(problem.head_dim), problem.heads // problem.key_heads
+    tiling, group = tiling_for(problem.head_dim, problem.value_dim).forward, problem.heads // problem.key_heads
     sequences, queries, keys = problem.sequences, problem.queries, problem.keys
     if problem.packed:  # Only the device knows the lengths, so go by their mean.
         sequences, queries, keys = min(sequences, queries), ceil_div(queries, sequences), ceil_div(keys, sequences)
@@ -94,6 +139,21 @@ def choose(problem: Problem, sms: int, l2_bytes: int) -> Schedule:
     uneven = problem.seqused or (problem.causal and queries > 1)
     scheduler = "single" if tiles * splits <= sms else "longest_first" if uneven else "static"
     # Both halves of the L2 may hold a copy of a line, and queries and results pass through it too.
-    key_heads = max(1, l2_bytes // 3 // (4 * max(keys, 1) * problem.head_dim))
+    key_heads = max(1, l2_bytes // 3 // (2 * max(keys, 1) * (problem.head_dim + problem.value_dim)))
     section_rows = min(key_heads * group, sequences * problem.heads) // pack
     return Schedule(str(_forced.get("scheduler", scheduler)), pack, splits, section_rows)
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_backward(problem: Problem, sms: int, l2_bytes: int) -> tuple[int, int]:
+    """The query heads in one tile, and the packs of heads whose queries and gradients share the L2.
+
+    A tile that takes all the heads of its keys completes their gradient. Where such tiles are too few to balance the
+    card, each takes fewer heads, and their results are added afterwards.
+    """
+    tiling, group = tiling_for(problem.head_dim, problem.value_dim).backward, problem.heads // problem.key_heads
+    blocks = ceil_div(problem.keys, tiling.block_keys) * (1 if problem.packed else problem.sequences)
+    packs = (pack for pack in range(group, 1, -1) if group % pack == 0)
+    pack = next((pack for pack in packs if blocks * problem.heads // pack >= _TILES_PER_SM * sms), 1)
+    row_bytes = pack * problem.queries * (6 * problem.head_dim + 2 * problem.value_dim)
+    return pack, min(max(1, l2_bytes // row_bytes), problem.sequences * problem.heads // pack)

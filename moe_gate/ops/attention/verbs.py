@@ -12,6 +12,7 @@ from moe_gate.ops.autocast import autocast
 from moe_gate.ops.backend import on_kernels
 from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_tensor
 from moe_gate.reference.attention import Options
+from moe_gate.reference.precision import working_dtype
 from moe_gate.settings import check_flag, check_integer, named, plain
 
 
@@ -30,6 +31,7 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -37,13 +39,15 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
 
     Args:
         q: `[batch, length, heads, head_dim]`, or packed `[rows, heads, head_dim]`.
-        k: Likewise, as is `v`. Query head `h` reads key head `h // (query heads / key heads)`.
+        k: Likewise. Query head `h` reads key head `h // (query heads / key heads)`.
+        v: As `k`, but for its head size, which is the result's.
         causal: A query sees no later key, the last query being aligned with the last key.
         window: A query sees its last `window` keys, itself included. It implies `causal`.
         scale: Positive, and by default `head_dim ** -0.5`.
         cu_seqlens_q: `[sequences + 1]`: where each packed sequence begins, and where the last ends. So is
             `cu_seqlens_k`. Rows outside every sequence get zeros.
         seqused_k: `[sequences]`: use only this many of each sequence's keys, whatever the others hold.
+        sinks: `[query heads]`: one more logit in each row, not scaled, and with no value.
         return_lse: Also return the log-sum-exp of the scaled scores, `[batch, heads, length]` or `[heads, rows]`.
         backend: "cutlass" runs the kernel or raises, "torch" is plain PyTorch, and "auto" prefers the kernel.
     """
@@ -55,10 +59,10 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     causal, window, scale = _checked_settings(causal, window, scale, return_lse)
     lengths = _checked_lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_k)
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    options = Options(*lengths, causal or window is not None, window, scale)
+    options = Options(*lengths, causal or window is not None, window, scale, _checked_sinks(q, sinks))
 
-    on_kernel = on_kernels(backend, kernel.obstacle, q.dtype, q.device, q.shape[-1])
-    if not (on_kernel or return_lse) and _pytorch_serves(q, k, options):
+    on_kernel = on_kernels(backend, kernel.obstacle, q.dtype, q.device, q.shape[-1], v.shape[-1])
+    if not (on_kernel or return_lse) and _pytorch_serves(q, k, v, options):
         q, k, v = (_with_dense_heads(operand).transpose(1, 2) for operand in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).contiguous()
@@ -69,9 +73,11 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     return (out, lse) if return_lse else out
 
 
-def _pytorch_serves(q: Tensor, k: Tensor, options: Options) -> bool:
+def _pytorch_serves(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     """Whether `scaled_dot_product_attention` means the same, and has a kernel that never holds all the scores."""
     if options.cu_seqlens_q is not None or options.seqused_k is not None or options.window is not None:
+        return False
+    if options.sinks is not None or v.shape[-1] != k.shape[-1]:
         return False
     if q.numel() == 0 or k.numel() == 0 or (options.causal and q.shape[1] != k.shape[1]):
         return False
@@ -100,8 +106,8 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, is_packed: bool) -> None:
         raise ValueError(f"k has shape {list(keys)}, but may differ from q's {list(queries)} only in length and heads")
     if keys[-2] == 0 or queries[-2] % keys[-2]:
         raise ValueError(f"k has {keys[-2]} heads, but their number must divide q's {queries[-2]}")
-    if v.shape != keys:
-        raise ValueError(f"v has shape {list(v.shape)}, but must have k's, {list(keys)}")
+    if v.shape[:-1] != keys[:-1] or v.shape[-1] == 0:
+        raise ValueError(f"v has shape {list(v.shape)}, but must be k's {list(keys)} with any head size from 1")
 
 
 def _checked_settings(
@@ -111,6 +117,15 @@ def _checked_settings(
     if scale is not None and not (isinstance(scale := plain(scale), int | float) and 1e-30 < scale < 1e30):
         raise ValueError(f"{named('scale', scale)} must be a positive number between 1e-30 and 1e30, or None")
     return check_flag("causal", causal), None if window is None else check_integer("window", window, 1), scale
+
+
+def _checked_sinks(q: Tensor, sinks: Tensor | None) -> Tensor | None:
+    if sinks is None:
+        return None
+    check_operand("sinks", sinks, FLOATS, q.device)
+    if sinks.shape != (q.shape[-2],):
+        raise ValueError(f"sinks has shape {list(sinks.shape)}, but must be [{q.shape[-2]}]: one for each query head")
+    return sinks.to(working_dtype(q))
 
 
 def _checked_lengths(

@@ -24,6 +24,8 @@ class Options(NamedTuple):
     """True wherever there is a window."""
     window: int | None
     scale: float
+    sinks: Tensor | None = None
+    """`[heads]`, in the dtype of the log-sum-exp."""
 
 
 class _Block(NamedTuple):
@@ -39,46 +41,64 @@ class _Block(NamedTuple):
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The result, and the `[batch, heads, length]` log-sum-exp."""
     dtype, key_heads = working_dtype(q), k.shape[2]
-    out, lse = q.new_zeros(q.shape), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+    out, lse = q.new_zeros(*q.shape[:3], v.shape[3]), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
+    if options.sinks is not None:  # It is all that a query without keys has.
+        for batch, queries, _ in _sequences(q, k, options):
+            lse[batch, queries.start : queries.stop] = options.sinks
     with torch.autocast(q.device.type, enabled=False):
         for block in _blocks(q, k, options):
             rows, columns = (block.batch, block.queries), (block.batch, block.keys)
-            scores = _scores(_grouped(q[rows], key_heads, dtype), k[columns].to(dtype), block, options.scale)
-            out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v[columns].to(dtype)).flatten(1, 2)
+            scores = _scores(_grouped(q[rows], key_heads, dtype), k[columns].to(dtype), block, options)
+            out[rows] = torch.einsum("hgqk,khd->qhgd", _probabilities(scores, block), v[columns].to(dtype)).flatten(
+                1, 2
+            )
             lse[rows] = rearrange(scores.logsumexp(-1), "h g q -> q (h g)")
     return out, lse.mT.contiguous()
 
 
 def backward(
     d_out: Tensor, d_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, options: Options
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `q`, `k` and `v`."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of `q`, `k` and `v`, and each row's delta: its sum of `d_out * out`, less its `d_lse`."""
     dtype, key_heads = working_dtype(q), k.shape[2]
     d_q, d_k, d_v = q.new_zeros(q.shape), k.new_zeros(k.shape, dtype=dtype), v.new_zeros(v.shape, dtype=dtype)
+    delta = q.new_zeros(q.shape[:3], dtype=dtype).mT if d_lse is None else -d_lse
     with torch.autocast(q.device.type, enabled=False):
         for block in _blocks(q, k, options):
             rows, columns = (block.batch, block.queries), (block.batch, block.keys)
             queries, d_rows = _grouped(q[rows], key_heads, dtype), _grouped(d_out[rows], key_heads, dtype)
             keys = k[columns].to(dtype)
-            p = _scores(queries, keys, block, options.scale).softmax(-1)
+            p = _probabilities(_scores(queries, keys, block, options), block)
             d_p = torch.einsum("qhgd,khd->hgqk", d_rows, v[columns].to(dtype))
-            d_p -= (p * d_p).sum(-1, keepdim=True)
-            if d_lse is not None:
-                d_p += rearrange(d_lse[block.batch, :, block.queries], "(h g) q -> h g q 1", h=key_heads)
-            d_scores = d_p.mul_(p).mul_(options.scale)
+            own = delta[block.batch, :, block.queries].unflatten(0, (key_heads, -1)).add_((p * d_p).sum(-1))
+            d_scores = d_p.sub_(own[..., None]).mul_(p).mul_(options.scale)
             d_q[rows] = torch.einsum("hgqk,khd->qhgd", d_scores, keys).flatten(1, 2)
             d_k[columns] += torch.einsum("hgqk,qhgd->khd", d_scores, queries)
             d_v[columns] += torch.einsum("hgqk,qhgd->khd", p, d_rows)
-    return d_q, d_k.to(k.dtype), d_v.to(v.dtype)
+    return d_q, d_k.to(k.dtype), d_v.to(v.dtype), delta
+
+
+def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """That of a score whose value is zero. Rows outside every sequence have no sink."""
+    return torch.where(lse == -torch.inf, 0, (sinks[:, None] - lse).exp() * -delta).sum((0, 2))
 
 
 def _grouped(rows: Tensor, key_heads: int, dtype: torch.dtype) -> Tensor:
     return rearrange(rows.to(dtype), "q (h g) d -> q h g d", h=key_heads)
 
 
-def _scores(queries: Tensor, keys: Tensor, block: _Block, scale: float) -> Tensor:
-    scores = torch.einsum("qhgd,khd->hgqk", queries, keys).mul_(scale)
-    return scores if block.hidden is None else scores.masked_fill_(block.hidden, -torch.inf)
+def _scores(queries: Tensor, keys: Tensor, block: _Block, options: Options) -> Tensor:
+    """`[key heads, group, queries, keys]`, and then one more column if there are sinks."""
+    scores = torch.einsum("qhgd,khd->hgqk", queries, keys).mul_(options.scale)
+    if block.hidden is not None:
+        scores.masked_fill_(block.hidden, -torch.inf)
+    if options.sinks is None:
+        return scores
+    return torch.cat([scores, options.sinks.reshape(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)], -1)
+
+
+def _probabilities(scores: Tensor, block: _Block) -> Tensor:
+    return scores.softmax(-1)[..., : block.keys.stop - block.keys.start]
 
 
 def _blocks(q: Tensor, k: Tensor, options: Options) -> Iterator[_Block]:

@@ -1,0 +1,51 @@
+// The backward kernel's sizes, its shared memory, and the rings through which its warps pass work and operands.
+#pragma once
+
+#include "attention/backward/problem.cuh"
+#include "common/pipeline.cuh"
+#include "common/tile_store.cuh"
+
+namespace moe_gate::attention::backward {
+
+constexpr int kWarpgroups = 2, kMathWarps = 4 * kWarpgroups, kThreads = 128 * (kWarpgroups + 1);
+
+// `Config` has kDtype, kHeadDim, kValueDim, kBlockKeys, kBlockQueries, kKeyStages and kOutStages.
+template <class Config>
+struct alignas(1024) Storage {
+  static constexpr int kQueries = Config::kBlockQueries, kQueryStages = 2;
+  using Keys = Operand<Config::kBlockKeys, Config::kHeadDim>;
+  using Values = Operand<Config::kBlockKeys, Config::kValueDim>;
+  using Queries = Operand<kQueries, Config::kHeadDim>;
+  using Outs = Operand<kQueries, Config::kValueDim>;
+
+  // A step's gradient of the queries is made in pieces of [64, 64], which the warpgroups take in turn.
+  static constexpr int kPieces = kQueries / 64 * Queries::kSlabs;
+  static MOE_DEVICE int first_row_of(int piece) { return kQueries == 64 ? 0 : piece / Queries::kSlabs * 64; }
+  static MOE_DEVICE int slab_of(int piece) { return kQueries == 64 ? piece : piece % Queries::kSlabs; }
+
+  Keys k[Config::kKeyStages];
+  Values v;
+  Queries q[kQueryStages];
+  Outs d_out[Config::kOutStages];
+  StoreStaging d_scores[2][kQueries / 64][kMathWarps];  // transposed: each warp's 16 keys by 64 queries
+  float d_q[kWarpgroups][64][kTileDepth];               // a piece on its way out, as `SumsLayout` has it
+  float lse_log2[kQueryStages][kQueries], delta[kQueryStages][kQueries];  // they travel with `q`
+  Work work[2];
+  Ring<2> work_ring;
+  Ring<Config::kKeyStages> k_ring;
+  Ring<1> v_ring, d_q_ring[kWarpgroups];
+  Ring<kQueryStages> q_ring;
+  Ring<Config::kOutStages> d_out_ring;
+
+  MOE_DEVICE void initialize() {
+    work_ring.initialize(kMathWarps + kWarpgroups);
+    k_ring.initialize(kMathWarps);
+    v_ring.initialize(kMathWarps);
+    d_out_ring.initialize(kMathWarps);
+    for (int stage = 0; stage < kQueryStages; ++stage) q_ring.initialize_stage(stage, kMathWarps, 1 + 32);
+    for (Ring<1>& ring : d_q_ring) ring.initialize_stage(0, 1, 4);
+    Barrier::publish();
+  }
+};
+
+}  // namespace moe_gate::attention::backward
