@@ -32,6 +32,10 @@ class _Shape(NamedTuple):
         name = "{} x {:,}, heads {}/{} of {}".format(*self)
         return name if self.head_dim == self.value_dim else f"{name} and {self.value_dim}"
 
+    @property
+    def pairs(self) -> int:
+        return self.batch * self.length**2
+
     def operands(self, like: Tensor, queries: int | None = None) -> list[Tensor]:
         q = _random(like, self.batch, queries or self.length, self.heads, self.head_dim)
         return [q, *(_random(like, self.batch, self.length, self.key_heads, width) for width in self[-2:])]
@@ -49,6 +53,15 @@ _DECODE = (_Shape(8, 32768, 32, 16, 128, 128), _Shape(1, 32768, 32, 8, 128, 128)
 _RAGGED_ROWS, _RAGGED_HEADS = 32768, 16
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class _Work(NamedTuple):
+    name: str
+    operands: list[Tensor]
+    ours: Attention
+    theirs: Attention
+    pairs: float
+    """Of a query and a key that it sees."""
 
 
 class AttentionResult(NamedTuple):
@@ -73,11 +86,10 @@ def measure_attention_backward(device: torch.device, dtype: torch.dtype) -> Iter
     """Causal attention's backward pass alone."""
     like = torch.empty(0, device=device, dtype=dtype)
     for shape in _DENSE:
-        ours, peers = partial(attend, causal=True, backend="cutlass"), {"cuDNN": partial(_cudnn, causal=True)}
-        yield _backward(f"{shape}, causal", shape.operands(like), ours, peers, shape.batch * shape.length**2 / 2)
+        ours, cudnn = partial(attend, causal=True, backend="cutlass"), partial(_cudnn, causal=True)
+        yield _backward("cuDNN", _Work(f"{shape}, causal", shape.operands(like), ours, cudnn, shape.pairs / 2))
     for segments in 64, 2048:
-        work, operands, ours, theirs, pairs = _ragged_work(like, segments)
-        yield _backward(work, operands, ours, {"varlen_attn": theirs}, pairs)
+        yield _backward("varlen_attn", _ragged_work(like, segments))
 
 
 def make_attention_table(results: Sequence[AttentionResult]) -> Table:
@@ -104,7 +116,7 @@ def _dense(like: Tensor, shape: _Shape, causal: bool) -> AttentionResult:
         if scheduler != ("longest_first" if causal else "static"):
             with force_attention_schedule(scheduler):
                 times[scheduler] = _clock(ours, like)
-    flop = (1 if causal else 2) * shape.batch * shape.length**2 * shape.heads * (shape.head_dim + shape.value_dim)
+    flop = (1 if causal else 2) * shape.pairs * shape.heads * (shape.head_dim + shape.value_dim)
     return AttentionResult(str(shape) + ", causal" * causal, times, _rate(flop, times))
 
 
@@ -117,11 +129,8 @@ def _ragged(like: Tensor, segments: int) -> AttentionResult:
     return AttentionResult(work, times, _rate(4 * pairs * _RAGGED_HEADS * 128, times))
 
 
-def _ragged_work(like: Tensor, segments: int) -> tuple[str, list[Tensor], Attention, Attention, float]:
-    """Causal segments whose lengths follow Zipf's law in a random order, a quarter of them empty.
-
-    Returns their name, their operands, our call and the peer's, and the number of pairs of a query and a key.
-    """
+def _ragged_work(like: Tensor, segments: int) -> _Work:
+    """Causal segments whose lengths follow Zipf's law in a random order, a quarter of them empty."""
     from torch.nn.attention.varlen import varlen_attn  # Importing it registers operators.
 
     shares = 1 / torch.arange(1, segments + 1)
@@ -135,20 +144,19 @@ def _ragged_work(like: Tensor, segments: int) -> tuple[str, list[Tensor], Attent
     def theirs(q: Tensor, k: Tensor, v: Tensor) -> Any:
         return varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0))
 
-    return f"{segments:,} segments of 0 to {longest:,}, causal", operands, ours, theirs, int(lengths.square().sum()) / 2
+    name = f"{segments:,} segments of 0 to {longest:,}, causal"
+    return _Work(name, operands, ours, theirs, int(lengths.square().sum()) / 2)
 
 
-def _backward(
-    work: str, operands: list[Tensor], ours: Attention, peers: dict[str, Attention], pairs: float
-) -> AttentionResult:
+def _backward(peer: str, work: _Work) -> AttentionResult:
+    name, operands, ours, theirs, pairs = work
     times = {"moe_gate": _backward_clock(ours, operands)}
-    for name, peer in peers.items():
-        with contextlib.suppress(_RefusedError):
-            times[name] = _backward_clock(peer, operands)
+    with contextlib.suppress(_RefusedError):
+        times[peer] = _backward_clock(theirs, operands)
     with deterministic_algorithms():
         times["deterministic"] = _backward_clock(ours, operands)
     q, _, v = operands
-    return AttentionResult(work, times, _rate(2 * pairs * q.shape[-2] * (3 * q.shape[-1] + 2 * v.shape[-1]), times))
+    return AttentionResult(name, times, _rate(2 * pairs * q.shape[-2] * (3 * q.shape[-1] + 2 * v.shape[-1]), times))
 
 
 def _decode(like: Tensor, shape: _Shape) -> AttentionResult:
@@ -165,7 +173,7 @@ class _RefusedError(Exception):
     """cuDNN has no kernel for these heads."""
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if not torch.backends.cuda.can_use_cudnn_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
         raise _RefusedError
