@@ -21,14 +21,14 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(__grid_constant__
   wait_for_previous_kernel();
 
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * Config::kRegisters));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (warp == 0) {
       load(params, storage);
     } else if (warp <= kWarpgroups && elect_one()) {
       add_query_gradients(params, storage, warp - 1);
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::kRegisters));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     Mainloop<Config>(params, storage, warp / 4 - 1).run();
   }
 }

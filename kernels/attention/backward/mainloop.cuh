@@ -5,7 +5,6 @@
 //   dP = V dO^T    dS = P (dP - delta)        dK += dS Q      dQ = dS^T K
 //
 // dQ sums over all keys of the tile, so the warpgroups exchange dS through shared memory, and each makes some pieces.
-// Each stretch of arithmetic has a GEMM running behind it: P has dP, dS has dV, and the store of dQ has dK.
 #pragma once
 
 #include "attention/backward/storage.cuh"
@@ -22,6 +21,11 @@ class Mainloop {
   // and compute the same scores, and each keeps half of the columns.
   static constexpr int kSharers = 64 * kWarpgroups / kKeys;
   static constexpr int kKeyColumns = Config::kHeadDim / kSharers, kValueColumns = Config::kValueDim / kSharers;
+  // With heads of 192 and 128, S and dP do not fit beside the gradients together.
+  static constexpr bool kScoresInTurn = (kKeyColumns + kValueColumns) / 2 + kQueries > 192;
+  // Narrow heads are bound by their arithmetic, which hides behind the other warpgroup's GEMMs if the two drift apart.
+  // They can, if dK runs before the exchange. Otherwise dK is better used to hide the store of dQ.
+  static constexpr bool kKeysFirst = Config::kHeadDim == 64;
   static constexpr int kKeySlab = Sizes::Keys::kSlabBytes, kQuerySlab = Sizes::Queries::kSlabBytes;
   static constexpr int kExchangeBarrier = 1, kClearBarriers = 2;
   using Scores = float[kQueries / 2];
@@ -58,91 +62,92 @@ class Mainloop {
       storage_.v.clear_from(work().keys);
       publish_zeros(kClearBarriers + warpgroup_);
     }
-    int block = work().end - 1, heads_left = params_.args.pack, whole_blocks = work().queries / kQueries;
+    // Steps count down to 0. Only the last block of queries, which comes first, can reach past the sequence.
+    int whole_steps = (work().queries / kQueries - work().begin) * params_.pack.value;
     MOE_NO_UNROLL
-    for (int left = (work().end - work().begin) * heads_left; agreed(left > 0); --left, ++steps_) {
-      step(block, agreed(block >= whole_blocks), left == 1, sums);
-      if (--heads_left == 0) heads_left = params_.args.pack, --block;
+    for (int left = (work().end - work().begin) * params_.pack.value - 1; agreed(left >= 0); --left, ++steps_) {
+      storage_.q_ring.wait(q_at());
+      if (agreed(left >= whole_steps)) clear_unused_queries();
+      Pairs p, d_s;
+      find_d_scores(left, p, d_s, sums);
+      use_d_scores(p, d_s, sums);
     }
     storage_.k_ring.release(k_at());
     ++tiles_;
   }
 
-  MOE_DEVICE void step(int block, bool partial, bool last, Gradients& sums) {
+  // The first half of a step. It leaves dV running.
+  MOE_DEVICE void find_d_scores(int steps_left, Pairs& p, Pairs& d_s, Gradients& sums) {
     Scores scores, d_scores;
-    Pairs p, d_s;
-    Piece d_q;
-    storage_.q_ring.wait(q_at());
-    if (partial) clear_unused_queries(block);
-    uint64_t k = descriptor(storage_.k, k_at().stage()), q = descriptor(storage_.q, q_at().stage());
-    uint64_t d_out = descriptor(storage_.d_out, d_out_at().stage());
-    int own_keys = kSharers == 1 ? warpgroup_ * 64 * kTileRowBytes : 0;
-    start_product<Config::kDtype, Sizes::Keys::kSlabs>(advanced(k, own_keys), kKeySlab, q, kQuerySlab, scores);
+    start_scores(storage_.k, k_at().stage(), queries(), scores);
     auto start_d_scores = [&] {
       storage_.d_out_ring.wait(d_out_at());
-      start_product<Config::kDtype, Sizes::Values::kSlabs>(advanced(tile_descriptor(&storage_.v), own_keys), kKeySlab,
-                                                           d_out, kQuerySlab, d_scores);
+      start_scores(&storage_.v, 0, d_out(), d_scores);
     };
-    constexpr bool kLean = Config::kEarlyValues == 2;
-    bool masked = agreed(block < work().clear_begin | block >= work().clear_end);
-    if constexpr (!kLean) start_d_scores();
-    wgmma_wait<!kLean>();
+    int block = work().begin + steps_left / params_.pack;
+    bool masked = agreed((block < work().clear_begin) | (block >= work().clear_end));
+    if constexpr (!kScoresInTurn) start_d_scores();
+    wgmma_wait<!kScoresInTurn>();
     pin(scores);
     if (masked) mask(block, scores);
     exponentiate(scores);
-    if constexpr (Config::kEarlyValues) {
+    if constexpr (kScoresInTurn) {
       encode(scores, p);
-      if constexpr (kLean) pin(p), start_d_scores();
-      accumulate(p, d_out, sums.v);
+      pin(p);
+      start_d_scores();
+      accumulate(p, d_out(), sums.v);
     } else {
       pin(scores);
-      storage_.q_ring.wait(q_at());  // Its branch keeps ptxas from lifting the next wait above the exponentials.
+      storage_.q_ring.wait(q_at());  // Its branch keeps ptxas from lifting the wait for dP above the exponentials.
     }
-    wgmma_wait<Config::kEarlyValues % 2>();
-    if constexpr (kLean) pin(p), pin(sums.v);
+    wgmma_wait<0>();
     pin(d_scores);
-    if (last) storage_.v_ring.release(v_at());
-    if constexpr (Config::kEarlyValues >= 2) decode(p, scores);
+    if (steps_left == 0) storage_.v_ring.release(v_at());
+    if constexpr (kScoresInTurn) pin(p), pin(sums.v), decode(p, scores);
     differentiate(scores, d_scores);
     encode(d_scores, d_s);
-    if constexpr (!Config::kEarlyValues) encode(scores, p);
+    if constexpr (!kScoresInTurn) encode(scores, p);
     share(d_s);
-    if constexpr (!Config::kEarlyValues) accumulate(p, d_out, sums.v);
-    if constexpr (Config::kOrder == 1) accumulate(d_s, q, sums.k);
+    if constexpr (!kScoresInTurn) accumulate(p, d_out(), sums.v);
+  }
+
+  MOE_DEVICE void use_d_scores(Pairs& p, Pairs& d_s, Gradients& sums) {
+    Piece d_q;
+    auto finish_keys = [&] {
+      pin(d_s), pin(sums.k);
+      storage_.q_ring.release(q_at());
+    };
+    if constexpr (kKeysFirst) accumulate(d_s, queries(), sums.k);
     sync_threads<kExchangeBarrier>(128 * kWarpgroups);
-    start_piece(warpgroup_, k, d_q);
-    if constexpr (Config::kOrder == 1) {
-      wgmma_wait<1>();
-      if constexpr (!kLean) pin(p), pin(sums.v);
-      pin(d_s), pin(sums.k);
-      storage_.d_out_ring.release(d_out_at());
-      storage_.q_ring.release(q_at());
-      wgmma_wait<0>();
-      send(d_q);
-    } else {
-      accumulate(d_s, q, sums.k);
-      wgmma_wait<1>();
-      if constexpr (!kLean) pin(p), pin(sums.v);
-      storage_.d_out_ring.release(d_out_at());
-      send(d_q);
-      wgmma_wait<0>();
-      pin(d_s), pin(sums.k);
-      storage_.q_ring.release(q_at());
-    }
+    start_piece(warpgroup_, d_q);
+    if constexpr (!kKeysFirst) accumulate(d_s, queries(), sums.k);
+    wgmma_wait<1>();
+    if constexpr (!kScoresInTurn) pin(p), pin(sums.v);
+    storage_.d_out_ring.release(d_out_at());
+    kKeysFirst ? finish_keys() : send(d_q);
+    wgmma_wait<0>();
+    kKeysFirst ? send(d_q) : finish_keys();
     if (Sizes::kPieces > kWarpgroups && agreed(kWarpgroups + warpgroup_ < Sizes::kPieces)) {
-      start_piece(kWarpgroups + warpgroup_, k, d_q);
+      start_piece(kWarpgroups + warpgroup_, d_q);
       wgmma_wait<0>();
       send(d_q);
     }
   }
 
   // Such rows have zeros for lse and delta too, so they need no mask: P is at most 1, and dS is 0.
-  MOE_DEVICE void clear_unused_queries(int block) {
-    int used = work().queries - block * kQueries;
+  MOE_DEVICE void clear_unused_queries() {
+    int used = work().queries % kQueries;
     storage_.d_out_ring.wait(d_out_at());
     storage_.q[q_at().stage()].clear_from(used);
     storage_.d_out[d_out_at().stage()].clear_from(used);
     publish_zeros(kClearBarriers + warpgroup_);
+  }
+
+  // Starts scores = this warpgroup's keys or values, times a block of queries or of d_out.
+  template <class Keys>
+  MOE_DEVICE void start_scores(Keys const* stages, int stage, uint64_t rows, Scores& scores) const {
+    uint64_t own = advanced(descriptor(stages, stage), kSharers == 1 ? warpgroup_ * 64 * kTileRowBytes : 0);
+    start_product<Config::kDtype, Keys::kSlabs>(own, kKeySlab, rows, kQuerySlab, scores);
   }
 
   MOE_DEVICE void mask(int block, Scores& scores) const {
@@ -209,10 +214,10 @@ class Mainloop {
   }
 
   // The sum runs down the rows of both operands.
-  MOE_DEVICE void start_piece(int piece, uint64_t k, Piece& d_q) const {
+  MOE_DEVICE void start_piece(int piece, Piece& d_q) const {
     int in_scores = Sizes::first_row_of(piece) / 64 * int(sizeof(storage_.d_scores[0][0]));
     uint64_t d_s = advanced(descriptor(storage_.d_scores, steps_ % 2), in_scores);
-    k = advanced(k, Sizes::slab_of(piece) * kKeySlab);
+    uint64_t k = advanced(descriptor(storage_.k, k_at().stage()), Sizes::slab_of(piece) * kKeySlab);
     pin(d_q);
     wgmma_fence();
     MOE_UNROLL
@@ -259,8 +264,11 @@ class Mainloop {
     return kSharers == 1 ? 0 : warpgroup_ * Columns;
   }
 
-  template <class Stage, int Stages>
-  static MOE_DEVICE uint64_t descriptor(Stage const (&stages)[Stages], int stage) {
+  MOE_DEVICE uint64_t queries() const { return descriptor(storage_.q, q_at().stage()); }
+  MOE_DEVICE uint64_t d_out() const { return descriptor(storage_.d_out, d_out_at().stage()); }
+
+  template <class Stage>
+  static MOE_DEVICE uint64_t descriptor(Stage const* stages, int stage) {
     return advanced(tile_descriptor(stages), stage * int(sizeof(Stage)));
   }
 

@@ -58,9 +58,6 @@ def build(dtype: torch.dtype, tiling: Tiling) -> jit.Build:
         kBlockQueries=tiling.backward.block_queries,
         kKeyStages=tiling.backward.key_stages,
         kOutStages=tiling.backward.out_stages,
-        kEarlyValues=tiling.backward.early,
-        kOrder=tiling.backward.order,
-        kRegisters=240,
     )
     name = f"attention's backward kernel for {dtype} heads of up to {tiling.name}"
     return jit.Build(name, KERNEL.source(config, "<Config>"), HOPPER)

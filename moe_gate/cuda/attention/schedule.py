@@ -31,8 +31,6 @@ class BackwardTiling(NamedTuple):
     key_stages: int
     out_stages: int
     """Of the result's gradient."""
-    early: int
-    order: int
 
 
 class Tiling(NamedTuple):
@@ -49,10 +47,10 @@ class Tiling(NamedTuple):
 # A narrow head has as many exponentials for half the GEMM work, so a third warpgroup helps to hide them. Wide heads
 # have the blocks and stages that fit in shared memory.
 TILINGS = (
-    Tiling(64, 64, ForwardTiling(3, 128, 4, 2), BackwardTiling(128, 128, 2, 2, 3, 0)),
-    Tiling(128, 128, ForwardTiling(2, 128, 2, 2), BackwardTiling(128, 64, 2, 2, 1, 0)),
-    Tiling(192, 128, ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 64, 1, 2, 2, 1)),
-    Tiling(256, 256, ForwardTiling(2, 64, 2, 1), BackwardTiling(64, 64, 1, 1, 1, 0)),
+    Tiling(64, 64, ForwardTiling(3, 128, 4, 2), BackwardTiling(128, 128, 2, 2)),
+    Tiling(128, 128, ForwardTiling(2, 128, 2, 2), BackwardTiling(128, 64, 2, 2)),
+    Tiling(192, 128, ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 64, 1, 2)),
+    Tiling(256, 256, ForwardTiling(2, 64, 2, 1), BackwardTiling(64, 64, 1, 1)),
 )
 
 
