@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import moe_gate
 from moe_gate import jit
 from moe_gate.cuda import attention
+from moe_gate.cuda.attention.schedule import tiling_for
 from moe_gate.reference.attention import definition as reference
 
 CPU, GPU = Way("torch"), Way("cutlass")
@@ -250,8 +251,12 @@ def test_bad_packing(bounds, message):
 
 
 @pytest.mark.compile
-def test_the_kernels_neither_spill_nor_serialize():
-    for library in jit.build(attention.builds([torch.bfloat16])):
+@pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["tightest", "every"])
+def test_the_kernels_neither_spill_nor_serialize(every):
+    """Three builds are closest to running out of registers. The GPU's tests have built all the others anyway."""
+    tightest = (attention.forward, 256, 256), (attention.backward, 64, 64), (attention.backward, 192, 128)
+    few = [kernel.build(torch.bfloat16, tiling_for(*sizes)) for kernel, *sizes in tightest]
+    for library in jit.build(attention.builds() if every else few):
         log = library.with_suffix(".log").read_text()
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}
         assert not re.search(r"C75\d\d|warning", log)
