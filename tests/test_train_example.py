@@ -132,7 +132,10 @@ def test_it_runs_under_torchrun(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["mixture", "routed"])
-def test_it_learns_with_expert_attention(train, kind):
-    reports = train(f"--steps 80 --attention {kind} --no-plots")
+@pytest.mark.parametrize("backend", ["torch", pytest.param("cutlass", marks=[pytest.mark.gpu, pytest.mark.hopper])])
+def test_it_learns_with_expert_attention(train, kind, backend, monkeypatch):
+    if backend == "cutlass":
+        monkeypatch.undo()  # It hides the GPU.
+    reports = train(f"--steps 80 --attention {kind} --backend {backend} --no-plots")
     assert reports[-1]["validation_loss"] < reports[0]["validation_loss"] - 1
     assert len(reports[-1]["load"]) == 2  # The attention has a gate too.

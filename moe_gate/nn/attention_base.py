@@ -10,6 +10,7 @@ from moe_gate.nn.cache import KeyValueCache
 from moe_gate.nn.checks import check_flag, check_integer, check_placement, check_positive
 from moe_gate.nn.documents import first_tokens
 from moe_gate.nn.gate import Gate
+from moe_gate.nn.top_k import TopKGate
 from moe_gate.ops import attend
 from moe_gate.ops.attention.heads import Rotary, rotate
 from moe_gate.ops.autocast import is_autocasting
@@ -101,7 +102,10 @@ class ExpertAttention(nn.Module):
         self._check(x, mask, cache, rotary)
         if documents is not None:
             _check_documents(documents, x, cache)
-        routing = self.gate(x, mask) if indices is None else self.gate(x, mask, indices=indices)
+        given = {} if indices is None else {"indices": indices}
+        if documents is not None and isinstance(self.gate, TopKGate) and self.gate.sequence_balance_coeff:
+            given["documents"] = documents
+        routing = self.gate(x, mask, **given)
         real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         earlier = 0 if cache is None else cache._admit(self, real)[:, None]
         first = None if documents is None else first_tokens(documents, real)

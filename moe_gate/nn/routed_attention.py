@@ -80,7 +80,8 @@ class RoutedAttention(ExpertAttention):
         backend = self.backend
         heads = grouped_linear(rows, autocast(self.qkv_proj), plan.offsets, backend).unflatten(1, (-1, self.head_dim))
         q, k, v = heads.split([self.num_heads, self.num_key_value_heads, self.num_key_value_heads], 1)
-        if self.qk_norm:  # Rows past the last offset hold any bits, which would reach the gains' gradients.
+        # Rows past the last offset hold any bits, which would reach the gradients of the gains and of the tables.
+        if self.qk_norm or (rotary is not None and (rotary[0].requires_grad or rotary[1].requires_grad)):
             is_kept = (torch.arange(q.shape[0], device=q.device) < plan.offsets[-1])[:, None, None]
             q, k = torch.where(is_kept, q, 0), torch.where(is_kept, k, 0)
         q, k = self._normalise_and_rotate(q, k, rotary)

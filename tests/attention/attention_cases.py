@@ -68,7 +68,7 @@ class Way:
             if sinks is not None:
                 leaves.append(more.setdefault("sinks", sinks.detach().to(dtype).requires_grad_()))
             out, lse = function(*leaves[:3], **options, **more)
-            loss = (out * d_out.masked_fill(lse.mT[..., None] == -torch.inf, poison)).sum()
+            loss = (out * d_out.masked_fill((out == 0).all(-1, keepdim=True), poison)).sum()
             loss = loss + (lse.nan_to_num(neginf=0).sin().sum() if with_lse else 0)
             if not loss.requires_grad:  # The oracle met no sequence.
                 return [torch.zeros_like(leaf) for leaf in leaves]

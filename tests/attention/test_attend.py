@@ -260,3 +260,15 @@ def test_the_kernels_neither_spill_nor_serialize(every):
         log = library.with_suffix(".log").read_text()
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}
         assert not re.search(r"C75\d\d|warning", log)
+
+
+@on("cutlass")
+def test_a_call_loads_only_its_own_heads_and_direction(way, monkeypatch):
+    loaded, load = [], jit.load
+    monkeypatch.setattr(jit, "load", lambda builds: loaded.extend(builds) or load(builds))
+    for module in attention.forward, attention.backward:
+        monkeypatch.setattr(module, "_bound", module._bound.__wrapped__)
+    out = way.attend(*(each.requires_grad_() for each in way.operands(1, 37, 37)))
+    assert len(loaded) == 1
+    out.sum().backward()
+    assert len(set(loaded)) == 2 < len(attention.builds())

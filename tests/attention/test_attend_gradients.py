@@ -95,11 +95,14 @@ def test_deterministic_algorithms_give_the_same_bits(way, head_dim, mask, packed
 
 
 @on_kernel
-def test_bounds_that_fall_cannot_hang(way):
-    bounds = way.ints([0, 900, 100, 5000, -7, 600])
+@pytest.mark.parametrize(
+    ("rows", "bounds"), [(999, [0, 900, 100, 5000, -7, 600]), (32768, [0, *[128] * 31, 32768, 128])]
+)
+def test_bounds_that_fall_cannot_hang(way, rows, bounds):
+    bounds = way.ints(bounds)
     with deterministic():
-        d_q, _, _ = gradients(way.operands(None, 999, 999), causal=True, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
-    assert d_q.cpu().shape == (999, 4, 64)
+        d_q, _, _ = gradients(way.operands(None, rows, rows), causal=True, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
+    assert d_q.cpu().shape == (rows, 4, 64)
 
 
 @on_kernel

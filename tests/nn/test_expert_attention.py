@@ -183,15 +183,28 @@ def test_a_bad_crop_or_reorder_is_named(method, argument, cause):
     assert cache.length == 9
 
 
-def test_unwritten_rows_reach_no_gain(monkeypatch):
+@pytest.mark.parametrize("qk_norm", [True, False])
+def test_unwritten_rows_reach_no_gain_and_no_rotary_table(qk_norm, monkeypatch):
     def poisoned(rows, weight, offsets, backend, linear=routed_attention.grouped_linear):
         spare = torch.arange(len(rows))[:, None] >= offsets[-1]
         return linear(rows, weight, offsets, backend).masked_fill(spare, torch.nan)
 
-    layer, x = make(RoutedAttention, qk_norm=True), tokens(MASK)
-    expected = torch.autograd.grad(layer(x, MASK).sum(), [layer.q_norm, layer.k_norm])
+    layer, x = make(RoutedAttention, qk_norm=qk_norm), tokens(MASK)
+    rotary = None if qk_norm else tuple(torch.rand(1, 9, 8, dtype=x.dtype, requires_grad=True) for _ in range(2))
+    leaves = rotary or (layer.q_norm, layer.k_norm)
+    expected = torch.autograd.grad(layer(x, MASK, rotary=rotary).sum(), leaves)
     monkeypatch.setattr(routed_attention, "grouped_linear", poisoned)
-    torch.testing.assert_close(torch.autograd.grad(layer(x, MASK).sum(), [layer.q_norm, layer.k_norm]), expected)
+    torch.testing.assert_close(torch.autograd.grad(layer(x, MASK, rotary=rotary).sum(), leaves), expected)
+
+
+@kinds
+def test_the_gate_balances_each_document_as_a_sequence(kind):
+    layer, x = make(kind), tokens()[:2, :6]
+    layer.gate.sequence_balance_coeff = 1.0
+    packed, apart = layer(x, documents=torch.arange(6).expand(2, 6) // 3), layer(x.reshape(4, 3, -1))
+    gradients = [torch.autograd.grad(0 * y.sum(), layer.gate.weight)[0] for y in (packed, apart)]
+    assert gradients[0].any()
+    torch.testing.assert_close(*gradients)
 
 
 @kinds

@@ -42,8 +42,9 @@ __global__ void __launch_bounds__(kRowThreads) prepare_kernel(__grid_constant__ 
     bool wanted = exists && 8 * (first + lane) < args.out.head_dim;
     Values out = Values::load(row.in(args.out), first + lane, wanted);
     Values d_out = Values::load(row.in(args.d_out), first + lane, wanted);
+    // A row that sees no key is zeros, and a NaN in its gradient must not reach the sinks.
     MOE_UNROLL
-    for (int i = 0; i < 8; ++i) delta = __fmaf_rn(out[i], d_out[i], delta);
+    for (int i = 0; i < 8; ++i) delta = out[i] == 0.f ? delta : __fmaf_rn(out[i], d_out[i], delta);
   }
   delta = QueryRow::Lanes::sum(delta);
   for (int64_t i = row.thread; i < args.counter_count; i += int64_t(gridDim.x) * kRowThreads) args.counters[i] = 0;

@@ -99,6 +99,9 @@ def backward(
     pack, section_rows = choose_backward(problem, sms, l2_bytes)
     deterministic = torch.are_deterministic_algorithms_enabled()
     semaphores = _count_semaphores(q, tiling, sequences + 2 if is_packed else 1) if deterministic else 0
+    if deterministic and cu_seqlens_q is not None and cu_seqlens_k is not None:
+        # Bounds that fall could leave a tile waiting for one that no CTA takes.
+        cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.cummax(0).values, cu_seqlens_k.cummax(0).values
 
     d_q = q.new_empty(q.shape)
     d_k, d_v = (q.new_empty(batch, keys, heads // pack, width) for width in (head_dim, value_dim))
