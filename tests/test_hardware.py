@@ -238,6 +238,5 @@ def test_the_portable_path_passes_from_ptx_alone(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "0 differ, 0 fail, 8 not used" in result.stdout  # three kernels of each gate, the GEMM and attention
     loaded = (tmp_path / "loaded").read_text().splitlines()
-    assert [device_code(library) for library in loaded] == [
-        {("ptx", 80)}
-    ] * 7  # two of the router's, and five around it
+    libraries = 3 + 5  # select, backward and the invariant GEMM, and those around the router
+    assert [device_code(library) for library in loaded] == [{("ptx", 80)}] * libraries

@@ -1,5 +1,5 @@
 // Attention's backward kernel. A CTA holds a block of keys and their gradients, and the queries stream past it.
-// One warp loads, two warpgroups do the arithmetic, and two threads add up the queries' gradient.
+// Two warps load, two warpgroups do the arithmetic, and two threads add up the queries' gradient.
 #pragma once
 
 #include "attention/backward/mainloop.cuh"
@@ -24,7 +24,9 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(__grid_constant__
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (warp == 0) {
       load(params, storage);
-    } else if (warp <= kWarpgroups && elect_one()) {
+    } else if (warp > kWarpgroups) {
+      load_row_terms(params.args, storage);
+    } else if (elect_one()) {
       add_query_gradients(params, storage, warp - 1);
     }
   } else {

@@ -247,7 +247,7 @@ class PatchedJetMoeGating(PatchedRouter):
 
 def _in_rows(routing: Routing, batch: int) -> Routing:
     """With its tokens as `[batch, length]`."""
-    fields = {"indices": routing.indices, "kept": routing.kept, "logits": routing.logits}
+    fields = {"weights": routing.weights, "indices": routing.indices, "kept": routing.kept, "logits": routing.logits}
     return routing.replace(**{k: v.reshape(batch, -1, v.shape[-1]) for k, v in fields.items() if v is not None})
 
 

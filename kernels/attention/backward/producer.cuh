@@ -1,31 +1,48 @@
-// The warp that feeds the backward kernel's arithmetic. It draws a tile only once the last one's copies have started:
-// tiles are long, and one drawn early would be kept from an idle CTA.
+// The two warps that feed the backward kernel's arithmetic.
 #pragma once
 
 #include "attention/backward/storage.cuh"
 
 namespace moe_gate::attention::backward {
 
-// A sequence may start anywhere, so the TMA engine cannot copy these. Rows past its end get zeros.
+// One warp brings each query's log-sum-exp and delta. A sequence may start anywhere, so the TMA engine cannot copy
+// them. They wait in registers for their stage, and rows past the sequence's end get zeros.
 template <class Config>
-MOE_DEVICE void load_row_terms(Arguments const& args, Work const& work, int head, int block, int stage,
-                               Storage<Config>& storage) {
-  int first = (work.batch * args.q.heads + head) * args.q.length + work.first_query;
-  MOE_UNROLL
-  for (int row = 0; row < Config::kBlockQueries; row += 32) {
-    int own = row + threadIdx.x % 32, query = block * Config::kBlockQueries + own;
-    auto copy = [&](float* target, float const* source) {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(target + own)),
-                   "l"(source + first + least(query, work.queries - 1)), "r"(query < work.queries ? 4 : 0)
-                   : "memory");
-    };
-    copy(storage.lse_log2[stage], args.lse_log2);
-    copy(storage.delta[stage], args.delta);
+MOE_DEVICE void load_row_terms(Arguments const& args, Storage<Config>& storage) {
+  constexpr int kOwn = Config::kBlockQueries / 32;
+  int lane = threadIdx.x % 32;
+  Cursor<Storage<Config>::kQueryStages> at;
+  for (Cursor<2> work_at;; work_at.advance()) {
+    storage.work_ring.wait(work_at);
+    Work const& work = storage.work[work_at.stage()];
+    if (work.key_rows == 0) return;
+    MOE_NO_UNROLL
+    for (int block = work.end - 1; block >= work.begin; --block) {
+      MOE_NO_UNROLL
+      for (int head = work.head; head < work.head + args.pack; ++head, at.advance()) {
+        int query = block * Config::kBlockQueries + lane, left = work.queries - query;
+        int first = (work.batch * args.q.heads + head) * args.q.length + work.first_query + query;
+        float const *lse_source = args.lse_log2 + first, *delta_source = args.delta + first;
+        float lse[kOwn] = {}, delta[kOwn] = {};
+        MOE_UNROLL
+        for (int i = 0; i < kOwn; ++i) {
+          if (32 * i < left) lse[i] = lse_source[32 * i], delta[i] = delta_source[32 * i];
+        }
+        Barrier& full = storage.q_ring.acquire(at);
+        MOE_UNROLL
+        for (int i = 0; i < kOwn; ++i) {
+          storage.lse_log2[at.stage()][32 * i + lane] = lse[i], storage.delta[at.stage()][32 * i + lane] = delta[i];
+        }
+        full.arrive();
+      }
+    }
+    __syncwarp();
+    storage.work_ring.release(work_at);
   }
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&storage.q_ring.full[stage]))
-               : "memory");
 }
 
+// The other draws the tiles and starts their copies. It draws one only once the last one's copies have started: tiles
+// are long, and one drawn early would be kept from an idle CTA.
 template <class Scheduler, class Config, class Grid>
 MOE_DEVICE void load_tiles(Params const& params, Grid const& grid, Storage<Config>& storage) {
   Cursor<2> work_at;
@@ -51,9 +68,7 @@ MOE_DEVICE void load_tiles(Params const& params, Grid const& grid, Storage<Confi
       MOE_NO_UNROLL
       for (int head = work.head; head < work.head + params.args.pack; ++head, ++steps) {
         int position = work.first_query + block * Config::kBlockQueries;
-        Cursor<Storage<Config>::kQueryStages> at{steps};
-        copy(storage.q_ring, at, storage.q, params.q, position, head);
-        load_row_terms(params.args, work, head, block, at.stage(), storage);
+        copy(storage.q_ring, Cursor<Storage<Config>::kQueryStages>{steps}, storage.q, params.q, position, head);
         copy(storage.d_out_ring, Cursor<Config::kOutStages>{steps}, storage.d_out, params.d_out, position, head);
         if (block == work.end - 1 && head == work.head) {  // The values have one stage, which is the last to be free.
           copy(storage.v_ring, Cursor<1>{tiles}, &storage.v, params.v, work.first_key, work.key_head);
@@ -63,7 +78,6 @@ MOE_DEVICE void load_tiles(Params const& params, Grid const& grid, Storage<Confi
     ++tiles;
   }
   announce(Work{});
-  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 template <class Config>

@@ -38,7 +38,7 @@ struct alignas(1024) Storage {
   Ring<Config::kOutStages> d_out_ring;
 
   MOE_DEVICE void initialize() {
-    work_ring.initialize(kMathWarps + kWarpgroups);
+    work_ring.initialize(kMathWarps + kWarpgroups + 1);  // and the adding threads, and the warp of the row terms
     k_ring.initialize(kMathWarps);
     v_ring.initialize(kMathWarps);
     d_out_ring.initialize(kMathWarps);
