@@ -53,8 +53,8 @@ struct DecodeSelector {
     shared.tables.fill(args, 0, group);
     __syncthreads();
 
-    // If the last warp has no token, it routes one past the end while the others wait. That fetches the code for them.
-    int end = warp == kDecodeWarps - 1 ? most(args.tokens, first + 1) : args.tokens;
+    // A warp with no token routes one past the end, which fetches the code for the waiting warp on its scheduler.
+    int end = most(args.tokens, first + 1);
     MOE_NO_UNROLL
     for (int token = first; token < end; token += params.schedule.selectors * kDecodeWarps) {
       float z[N] = {};

@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     subparser = commands.add_parser("fit", help=summary, description=summary)
     subparser.set_defaults(run=fit.run)
     flag = subparser.add_argument
-    flag("--tokens", type=positive, nargs="+", metavar="N", help="default: twelve counts from 1 to 65,536")
+    flag("--tokens", type=positive, nargs="+", metavar="N", help="default: thirteen counts from 1 to 65,536")
     flag("--options", type=positive, default=24, metavar="N", help="to time for each problem (default: %(default)s)")
     flag("--json", type=output_file, metavar="FILE", help="write the timings here")
     return parser

@@ -115,7 +115,7 @@ class Mainloop {
     Piece d_q;
     auto finish_keys = [&] {
       pin(d_s), pin(sums.k);
-      storage_.q_ring.release(q_at());
+      storage_.q_ring.template release<1>(q_at());  // Racecheck wants each reader of the row terms to arrive itself.
     };
     if constexpr (kKeysFirst) accumulate(d_s, queries(), sums.k);
     sync_threads<kExchangeBarrier>(128 * kWarpgroups);

@@ -42,7 +42,7 @@ struct alignas(1024) Storage {
     k_ring.initialize(kMathWarps);
     v_ring.initialize(kMathWarps);
     d_out_ring.initialize(kMathWarps);
-    for (int stage = 0; stage < kQueryStages; ++stage) q_ring.initialize_stage(stage, kMathWarps, 1 + 32);
+    for (int stage = 0; stage < kQueryStages; ++stage) q_ring.initialize_stage(stage, 32 * kMathWarps, 1 + 32);
     for (Ring<1>& ring : d_q_ring) ring.initialize_stage(0, 1, 4);
     Barrier::publish();
   }
