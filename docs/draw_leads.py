@@ -6,6 +6,7 @@ python docs/draw_leads.py
 import re
 import statistics
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -50,7 +51,7 @@ def draw(path: Path) -> None:
         mean = statistics.geometric_mean(cells)
         panel.barh(line, mean - 1, left=1, height=0.6, color="#a9cdea", label="geometric mean")
         panel.plot(cells, [line] * len(cells), "o", color="#14507f", markersize=3.5, alpha=0.55, label="one shape")
-        beside = {"transform": panel.get_yaxis_transform(), "verticalalignment": "center"}
+        beside: dict[str, Any] = {"transform": panel.get_yaxis_transform(), "verticalalignment": "center"}
         panel.text(-0.01, line, work, horizontalalignment="right", **beside)
         panel.text(1.01, line, f"{mean:.2f}x", fontweight="bold", **beside)
         panel.text(1.15, line, peer, **beside)
