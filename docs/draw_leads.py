@@ -64,7 +64,7 @@ def draw(path: Path) -> None:
     panel.minorticks_off()
     panel.invert_yaxis()
     panel.spines[["top", "left", "right"]].set_visible(False)
-    figure.savefig(path)
+    figure.savefig(path, bbox_inches="tight")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ A page's snippets run in order on the CPU, at smaller sizes. What its prose take
 import ast
 import contextlib
 import re
+import statistics
 from types import SimpleNamespace
 
+import draw_leads
 import manual
 import pytest
 import torch
@@ -148,3 +150,24 @@ def test_links_and_paths_lead_somewhere(name):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings], anchor
+
+
+@pytest.mark.parametrize(
+    ("work", "page", "sentence", "cells"),
+    [
+        ("router behind a norm", "performance.md", r"Its time over ours is (\S+)x", 42),
+        ("router with a float32 weight", "performance.md", r"GEMM in brackets: (\S+)x", 28),
+        ("layer, forward", "moe.md", r"Its time over ours is (\S+)x", 24),
+        ("layer, forward and backward", "moe.md", r"takes (\S+)x as long", 4),
+    ],
+)
+def test_a_stated_lead_is_that_of_its_table(work, page, sentence, cells):
+    (leads,) = [leads for (name, _), leads in draw_leads.leads().items() if name == work]
+    stated = re.search(sentence, manual.read(page))[1]
+    assert len(leads) == cells and f"{stated}x" in manual.read("README.md")
+    assert round(statistics.geometric_mean(leads), len(stated.partition(".")[2])) == float(stated)
+
+
+def test_the_readmes_picture_can_be_drawn(tmp_path):
+    draw_leads.draw(tmp_path / "leads.png")
+    assert (tmp_path / "leads.png").read_bytes().startswith(b"\x89PNG")
