@@ -89,7 +89,9 @@ class TileEpilogue {
 
   MOE_DEVICE void store(Work const& work, int part) {
     int output = part * kPartOutputs, outputs = args_.outputs, input = work.first_input, inputs = args_.inputs;
-    if constexpr (kForm != Form::kOuter) {
+    if (params_.has_lone_block<kForm>()) {
+      store(work.first_row, threadIdx.x % kPacks < kBlock / 8 ? work.rows : 0, part * kBlock, outputs, work.expert);
+    } else if constexpr (kForm != Form::kOuter) {
       store(work.first_row, work.rows, output, outputs, work.expert);
     } else {
       if (args_.transposed) store(int64_t(work.expert) * inputs + input, inputs - input, output, outputs, 0);

@@ -70,7 +70,7 @@ cudaError_t launch_gemm(Queue queue, GemmArguments const& args, Tiling const& ti
   params.stage_bytes = (kOutputs + tiling.rows) * kTileRowBytes;
   params.stages = least(least(kMostStages, tiling.stages), (kSharedBytes - fixed_bytes) / params.stage_bytes);
 
-  int output_tiles = ceil_div(args.outputs, kOutputs), cluster_rows = tiling.cluster * tiling.rows;
+  int output_tiles = ceil_div(args.outputs, tiling.blocks * kBlock), cluster_rows = tiling.cluster * tiling.rows;
   int clusters = tiling.ctas / tiling.cluster;
   if constexpr (kForm == Form::kOuter) {
     params.dense = {args.experts, output_tiles, ceil_div(args.inputs, cluster_rows)};
@@ -86,7 +86,7 @@ cudaError_t launch_gemm(Queue queue, GemmArguments const& args, Tiling const& ti
 
 template <class Config>
 cudaError_t launch_linear(Queue queue, GemmArguments const& args, Tiling const& tiling) {
-  if (tiling.blocks == kBlocks<Form::kNarrow>) return launch_gemm<Config::kDtype, Form::kNarrow>(queue, args, tiling);
+  if (tiling.blocks <= kBlocks<Form::kNarrow>) return launch_gemm<Config::kDtype, Form::kNarrow>(queue, args, tiling);
   return launch_gemm<Config::kDtype, Form::kWide>(queue, args, tiling);
 }
 

@@ -70,7 +70,7 @@ struct GemmArguments {
 struct Tiling {
   int ctas;
   int cluster;    // 2: neighbouring tiles of sources share the copies of their matrix
-  int blocks;     // 4, or 2 for the narrow form
+  int blocks;     // 4, or 2 for the narrow form, which with kStore may also leave the second out
   int rows;       // of sources in a tile, at most: a multiple of kRowGroup
   int band;       // clusters' tiles of sources that meet all of a matrix before the next ones do, to stay in L2
   int streaming;  // the matrices are read about once, and should leave L2 first
@@ -92,6 +92,10 @@ struct Params {
   // Whether a part's first block is of the gate, and its second of the up projection below it.
   MOE_HOST_DEVICE bool has_halves() const {
     return args.epilogue == Epilogue::kActivate && args.activation.gated && !args.activation.interleaved;
+  }
+  template <Form kForm>
+  MOE_DEVICE bool has_lone_block() const {
+    return kForm == Form::kNarrow && tiling.blocks == 1;
   }
   MOE_HOST_DEVICE bool starts_early() const { return args.ids && !args.positions; }
 };

@@ -42,7 +42,8 @@ class MatrixLoader {
     GemmArguments const& args = params_.args;
     auto uniform = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
     // Block b of part p starts at the output `first + p * part_step + b * block_step`.
-    int part_step = params_.has_halves() ? kBlock : kPartOutputs;
+    bool is_lone = params_.has_lone_block<kForm>();
+    int part_step = params_.has_halves() || is_lone ? kBlock : kPartOutputs;
     int block_step = params_.has_halves() ? args.outputs / 2 : kBlock;
     int first = uniform(work.output_tile) * kParts<kForm> * part_step;
     int depth = kOuter ? uniform(work.first_row) : 0, expert = kOuter ? 0 : uniform(work.expert);
@@ -58,9 +59,9 @@ class MatrixLoader {
         for (int block = 0; block < (paired ? 2 : kBlocks<kForm>); ++block) {
           int output = first + (rank + block / 2) * part_step + block % 2 * block_step;
           int3 corner = transposed ? int3{output, depth, expert} : int3{depth, output, expert};
-          load_block<paired>(stage + block * kBlockBytes, corner, full);
+          if (block == 0 || !is_lone) load_block<paired>(stage + block * kBlockBytes, corner, full);
         }
-        full.arrive_expecting(kBlocks<kForm> * kBlockBytes);
+        full.arrive_expecting((is_lone ? 1 : kBlocks<kForm>)*kBlockBytes);
       }
     };
     with_constant(kOuter || args.transposed, [&](auto transposed) {

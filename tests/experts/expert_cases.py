@@ -16,17 +16,22 @@ from moe_gate.ops.experts import grouped, verbs
 from moe_gate.ops.repeats import Repeats
 from moe_gate.reference.experts import as_activation
 
-TILINGS = {"narrow": 1, "short pair": 100, "middle pair": 120, "paired": 1000}
-"""The mean number of rows for which each is chosen."""
+TILINGS = {
+    "lone block": (1, 2**30),
+    "narrow": (1, 0),
+    "short pair": (100, 0),
+    "middle pair": (120, 0),
+    "paired": (1000, 0),
+}
+"""A mean number of rows, and a number of SMs, for which each is chosen."""
 
 
 @contextmanager
 def tiled(name):
-    """Tiles every problem as if its experts had so many rows."""
-    choose = gemm.choose_tiling
+    choose, (mean, as_if_sms) = gemm.choose_tiling, TILINGS[name]
 
-    def forced(function, shape, *rest, **named):
-        return choose(function, shape._replace(rows=TILINGS[name] * shape.experts), *rest, **named)
+    def forced(function, shape, sms, epilogue):
+        return choose(function, shape._replace(rows=mean * shape.experts), as_if_sms, epilogue)._replace(ctas=sms)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gemm, "choose_tiling", forced)

@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_gate import jit
 from moe_gate.cuda.card import HOPPER, sm_count
 from moe_gate.cuda.experts.layout import readable
+from moe_gate.cuda.integers import ceil_div
 from moe_gate.cuda.kernel import Kernel, Launcher, config_struct, with_defaults
 from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Pointer, aligned, pack
 
@@ -93,14 +94,16 @@ def build(dtype: torch.dtype) -> jit.Build:
     return jit.Build(f"the experts' GEMMs for {str(dtype).removeprefix('torch.')}", source, HOPPER)
 
 
-def choose_tiling(function: str, shape: Shape, sms: int, may_be_narrow: bool) -> Tiling:
+def choose_tiling(function: str, shape: Shape, sms: int, epilogue: int) -> Tiling:
     """Only the mean of the experts' rows is known here. Any tiling serves any routing, and gives the same bits."""
     mean = shape.rows / shape.experts
     paired = Tiling(sms, cluster=2, blocks=4, rows=128, band=8, streaming=False, stages=12)
     if function == "outer":
         return paired
     if mean <= 24:
-        return paired._replace(cluster=1, blocks=2 if may_be_narrow else 4, rows=32, streaming=True)
+        leaves_half_idle = 2 * min(shape.rows, shape.experts) * ceil_div(shape.outputs, 128) <= sms
+        blocks = 4 if epilogue == GRADIENT else 1 if epilogue == STORE and leaves_half_idle else 2
+        return paired._replace(cluster=1, blocks=blocks, rows=32, streaming=True)
     if mean <= 104:  # One pair of tiles holds most experts' rows.
         return paired._replace(rows=64, streaming=True)
     if mean <= 128:
@@ -114,7 +117,7 @@ def choose_tiling(function: str, shape: Shape, sms: int, may_be_narrow: bool) ->
 def launcher(function: str, dtype: torch.dtype, device: int, *sizes: int, epilogue: int = STORE) -> Launcher:
     """With the fields of `Shape(*sizes)` and the tiling filled in."""
     shape, sms = Shape(*sizes), sm_count(torch.device("cuda", device))
-    tiling = pack(choose_tiling(function, shape, sms, may_be_narrow=epilogue != GRADIENT))
+    tiling = pack(choose_tiling(function, shape, sms, epilogue))
     settled = {"epilogue": epilogue, "activation": pack(Activation()), "top_k": 1, "packed_schedule": tiling}
     return with_defaults(_bind(function, dtype, device), **shape._asdict(), **settled)
 
