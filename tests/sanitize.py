@@ -28,8 +28,8 @@ for variant in "8_of_60", "deepseek_v3", "qwen3_next":
     p = make_problem(CUDA, variant, 141, hidden=520, integers=True, masked=True)
     for kind in "decode", "split", "persistent":
         with force_schedule(kind):
-            for weight in p.weight, p.weight.float():
-                oracle.check(moe_gate.route(p.x, weight, stats=True, backend="cutlass", **p.options), p)
+            for weight, stats in (p.weight, False), (p.weight, True), (p.weight.float(), True):
+                oracle.check(moe_gate.route(p.x, weight, stats=stats, backend="cutlass", **p.options), p)
     terms.split(p.weight.float(), marked=True)
     invariant.product(p.x, p.weight)
     p = make_problem(CUDA, variant, 141, integers=True, masked=True, given_logits=True)

@@ -45,12 +45,20 @@ MOE_DEVICE void prepare_copies() {
   __syncthreads();
 }
 
-// Copies to the twin of `target` in CTA `rank`, and counts the bytes on the twin of `barrier`.
-MOE_DEVICE void copy(void const* source, void* target, int bytes, Barrier& barrier, int rank) {
-  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :
-               : "r"(twin(target, rank)), "r"(shared_address(source)), "r"(bytes), "r"(twin(&barrier, rank))
-               : "memory");
-}
+// The addresses of a copy to another CTA, which can go in pieces, each counted on one of a row of barriers there.
+struct Copy {
+  uint32_t source, target, barriers;
+
+  static MOE_DEVICE Copy to(int rank, void const* source, void* target, Barrier* barriers) {
+    return {shared_address(source), twin(target, rank), twin(barriers, rank)};
+  }
+
+  MOE_DEVICE void start(int first, int bytes, int barrier) const {
+    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(target + first), "r"(source + first), "r"(bytes), "r"(barriers + barrier * int(sizeof(Barrier)))
+                 : "memory");
+  }
+};
 
 }  // namespace moe_gate::cluster

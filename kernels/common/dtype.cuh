@@ -97,9 +97,4 @@ MOE_DEVICE void store_if(bool wanted, Dtype dtype, void* array, int64_t index, f
 // Pulls an address into L2. That is coherent, so unlike a read it is safe while an earlier kernel may write there.
 MOE_DEVICE void prefetch_line(void const* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// The same for a range that starts and ends on 16 bytes, from Hopper on.
-MOE_DEVICE void prefetch_bytes(void const* first, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-}
-
 }  // namespace moe_gate

@@ -65,12 +65,13 @@ struct RowLayout {
   template <int Most = INT_MAX>
   static MOE_DEVICE int prefix_sum(int x, int& total) {
     if constexpr (Lanes > 4 && Most <= 16) {  // a vote for each bit: they do not wait for each other, as shuffles do
-      int before = total = 0;
+      int before = 0;
+      total = Lanes == 32 ? __reduce_add_sync(kWholeWarp, x) : 0;
       MOE_UNROLL
       for (int bit = 1; bit <= Most; bit *= 2) {
         unsigned votes = ballot(x & bit);
         before += bit * __popc(votes & ((1u << lane()) - 1));
-        total += bit * __popc(votes);
+        if (Lanes < 32) total += bit * __popc(votes);
       }
       return before;
     } else {

@@ -36,6 +36,8 @@ struct Arguments {
   int64_t x_stride;
   void const* weight;  // [experts, hidden]
   int64_t weight_stride;
+  int tokens, hidden;  // A kernel's first loads need only these six, which share a line of the constant cache.
+
   void const* bias;            // [experts]
   void const* selection_bias;  // [experts]
   bool const* mask;            // [tokens]
@@ -48,11 +50,19 @@ struct Arguments {
   Statistics stats;
   void* workspace;  // the decode kernel's partial logits, or the persistent kernel's terms of a float32 weight
 
-  int tokens, hidden;
   Dtype x_dtype, bias_dtype, selection_bias_dtype;
   Dtype rounding;  // of the logits; float32 leaves them alone
   Dtype weights_dtype, logits_dtype;
   Weighting weighting;
+
+  bool is_inference() const { return !(replay || picked || stats.records); }
+
+  // The same arguments if `is_inference`, and the compiler knows it. A lone warp pays even to jump over an option.
+  MOE_DEVICE Arguments for_inference() const {
+    Arguments known = *this;
+    known.replay = nullptr, known.picked = nullptr, known.stats.records = nullptr;
+    return known;
+  }
 };
 
 }  // namespace moe_gate

@@ -142,7 +142,7 @@ struct BackwardKernel {
                                           OnlineSoftmax const& softmax, float* chosen) {
     if (!args.d_weights) return 0.f;
     float weights[Slots::kValues], mean = 0.f;
-    weigh<Score, Slots, K>(slots.logits, weights, args.weighting.renormalize, softmax);
+    weigh<Score, Slots, K>(slots.logits, largest<Slots, K>(slots.logits), weights, args.weighting.renormalize, softmax);
     MOE_UNROLL
     for (int j = 0; j < Slots::kValues; ++j) mean += weights[j] * slots.d_weights[j];
     mean = Slots::sum(mean);

@@ -6,7 +6,6 @@
 // counter. CTAs start in order, so a selector waits only for multipliers that are already running.
 #pragma once
 
-#include "common/scheduler.cuh"
 #include "common/workspace.cuh"
 #include "router/decode_tma.cuh"
 #include "router/selector.cuh"
@@ -15,20 +14,6 @@ namespace moe_gate {
 
 using DecodePool = WorkspacePool<32 << 20>;
 static __device__ DecodePool decode_pool;
-
-struct DecodeParams {
-  Arguments args;
-  DecodeSchedule schedule;
-  TileGrid grid;
-  int multipliers;
-  int slice, prefetched;  // elements of the hidden dimension
-  float* partial;         // [tokens, splits, pitch]
-};
-
-// Only a kernel that has tiles of kTmaTileExperts takes the maps: more parameters delay a launch.
-struct DecodeTmaParams : DecodeParams {
-  CUtensorMap weight, x;
-};
 
 template <class Rule>
 struct DecodeSelector {
@@ -43,16 +28,21 @@ struct DecodeSelector {
   };
 
   static MOE_DEVICE void run(DecodeParams const& params, Shared& shared, int index) {
-    Arguments const& args = params.args;
-    ThreadGroup group{int(threadIdx.x), 32 * kDecodeWarps};
-    Tables::prefetch(args, group.thread);
-    Alone alone;
-    Select selector(args, shared.tables, shared.scratch, group, alone);
-    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), first = index + params.schedule.selectors * warp;
+    Tables::prefetch(params.args, threadIdx.x);
     wait_for_previous_kernel();
-    shared.tables.fill(args, 0, group);
+    shared.tables.fill(params.args, 0, group());
     __syncthreads();
+    if (params.is_inference) select(params, params.args.for_inference(), shared, index);
+    else select(params, params.args, shared, index);
+  }
 
+ private:
+  static MOE_DEVICE ThreadGroup group() { return {int(threadIdx.x), 32 * kDecodeWarps}; }
+
+  static MOE_DEVICE void select(DecodeParams const& params, Arguments const& args, Shared& shared, int index) {
+    Alone alone;
+    Select selector(args, shared.tables, shared.scratch, group(), alone);
+    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), first = index + params.schedule.selectors * warp;
     // A warp with no token routes one past the end, which fetches the code for the waiting warp on its scheduler.
     int end = most(args.tokens, first + 1);
     MOE_NO_UNROLL
@@ -64,11 +54,10 @@ struct DecodeSelector {
     selector.write_record(index, [] { __syncthreads(); });
   }
 
- private:
   // Sums the token's slices in order, as many at once as registers allow.
   static MOE_DEVICE void collect(DecodeParams const& params, int token, float (&z)[N]) {
     constexpr int kMost = least(8, ceil_pow2(64 / N + 1) / 2);
-    int splits = params.grid.splits.value;
+    int splits = params.schedule.splits;
     float* slices = params.partial + token * splits * kPitch + Row::column(0);
     MOE_NO_UNROLL
     for (int done = 0; done < splits; done += kMost) add_slices<kMost>(slices + done * kPitch, splits - done, z);
@@ -92,7 +81,7 @@ struct DecodeSelector {
     for (int n = 0; n < Most * N; ++n) words[n] = kNegativeZero;
     for (bool missing = true; missing;) {
       each_vector([&](int n, float const* address) { load_volatile<kWidth>(address, words + n); });
-      unsigned smallest[4] = {1, 1, 1, 1};
+      unsigned smallest[4] = {~0u, ~0u, ~0u, ~0u};
       MOE_UNROLL
       for (int n = 0; n < Most * N; ++n) smallest[n % 4] = min(smallest[n % 4], words[n]);
       missing = __any_sync(kWholeWarp, min(min(smallest[0], smallest[1]), min(smallest[2], smallest[3])) == 0);
@@ -128,23 +117,16 @@ struct DecodeTiles {
   using Params = std::conditional_t<kByTma, DecodeTmaParams, DecodeParams>;
 };
 
-// Runs the multiplier of the schedule's shape, which is one of those listed.
+// Runs the multiplier of the schedule's shape, which is one of those listed. They ascend by tokens and then experts.
 template <class Rule, Dtype kOperands, int Tokens, int Experts, class... Others, class Params>
-MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>, Params const& params,
-                            DecodeWork const& work, char* shared) {
+MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>, Params const& params, char* shared) {
   if constexpr (sizeof...(Others) > 0) {
-    if (params.schedule.tile_tokens != Tokens || params.schedule.tile_experts != Experts) {
-      return multiply_as<Rule, kOperands>(DecodeTiles<Others...>{}, params, work, shared);
-    }
+    if (params.schedule.tile_tokens * 256 + params.schedule.tile_experts > Tokens * 256 + Experts)
+      return multiply_as<Rule, kOperands>(DecodeTiles<Others...>{}, params, shared);
   }
-  constexpr int kPitch = DecodeSelector<Rule>::kPitch;
-  if constexpr (Experts == kTmaTileExperts) {
-    multiply_by_tma<kOperands, Rule::kFloat32Weight, Rule::kExperts, kPitch, Tokens>(
-        params.args, params.weight, params.x, params.schedule, work, params.grid.rows, shared);
-  } else {
-    using Multiplier = DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, kPitch, Tokens, Experts>;
-    Multiplier::run(params.args, params.schedule, work, shared);
-  }
+  if constexpr (Experts == kTmaTileExperts)
+    multiply_by_tma<kOperands, Rule::kFloat32Weight, Rule::kExperts, Tokens>(params, shared);
+  else DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, Tokens, Experts>::run(params, shared);
 }
 
 // `Config` has kOperands, and the `DecodeTiles` to compile, as Tiles.
@@ -154,19 +136,12 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2)
     decode_kernel(__grid_constant__ typename Config::Tiles::Params const params) {
   using Selector = DecodeSelector<Rule>;
   extern __shared__ __align__(1024) char shared[];
-  if (int index = blockIdx.x - params.multipliers; index >= 0) {
-    Selector::run(params, *reinterpret_cast<typename Selector::Shared*>(shared), index);
+  if (int row = blockIdx.y - params.tiles; row >= 0) {
+    int index = row * gridDim.x + blockIdx.x;
+    if (index < params.schedule.selectors)
+      Selector::run(params, *reinterpret_cast<typename Selector::Shared*>(shared), index);
   } else {
-    Tile tile = SingleTileScheduler(params.grid, blockIdx.x, params.multipliers).tile();
-    int begin = tile.split * params.slice, end = least(begin + params.slice, params.args.hidden);
-    // Before all else, since the weight's way from memory is the longest.
-    if (int experts = params.schedule.tile_experts; tile.row == 0 && experts != kTmaTileExperts) {
-      prefetch_rows<std::conditional_t<Rule::kFloat32Weight, float, uint16_t>>(
-          params.args.weight, params.args.weight_stride, tile.column * experts,
-          least((tile.column + 1) * experts, Rule::kExperts), begin, least(end - begin, params.prefetched));
-    }
-    DecodeWork work{tile, begin, end, params.prefetched, params.grid.splits.value, params.partial};
-    multiply_as<Rule, Config::kOperands>(typename Config::Tiles{}, params, work, shared);
+    multiply_as<Rule, Config::kOperands>(typename Config::Tiles{}, params, shared);
   }
 }
 
@@ -178,8 +153,7 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
   if (!partial) MOE_TRY(DecodePool::borrow(decode_pool, queue, bytes, partial));
   if (!partial) return kPoolExhausted;
 
-  TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
-                schedule.splits};
+  int tiles = ceil_div(args.tokens, schedule.tile_tokens) * ceil_div(Rule::kExperts, schedule.tile_experts);
   using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
   bool by_tma = schedule.tile_experts == kTmaTileExperts;
   int slice = round_up(ceil_div(args.hidden, schedule.splits), kTileDepth);
@@ -187,13 +161,14 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
   int prefetched = (by_tma ? 1 : 2) * Mainloop::prefetched_steps(Rule::kExperts) / schedule.splits * kTileDepth;
   typename Config::Tiles::Params params{};
   static_cast<DecodeParams&>(params) = {
-      args, schedule, grid, SingleTileScheduler::ctas(grid, 0), slice, prefetched, static_cast<float*>(partial)};
+      schedule, tiles, args.is_inference(), slice, prefetched, static_cast<float*>(partial), args};
   if constexpr (Config::Tiles::kByTma) {
     if (by_tma)
       MOE_TRY(Mainloop::encode(params.weight, params.x, args, Rule::kExperts, kTmaTileExperts, schedule.tile_tokens));
   }
   int shared_bytes = most(kDecodeWarps * schedule.warp_bytes, sizeof(typename DecodeSelector<Rule>::Shared));
-  Geometry geometry{params.multipliers + schedule.selectors, 32 * kDecodeWarps, shared_bytes};
+  Geometry geometry{dim3(schedule.splits, tiles + ceil_div(schedule.selectors, schedule.splits)), 32 * kDecodeWarps,
+                    shared_bytes};
   MOE_TRY((launch<decode_kernel<Rule, Config>>(geometry, queue, params)));
   return launch_totals<Rule>(queue, args, schedule.selectors);
 }

@@ -9,7 +9,6 @@
 
 #include "common/barrier.cuh"
 #include "common/mma.cuh"
-#include "common/scheduler.cuh"
 #include "router/float32.cuh"
 
 namespace moe_gate {
@@ -21,7 +20,7 @@ constexpr unsigned kNegativeZero = 0x80000000u;
 struct DecodeSchedule {
   int tile_tokens, tile_experts;  // one of the kernel's `DecodeTiles`
   int splits;                     // slices of the hidden dimension
-  int stages;                     // up to kMostDecodeStages, or by TMA as many as a `SplitRing` has
+  int stages;                     // one for each round, up to kMostDecodeStages; by TMA, up to a `SplitRing`'s
   int selectors;                  // CTAs
   int token_lines;                // of a stage: no more than the batch needs
   int stage_bytes, warp_bytes;    // kDecodeWarps times the second is a multiplier's shared memory
@@ -29,44 +28,59 @@ struct DecodeSchedule {
 
 constexpr int kMostDecodeStages = 8;
 
-// What a multiplier has to do.
-struct DecodeWork {
-  Tile tile;
-  int begin, end;  // its slice of the hidden dimension, which starts on a multiple of 64 and may be empty
-  int prefetched;  // elements of the slice, in each row of the weight
-  int splits;
-  float* partial;  // [tokens, splits, pitch]
+// The grid is `splits` CTAs across. Its first `tiles` rows are multipliers, and the rest are selectors.
+struct DecodeParams {
+  DecodeSchedule schedule;
+  int tiles, is_inference;
+  int slice, prefetched;  // elements of the hidden dimension, and those of them that are prefetched: multiples of 64
+  float* partial;         // [tokens, splits, pitch]
+  Arguments args;
 };
 
-// Pulls `elements` of some rows into L2, a row to a lane.
+// What a multiplier has to do.
+template <int AllExperts, int Tokens, int Experts>
+struct DecodeWork {
+  static constexpr unsigned kColumns = ceil_div(AllExperts, Experts), kPitch = round_up(AllExperts, 8);
+  int row, first_token, first_expert;
+  int begin, length;  // its slice of the hidden dimension; there is none if `length` is not positive
+
+  MOE_DEVICE explicit DecodeWork(DecodeParams const& params)
+      : row(blockIdx.y / kColumns),
+        first_token(row * Tokens),
+        first_expert(blockIdx.y % kColumns * Experts),
+        begin(blockIdx.x * params.slice),
+        length(least(params.slice, params.args.hidden - begin)) {}
+
+  // A place in the tile.
+  MOE_DEVICE bool has_expert(int expert) const { return kPitch % Experts == 0 || first_expert + expert < kPitch; }
+  MOE_DEVICE float* partial(DecodeParams const& params, int token, int expert) const {
+    return params.partial + (((first_token + token) * gridDim.x + blockIdx.x) * kPitch + first_expert + expert);
+  }
+};
+
+// Keeps a value's arithmetic here, where a warp would wait anyway. The compiler would move it to where it is used.
 template <class T>
-MOE_DEVICE void prefetch_rows(void const* matrix, int64_t stride, int first, int last, int column, int elements) {
-  int row = first + threadIdx.x % 32 * kDecodeWarps + threadIdx.x / 32;
-  if (row < last && elements > 0)
-    prefetch_bytes(static_cast<T const*>(matrix) + row * stride + column, elements * sizeof(T));
+MOE_DEVICE void compute_now(T*& pointer) {
+  asm volatile("" : "+l"(pointer));
 }
 
-template <int Groups = 1>
-MOE_DEVICE void commit_copies() {
-  MOE_UNROLL
-  for (int i = 0; i < Groups; ++i) asm volatile("cp.async.commit_group;" ::: "memory");
-}
+// A word of all zeros means "not yet". Rounded down, the sum with -0 turns +0 into -0 and changes nothing else.
+MOE_DEVICE float published(float x) { return __fadd_rd(x, -0.f); }
 
-// A word of all zeros means "not yet", so zero is written as -0.
-MOE_DEVICE unsigned published(float x) { return x == 0.f ? kNegativeZero : __float_as_uint(x); }
-
-MOE_DEVICE void publish(float* address, float x) {
-  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(published(x)) : "memory");
-}
-
-MOE_DEVICE void publish(float* address, float first, float second) {
-  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(published(first)),
-               "r"(published(second))
+MOE_DEVICE void publish_if(bool wanted, float* address, float x) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.relaxed.gpu.global.f32 [%1], %2; }" ::"r"(int(wanted)),
+               "l"(address), "f"(published(x))
                : "memory");
 }
 
-// Writes partial[token, split, expert], in rows of `Pitch` floats.
-template <Dtype kOperands, bool kFloat32Weight, int AllExperts, int Pitch, int Tokens, int Experts>
+MOE_DEVICE void publish_if(bool wanted, float* address, float2 pair) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.relaxed.gpu.global.v2.f32 [%1], {%2, %3}; }" ::"r"(int(wanted)),
+      "l"(address), "f"(published(pair.x)), "f"(published(pair.y))
+      : "memory");
+}
+
+template <Dtype kOperands, bool kFloat32Weight, int AllExperts, int Tokens, int Experts>
 class DecodeMultiplier {
   using Weight = std::conditional_t<kFloat32Weight, float, uint16_t>;
   static constexpr int kWeightLines = Experts * sizeof(Weight) / 2, kAcross = Experts / 8;
@@ -75,116 +89,126 @@ class DecodeMultiplier {
   // A stage is lines of the experts, then for float32 of their second 32 elements, then of the tokens.
   // Odd lines have their chunks swapped, so that what two rows' lanes read together never shares a bank.
   static constexpr int kLine = 128;
-  using Sums = float4[kBlocks][32];  // in place of the stages; a block is 16 tokens by 8 experts
+  using Sums = float2[2 * kBlocks][32];  // in place of the stages; each is 8 tokens by 8 experts, half of a block
 
  public:
-  static MOE_DEVICE void run(Arguments const& args, DecodeSchedule const& schedule, DecodeWork const& work,
-                             char* shared) {
-    int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-    int first_token = work.tile.row * Tokens, first_expert = work.tile.column * Experts, begin = work.begin + 64 * warp;
-    Operand<uint16_t> x(args.x, args.x_stride, first_token, args.tokens, begin);
-    Operand<Weight> weight(args.weight, args.weight_stride, first_expert, AllExperts, begin);
+  static MOE_DEVICE void run(DecodeParams const& params, char* shared) {
+    Arguments const& args = params.args;
+    DecodeSchedule const& schedule = params.schedule;
+    DecodeWork<AllExperts, Tokens, Experts> work(params);
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32, begin = work.begin + 64 * warp;
+    int rows = AllExperts % Experts ? AllExperts - work.first_expert : Experts;
+    Operand<Weight, Experts> weight(args.weight, args.weight_stride, work.first_expert, rows, begin);
+    weight.prefetch(work.row == 0 ? least(work.length, params.prefetched) - 64 * warp : 0);
+    Operand<uint16_t, Tokens> x(args.x, args.x_stride, work.first_token, args.tokens - work.first_token, begin);
     auto sums_of = [&](int w) -> Sums& { return *reinterpret_cast<Sums*>(shared + w * schedule.warp_bytes); };
-    uint32_t first_stage = shared_address(sums_of(warp)),
-             past_stages = first_stage + schedule.stages * schedule.stage_bytes;
-
-    int unfetched = work.end - begin;
-    auto fetch = [&](uint32_t stage) {
-      if (unfetched > 0) {
-        weight.template fetch<Experts>(stage, 0, unfetched);
-        if constexpr (kFloat32Weight) weight.template fetch<Experts>(stage + Experts * kLine, 32, unfetched);
-        x.template fetch<Tokens>(stage + kWeightLines * kLine, 0, unfetched);
-        weight.next += kRound, x.next += kRound, unfetched -= kRound;
-      }
-      commit_copies();
-      // The wait takes only a constant, so after the last stage, empty groups stand for those that there are not.
-      if (stage + schedule.stage_bytes == past_stages) {
-        int missing = kMostDecodeStages - schedule.stages;
-        if (missing & 1) commit_copies();
-        if (missing & 2) commit_copies<2>();
-        if (missing & 4) commit_copies<4>();
-      }
-    };
+    uint32_t first_stage = shared_address(sums_of(warp));
+    uint32_t past_stages = first_stage + schedule.stages * schedule.stage_bytes, stage = first_stage;
     wait_for_previous_kernel();
+    int left = work.length - 64 * warp;
     MOE_NO_UNROLL
-    for (uint32_t stage = first_stage; stage < past_stages; stage += schedule.stage_bytes) fetch(stage);
-    if (work.tile.column == 0 && work.begin + schedule.stages * kRound < work.end) {
-      prefetch_rows<uint16_t>(args.x, args.x_stride, first_token, least(first_token + Tokens, args.tokens), work.begin,
-                              work.end - work.begin);
-    }
+    do {
+      weight.fetch(stage, left);
+      x.fetch(stage + kWeightLines * kLine, left);
+      commit_copies();
+      left -= kRound;
+    } while ((stage += schedule.stage_bytes) < past_stages);
+    // The wait takes only a constant, so empty groups stand for the stages that are not in flight.
+    int missing = kMostDecodeStages - schedule.stages;
+    if (missing & 1) commit_copies();
+    if (missing & 2) commit_copies<2>();
+    if (missing & 4) commit_copies<4>();
+
+    // Warp w will add up the w-th of everyone's `Sums`, where a lane has two neighbouring experts of one token.
+    int token = warp % 2 * 8 + lane / 4, expert = warp / 2 * 8 + lane % 4 * 2;
+    float* target = work.partial(params, token, expert);
+    compute_now(target);
 
     float4 sums[kBlocks] = {};
-    uint32_t stage = first_stage;
+    int round = 0;
     MOE_NO_UNROLL
-    for (int k = begin; k < work.end; k += kRound) {
+    do {
       asm volatile("cp.async.wait_group %0;" ::"n"(kMostDecodeStages - 1) : "memory");
       __syncwarp();
-      multiply(stage, schedule.token_lines, sums);
-      if (k + kRound >= work.end) break;
-      __syncwarp();
-      fetch(stage);
-      stage = stage + schedule.stage_bytes < past_stages ? stage + schedule.stage_bytes : first_stage;
-    }
-
+      multiply(first_stage + round * schedule.stage_bytes, schedule.token_lines, sums);
+      commit_copies();
+    } while (++round < schedule.stages);
     __syncwarp();
     MOE_UNROLL
-    for (int block = 0; block < kBlocks; ++block) sums_of(warp)[block][lane] = sums[block];
+    for (int block = 0; block < kBlocks; ++block) {
+      sums_of(warp)[2 * block][lane] = {sums[block].x, sums[block].y};
+      sums_of(warp)[2 * block + 1][lane] = {sums[block].z, sums[block].w};
+    }
     __syncthreads();
-    // A lane has two neighbouring experts, of two tokens 8 apart.
+    static_assert(2 * kBlocks <= kDecodeWarps || 2 * kAcross == kDecodeWarps, "a warp's next sums are 16 tokens on");
     MOE_UNROLL
-    for (int n = 0; n < ceil_div(kBlocks, kDecodeWarps); ++n) {
-      unsigned block = n * kDecodeWarps + warp;
-      if (block >= kBlocks) break;
-      float4 sum = sums_of(0)[block][lane];
+    for (int n = 0; n < Tokens / 16; ++n) {
+      float2 terms[kDecodeWarps];
       MOE_UNROLL
-      for (int w = 1; w < kDecodeWarps; ++w) {
-        float4 term = sums_of(w)[block][lane];
-        sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+      for (int w = 0; w < kDecodeWarps; ++w) terms[w] = sums_of(w)[n * kDecodeWarps + warp % (2 * kAcross)][lane];
+      MOE_UNROLL
+      for (int w = 0; w < kDecodeWarps - 1; ++w) {  // a tree: each sum takes the place of a term that has been added
+        float2 a = terms[2 * w % kDecodeWarps], b = terms[(2 * w + 1) % kDecodeWarps];
+        terms[w] = {a.x + b.x, a.y + b.y};
       }
-      int token = first_token + block / kAcross * 16 + lane / 4,
-          expert = first_expert + block % kAcross * 8 + lane % 4 * 2;
-      float* target = work.partial + (token * work.splits + work.tile.split) * Pitch + expert;
-      if (expert < Pitch && token < args.tokens) publish(target, sum.x, sum.y);
-      if (expert < Pitch && token + 8 < args.tokens) publish(target + 8 * work.splits * Pitch, sum.z, sum.w);
+      bool exists = warp < 2 * kAcross && work.has_expert(expert) && work.first_token + token + 16 * n < args.tokens;
+      publish_if(exists, target + 16 * n * gridDim.x * work.kPitch, terms[kDecodeWarps - 2]);
     }
   }
 
  private:
+  template <int Groups = 1>
+  static MOE_DEVICE void commit_copies() {
+    MOE_UNROLL
+    for (int i = 0; i < Groups; ++i) asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
   // Eight lanes copy one 128-byte line: half lines would halve what an SM can take in.
   // Rows that do not exist are left as they are, and reach only logits that nobody uses.
-  template <class T>
+  template <class T, int Rows>
   struct Operand {
-    static constexpr int kPerChunk = 16 / sizeof(T), kSwap = sizeof(T) == 2 ? 4 : 1;
-    T const* next;  // the lane's chunk of its first row
-    int64_t stride;
-    int rows_left;
+    static constexpr int kPerChunk = 16 / sizeof(T), kPerLine = 8 * kPerChunk, kSwap = sizeof(T) == 2 ? 4 : 1;
+    T const* next[Rows / 4];  // the lane's chunk of each of its rows
+    int row, rows, chunk;
 
-    MOE_DEVICE Operand(void const* matrix, int64_t stride, int first, int rows, int column) : stride(stride) {
-      first += threadIdx.x % 32 / 8;
-      next = static_cast<T const*>(matrix) + first * stride + column + threadIdx.x % 8 * kPerChunk;
-      rows_left = rows - first;
+    MOE_DEVICE Operand(void const* matrix, int64_t stride, int first, int rows, int column)
+        : row(threadIdx.x / 8 % 4), rows(rows), chunk(threadIdx.x % 8) {
+      next[0] = static_cast<T const*>(matrix) + unsigned(first + row) * stride + unsigned(column + chunk * kPerChunk);
+      MOE_UNROLL
+      for (int i = 1; i < Rows / 4; ++i) next[i] = next[i - 1] + 4 * stride;
     }
 
-    // From `skipped` elements past `next`. Only `left` of them exist, and the rest are zeros.
-    template <int Rows>
-    MOE_DEVICE void fetch(uint32_t lines, int skipped, int left) const {
-      int lane = threadIdx.x % 32;
-      uint32_t target = lines + lane / 8 * kLine + (lane % 8 ^ (lane / 8 % 2 * kSwap)) * 16;
+    // Pulls the warp's share of the first `elements` into L2. The eight lanes of a line take a round each.
+    MOE_DEVICE void prefetch(int elements) const {
       MOE_UNROLL
-      for (int r = 0; r < Rows; r += 4) {
-        if (r < rows_left)
-          copy_pack(target + r * kLine, next + r * stride + skipped, skipped + lane % 8 * kPerChunk < left);
+      for (int i = 0; i < Rows / 4; ++i) {
+        MOE_UNROLL
+        for (int k = 0; k < 64; k += kPerLine) {
+          asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(
+                           int(4 * i + row < rows & chunk * kRound + k < elements)),
+                       "l"(next[i] + chunk * (kRound - kPerChunk) + k));
+        }
+      }
+    }
+
+    // One round. Only `left` elements exist, and the rest are zeros.
+    MOE_DEVICE void fetch(uint32_t lines, int left) {
+      uint32_t target = lines + row * kLine + (chunk ^ (row % 2 * kSwap)) * 16;
+      MOE_UNROLL
+      for (int i = 0; i < Rows / 4; ++i) {
+        MOE_UNROLL
+        for (int k = 0; k < 64; k += kPerLine) {
+          asm volatile(
+              "{ .reg .pred p, zeros; setp.ne.s32 p, %0, 0; setp.ge.s32 zeros, %1, %2;\n"
+              "@p cp.async.cg.shared.global [%3], [%4], 16, zeros; }" ::"r"(int(4 * i + row < rows)),
+              "r"(k + chunk * kPerChunk), "r"(left), "r"(target + (k / kPerLine * Rows + 4 * i) * kLine),
+              "l"(next[i] + k)
+              : "memory");
+        }
+        next[i] += kRound;
       }
     }
   };
-
-  static MOE_DEVICE void copy_pack(uint32_t target, void const* source, bool exists) {
-    asm volatile(
-        "{ .reg .pred zeros; setp.eq.s32 zeros, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(
-            target),
-        "l"(source), "r"(int(exists))
-        : "memory");
-  }
 
   template <class Chunk = uint4>
   static MOE_DEVICE Chunk read(uint32_t stage, int line, int chunk) {

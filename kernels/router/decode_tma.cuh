@@ -11,27 +11,29 @@ namespace moe_gate {
 
 constexpr int kTmaTileExperts = 64;
 
-// Writes partial[token, split, expert], in rows of `Pitch` floats. The first warpgroup multiplies, and the last warp
-// loads. Shared memory is the ring, and from 1024 bytes on the stages.
-template <Dtype kOperands, bool kFloat32Weight, int AllExperts, int Pitch, int Tokens>
-MOE_DEVICE void multiply_by_tma(Arguments const& args, CUtensorMap const& weight, CUtensorMap const& x,
-                                DecodeSchedule const& schedule, DecodeWork const& work, int tiles_of_tokens,
-                                char* shared) {
+// Only a kernel that has tiles of kTmaTileExperts takes the maps: more parameters delay a launch.
+struct DecodeTmaParams : DecodeParams {
+  CUtensorMap weight, x;
+};
+
+// The first warpgroup multiplies, and the last warp loads. Shared memory is the ring, and from 1024 bytes on the
+// stages.
+template <Dtype kOperands, bool kFloat32Weight, int AllExperts, int Tokens>
+MOE_DEVICE void multiply_by_tma(DecodeTmaParams const& params, char* shared) {
   using Mainloop = SplitMainloop<kOperands, kFloat32Weight>;
   constexpr int kThreads = 32 * kDecodeWarps;
-  Tile tile = work.tile;
-  int first_token = tile.row * Tokens, first_expert = tile.column * kTmaTileExperts;
-  Mainloop mainloop{weight,
-                    x,
+  DecodeWork<AllExperts, Tokens, kTmaTileExperts> work(params);
+  Mainloop mainloop{params.weight,
+                    params.x,
                     *reinterpret_cast<SplitRing*>(shared),
                     shared + 1024,
-                    schedule.stages,
+                    params.schedule.stages,
                     kTmaTileExperts,
-                    schedule.stage_bytes,
-                    first_expert,
-                    first_token,
-                    work.begin / kTileDepth,
-                    (work.end - work.begin + kTileDepth - 1) / kTileDepth};
+                    params.schedule.stage_bytes,
+                    work.first_expert,
+                    work.first_token,
+                    int(unsigned(work.begin) / kTileDepth),
+                    (work.length + kTileDepth - 1) / kTileDepth};
   int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp == kDecodeWarps - 1) {
     if (elect_one()) mainloop.initialize(1);
@@ -41,20 +43,23 @@ MOE_DEVICE void multiply_by_tma(Arguments const& args, CUtensorMap const& weight
     if (elect_one()) mainloop.produce();
     return;
   }
-  mainloop.prefetch_weight(args, AllExperts, work.prefetched / kTileDepth, tile.row, tiles_of_tokens, kThreads - 32);
+  mainloop.prefetch_weight(params.args, AllExperts, params.prefetched / kTileDepth, work.row,
+                           params.tiles / work.kColumns, kThreads - 32);
   sync_threads<1>(kThreads);
   if (warp >= 4) return;
   wait_for_previous_kernel();
 
+  int token = lane % 4 * 2, expert = 16 * warp + Mainloop::row_of_lane();
+  int tokens_left = params.args.tokens - work.first_token - token;
+  float* first = work.partial(params, token, expert);
+  compute_now(first);
   float sums[Tokens / 2];
   mainloop.template consume<Tokens>(0, sums);
-  int token = first_token + lane % 4 * 2, expert = first_expert + 16 * warp + Mainloop::row_of_lane();
-  int stride = work.splits * Pitch;
-  float* first = work.partial + token * stride + tile.split * Pitch + expert;
   MOE_UNROLL
   for (int i = 0; i < Tokens / 2; ++i) {
     int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * 8;
-    if (token + down < args.tokens && expert + across < Pitch) publish(first + down * stride + across, sums[i]);
+    publish_if((down < tokens_left) & work.has_expert(expert + across),
+               first + down * (gridDim.x * work.kPitch) + across, sums[i]);
   }
 }
 

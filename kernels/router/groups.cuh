@@ -31,23 +31,30 @@ class Groups {
   // `scores` include the selection bias.
   static MOE_DEVICE Subset<N> in_best(Keys<N> const& scores) {
     Subset<N> members;
-    int sums[kGroups];
     if constexpr (kOnePerLane) {
-      constexpr int kSpan = Row::kLanes / kGroups;
-      int sum = sum_of_best<kSpan>(scores);
+      // The lanes of a group share out the other groups, and their votes add up to its rank.
+      constexpr int kSpan = Row::kLanes / kGroups, kEach = ceil_div(kGroups, kSpan);
+      int sum = sum_of_best<kSpan>(scores), group = Row::lane() / kSpan, rank = 0;
       MOE_UNROLL
-      for (int g = 0; g < kGroups; ++g) sums[g] = __shfl_sync(kWholeWarp, sum, g * kSpan, Row::kLanes);
-      members.add_if(is_kept(sums, Row::lane() / kSpan, sum), Subset<N>::where([](int) { return true; }));
+      for (int i = 0; i < kEach; ++i) {
+        int other = i * kSpan + Row::lane() % kSpan;
+        bool first = precedes(__shfl_sync(kWholeWarp, sum, other * kSpan, Row::kLanes), other, sum, group);
+        rank += kSpan == 1 ? first : __popc(Row::ballot(first && other < kGroups) >> group * kSpan & (1u << kSpan) - 1);
+      }
+      members.add_if(rank < Rule::kTopGroups, Subset<N>::where([](int) { return true; }));
     } else {
+      int sums[kGroups];
       sum_each(scores, sums, std::make_integer_sequence<int, kGroups>{});
       // Every lane has every sum, so they share out the ranking.
       unsigned kept = 0;
       MOE_UNROLL
       for (int first = 0; first < kGroups; first += Row::kLanes) {
-        int group = first + Row::lane(), sum = INT_MIN;
+        int group = first + Row::lane(), sum = 0, rank = 0;
         MOE_UNROLL
         for (int g = first; g < least(kGroups, first + Row::kLanes); ++g) sum = g == group ? sums[g] : sum;
-        kept |= Row::ballot(is_kept(sums, group, sum)) << first;
+        MOE_UNROLL
+        for (int g = 0; g < kGroups; ++g) rank += precedes(sums[g], g, sum, group);
+        kept |= Row::ballot(rank < Rule::kTopGroups) << first;
       }
       MOE_UNROLL
       for (int g = 0; g < kGroups; ++g) {
@@ -90,11 +97,9 @@ class Groups {
     return sum_of_best<Row::kLanes>(members);
   }
 
-  static MOE_DEVICE bool is_kept(int const (&sums)[kGroups], int group, int sum) {
-    int rank = 0;
-    MOE_UNROLL
-    for (int g = 0; g < kGroups; ++g) rank += int64_t(sums[g]) + (g < group) > sum;
-    return rank < Rule::kTopGroups;
+  // An ordered sum is never INT_MIN.
+  static MOE_DEVICE bool precedes(int other_sum, int other, int sum, int group) {
+    return other_sum > sum - (other < group);
   }
 };
 

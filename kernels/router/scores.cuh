@@ -50,15 +50,20 @@ MOE_DEVICE float score(float z, OnlineSoftmax const& row) {
   else return Score::scaled(z, 0.f);
 }
 
-// Turns the logits of the K chosen experts, laid out as `Slots`, into their weights before `scale`.
-template <class Score, class Slots, int K>
-MOE_DEVICE void weigh(float const (&z)[Slots::kValues], float (&weights)[Slots::kValues], bool renormalize,
-                      OnlineSoftmax const& row) {
-  float max = row.max;
-  if (!isnan(max)) max = -INFINITY;
+// The largest of the K chosen experts' logits, which are laid out as `Slots`.
+template <class Slots, int K>
+MOE_DEVICE float largest(float const (&z)[Slots::kValues]) {
+  float max = -INFINITY;
   MOE_UNROLL
   for (int j = 0; j < Slots::kValues; ++j) max = Slots::within(j, 0, K) ? max_nan(max, z[j]) : max;
-  max = Slots::max(max);
+  return Slots::max(max);
+}
+
+// Turns those logits into their weights before `scale`. `max` is the largest.
+template <class Score, class Slots, int K>
+MOE_DEVICE void weigh(float const (&z)[Slots::kValues], float max, float (&weights)[Slots::kValues], bool renormalize,
+                      OnlineSoftmax const& row) {
+  if (isnan(row.max)) max = row.max;
 
   // Both cases in one stream, since a branch costs a lone warp more than the sum does.
   float shift = renormalize ? max : Score::kNeedsRow ? row.finite_max() : 0.f, sum = 0.f;

@@ -185,8 +185,17 @@ class Selector {
       z[j] = entry.logit;
       ids[j] = token.real ? entry.id : Slots::column(j);
     }
+    float max;
+    if constexpr (Row::kLanes == 32 && K <= 16) {  // A lone warp reads them all sooner than it could shuffle.
+      Keys<K> all;
+      MOE_UNROLL
+      for (int k = 0; k < K; ++k) all.at[k] = list_[k].logit;
+      max = best_of<1>(all).at[0];
+    } else {
+      max = largest<Slots, K>(z);
+    }
     __syncwarp();
-    weigh<Score, Slots, K>(z, weights, args_.weighting.renormalize, token.softmax);
+    weigh<Score, Slots, K>(z, max, weights, args_.weighting.renormalize, token.softmax);
     auto each_slot = [&](auto body) {
       MOE_UNROLL
       for (int j = 0; j < Slots::kValues; ++j) {

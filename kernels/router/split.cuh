@@ -7,7 +7,6 @@
 #pragma once
 
 #include "common/cluster.cuh"
-#include "common/scheduler.cuh"
 #include "router/selector.cuh"
 #include "router/split_mainloop.cuh"
 
@@ -32,12 +31,13 @@ struct SplitSchedule {
 // Copies between SMs take about as long as selecting, so a block goes in batches and the two overlap.
 constexpr int kBatches = 4;
 
+// The grid is tiles of tokens by slices by tiles of experts, and a cluster spans the last two.
 struct SplitParams {
   CUtensorMap weight, x;
   SplitSchedule schedule;
-  TileGrid grid;
+  int steps, longer_slices;  // of a slice; the first few have one more
   Divisor tile_experts, batch_tokens;
-  int cluster, block_tokens, prefetched_steps;
+  int cluster, block_tokens, prefetched_steps, is_inference;
   Arguments args;
 };
 
@@ -50,13 +50,19 @@ struct SplitKernel {
   using Packed = LoadedRow<Rule, lanes_for(kExperts, 32)>;
   using Tables = ExpertTables<Rule, most(WholeWarp::kColumns, Packed::kColumns)>;
   using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
-  using Scheduler = SingleTileScheduler;
+
+  // Our rows of another CTA's tokens. It is worked out while the first stage is on its way.
+  struct alignas(16) Delivery {
+    cluster::Copy copy;
+    int bytes;
+  };
 
   // The buffers follow, on the boundary that the swizzle needs.
   struct alignas(1024) Shared {
     SplitRing ring;
     Barrier arrived[kBatches];
-    int blocks[16];  // `block_offset` of each sender, for our own tokens
+    Delivery deliveries[16];  // to the CTA that is 1, 2, ... after ours
+    int blocks[16 + 3];       // `block_offset` of each sender, for our own tokens; `sum_slices` reads on past the last
     Tables tables;
   };
 
@@ -66,20 +72,19 @@ struct SplitKernel {
   SplitParams const& params;
   Shared& shared;
   char* buffers;
-  Tile tile;
 
   MOE_DEVICE void run() const {
     multiply();
     if (params.cluster > 1) exchange();
     else __syncthreads();
-    if (Packed::kLanes < 32 && params.schedule.packed) select<Packed>();
-    else select<WholeWarp>();
+    if (params.is_inference) select(params.args.for_inference());
+    else select(params.args);
     if (params.cluster > 1) cluster::wait();  // our shared memory must outlive the copies from it
   }
 
  private:
-  MOE_DEVICE int rank() const { return tile.column * params.schedule.splits + tile.split; }
-  MOE_DEVICE int first_token() const { return tile.row * params.schedule.tile_tokens; }
+  MOE_DEVICE int rank() const { return blockIdx.z * params.schedule.splits + blockIdx.y; }
+  MOE_DEVICE int first_token() const { return blockIdx.x * params.schedule.tile_tokens; }
   MOE_DEVICE int pitch() const { return params.schedule.pitch; }
   MOE_DEVICE int row_bytes() const { return pitch() * sizeof(float); }
   MOE_DEVICE float* partial() const { return reinterpret_cast<float*>(buffers); }
@@ -103,17 +108,21 @@ struct SplitKernel {
   // Step 1. The last warp loads, and the others fill the tables while the first stage is on its way.
   MOE_DEVICE void multiply() const {
     auto const& schedule = params.schedule;
-    int steps = ceil_div(params.args.hidden, kTileDepth);
-    int first_step = steps * tile.split / params.grid.splits, end_step = steps * (tile.split + 1) / params.grid.splits;
-    Mainloop mainloop{params.weight,        params.x,
-                      shared.ring,          buffers,
-                      schedule.stages,      schedule.weight_rows,
-                      schedule.stage_bytes, tile.column * schedule.tile_experts,
-                      first_token(),        first_step,
-                      end_step - first_step};
+    int slice = blockIdx.y;
+    Mainloop mainloop{params.weight,
+                      params.x,
+                      shared.ring,
+                      buffers,
+                      schedule.stages,
+                      schedule.weight_rows,
+                      schedule.stage_bytes,
+                      int(blockIdx.z) * schedule.tile_experts,
+                      first_token(),
+                      slice * params.steps + least(slice, params.longer_slices),
+                      params.steps + (slice < params.longer_slices)};
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,
         math_warpgroups = schedule.tile_experts / 64;
-    if (warp == schedule.warps - 1) {
+    if (__builtin_expect(warp == schedule.warps - 1, true)) {  // All wait for this warp, so its code comes first.
       if (elect_one()) mainloop.initialize(math_warpgroups);
       __syncwarp();
       if (schedule.inbox_is_spare) cluster::arrive();
@@ -123,21 +132,29 @@ struct SplitKernel {
       __syncwarp();
       return;
     }
-    if (threadIdx.x < params.cluster) shared.blocks[threadIdx.x] = block_offset(threadIdx.x, rank());
     Tables::prefetch(params.args, threadIdx.x);
-    mainloop.prefetch_weight(params.args, kExperts, params.prefetched_steps, tile.row, params.grid.rows,
-                             blockDim.x - 32);
+    mainloop.prefetch_weight(params.args, kExperts, params.prefetched_steps, blockIdx.x, gridDim.x, blockDim.x - 32);
     if (warp == 0 && elect_one()) {
       for (Barrier& batch : shared.arrived) batch.initialize(1);
       for (int batch = 0; batch < kBatches; ++batch)
         shared.arrived[batch].arrive_expecting((params.cluster - 1) * bytes_of(rank(), batch));
       Barrier::publish();
     }
+    if (warp == 1) plan_exchange(threadIdx.x % 32);
     if (schedule.inbox_is_spare) cluster::arrive();
     wait_for_previous_kernel();
     shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
     sync_threads<1>(blockDim.x);
     if (warpgroup < math_warpgroups) accumulate<16>(mainloop, warpgroup);
+  }
+
+  MOE_DEVICE void plan_exchange(int lane) const {
+    if (lane >= params.cluster) return;
+    shared.blocks[lane] = block_offset(lane, rank());
+    int owner = rank() + lane - (rank() + lane < params.cluster ? 0 : params.cluster);
+    char *source = buffers + block_offset(owner, owner), *target = buffers + block_offset(rank(), owner);
+    shared.deliveries[lane] = {cluster::Copy::to(owner, source, target, shared.arrived),
+                               tokens_of(owner) * row_bytes()};
   }
 
   template <int Tokens>
@@ -162,24 +179,28 @@ struct SplitKernel {
     MOE_NO_UNROLL
     for (int after = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0) + 1; after < params.cluster;
          after += params.schedule.warps) {
-      int owner = rank() + after - (rank() + after < params.cluster ? 0 : params.cluster);
-      char *source = buffers + block_offset(owner, owner), *target = buffers + block_offset(rank(), owner);
-      int whole = params.batch_tokens.value * row_bytes(), bytes = tokens_of(owner) * row_bytes();
-      MOE_NO_UNROLL
-      for (int batch = 0, sent = 0; sent < bytes; ++batch, sent += whole) {
-        if (elect_one())
-          cluster::copy(source + sent, target + sent, least(whole, bytes - sent), shared.arrived[batch], owner);
+      auto [copy, bytes] = Delivery(shared.deliveries[after]);
+      int whole = params.batch_tokens.value * row_bytes();
+      if (!elect_one()) continue;
+      MOE_UNROLL
+      for (int batch = 0; batch < kBatches; ++batch) {
+        if (bytes > batch * whole) copy.start(batch * whole, least(whole, bytes - batch * whole), batch);
       }
     }
   }
 
   // Step 3.
+  MOE_DEVICE void select(Arguments const& args) const {
+    if (Packed::kLanes < 32 && params.schedule.packed) select_as<Packed>(args);
+    else select_as<WholeWarp>(args);
+  }
+
   template <class Row>
-  MOE_DEVICE void select() const {
+  MOE_DEVICE void select_as(Arguments const& args) const {
     using Select = Selector<Rule, Row, Tables>;
     Alone alone;
     auto* scratch = reinterpret_cast<typename Select::Scratch*>(buffers + params.schedule.scratch_offset);
-    Select selector(params.args, shared.tables, scratch, {int(threadIdx.x), int(blockDim.x)}, alone);
+    Select selector(args, shared.tables, scratch, {int(threadIdx.x), int(blockDim.x)}, alone);
     int owned = tokens_of(rank()), warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     // A warp tells the cluster as soon as it has all that it needs, so that the last wait costs nothing.
     int step = blockDim.x / Row::kLanes;
@@ -193,10 +214,10 @@ struct SplitKernel {
         if (first + step >= owned) cluster::arrive();
       }
       sum_slices<Row>(least(row, owned - 1), z);
-      selector.route(z, row < owned ? first_token() + rank() * params.block_tokens + row : params.args.tokens);
+      selector.route(z, row < owned ? first_token() + rank() * params.block_tokens + row : args.tokens);
     }
     // Once would do. But in a cluster, racecheck misses the first barrier after one that only some warps took part in.
-    selector.write_record(blockIdx.x, [] { __syncthreads(), __syncthreads(); });
+    selector.write_record(blockIdx.x * params.cluster + rank(), [] { __syncthreads(), __syncthreads(); });
   }
 
   template <class Row>
@@ -210,13 +231,22 @@ struct SplitKernel {
       senders[v] = column * params.schedule.splits;
       offsets[v] = row * row_bytes() + (expert - column * params.tile_experts.value) * int(sizeof(float));
     }
+    // A lone warp would wait for each slice in turn, so a short row takes several at once.
+    constexpr int kAtOnce = Row::kValues <= 8 ? 4 : Row::kValues <= 16 ? 2 : 1;
     MOE_NO_UNROLL
-    for (int split = 0; split < params.schedule.splits; ++split) {
+    for (int first = 0; first < params.schedule.splits; first += kAtOnce) {
+      Vector<kWidth> parts[kAtOnce][kVectors] = {};
       MOE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        auto part = *reinterpret_cast<Vector<kWidth> const*>(buffers + shared.blocks[senders[v] + split] + offsets[v]);
-        MOE_UNROLL
-        for (int j = 0; j < kWidth; ++j) z[v * kWidth + j] += part.at[j];
+      for (int n = 0; n < kAtOnce * kVectors; ++n) {
+        int split = n / kVectors, v = n % kVectors;
+        char const* part = buffers + shared.blocks[senders[v] + first + split] + offsets[v];
+        if (split == 0 || first + split < params.schedule.splits)
+          parts[split][v] = *reinterpret_cast<Vector<kWidth> const*>(part);
+      }
+      MOE_UNROLL
+      for (int n = 0; n < kAtOnce * Row::kValues; ++n) {
+        int i = n % Row::kValues;
+        z[i] += parts[n / Row::kValues][i / kWidth].at[i % kWidth];
       }
     }
   }
@@ -228,28 +258,29 @@ __global__ void __launch_bounds__(512, 1) split_kernel(__grid_constant__ SplitPa
   using Kernel = SplitKernel<Rule, Config>;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
-  typename Kernel::Scheduler work(params.grid, blockIdx.x, gridDim.x);
-  Kernel{params, shared, memory + sizeof(shared), work.tile()}.run();
+  Kernel{params, shared, memory + sizeof(shared)}.run();
 #endif
 }
 
 template <class Rule, class Config>
 cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const& schedule) {
   using Kernel = SplitKernel<Rule, Config>;
-  TileGrid grid{ceil_div(args.tokens, schedule.tile_tokens), ceil_div(Rule::kExperts, schedule.tile_experts),
-                schedule.splits};
-  SplitParams params{{}, {}, schedule, grid, schedule.tile_experts};
+  int rows = ceil_div(args.tokens, schedule.tile_tokens), columns = ceil_div(Rule::kExperts, schedule.tile_experts);
+  int steps = ceil_div(args.hidden, kTileDepth);
+  SplitParams params{{}, {}, schedule, steps / schedule.splits, steps % schedule.splits, schedule.tile_experts};
   params.args = args;
-  params.cluster = grid.columns.value * schedule.splits;
+  params.is_inference = args.is_inference();
+  params.cluster = columns * schedule.splits;
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
   params.prefetched_steps = Kernel::Mainloop::prefetched_steps(Rule::kExperts) / schedule.splits;
   MOE_TRY(Kernel::Mainloop::encode(params.weight, params.x, args, Rule::kExperts, schedule.weight_rows,
                                    schedule.tile_tokens));
 
-  Geometry geometry{Kernel::Scheduler::ctas(grid, 0), 32 * schedule.warps, schedule.shared_bytes, params.cluster};
+  Geometry geometry{dim3(rows, schedule.splits, columns), 32 * schedule.warps, schedule.shared_bytes,
+                    dim3(1, schedule.splits, columns)};
   MOE_TRY((launch<split_kernel<Rule, Config>>(geometry, queue, params)));
-  return launch_totals<Rule>(queue, args, grid.size());
+  return launch_totals<Rule>(queue, args, rows * params.cluster);
 }
 
 }  // namespace moe_gate

@@ -88,13 +88,13 @@ struct TopK {
   using Values = float[N];
 
   // Steps 1 and 2: fills `list` with (logit, first_id + column) of a superset of the best K eligible keys, and
-  // returns its length. A row whose result is `unwanted`, often all ties, lists its first K columns instead.
+  // returns its length. A row whose result is `unwanted`, often all ties, lists each lane's first values instead.
   static MOE_DEVICE int gather(Values const& keys, Values const& logits, Subset<N> const& eligible, bool unwanted,
                                int first_id, Entry* list) {
     Subset<N> found = eligible;
     if constexpr (Eligible > kRoom) {
-      found = reaching(keys, eligible, lower_bound(keys, eligible));
-      if (unwanted) found = Subset<N>::where([](int i) { return Row::within(i, 0, K); });
+      found = reaching(keys, eligible, lower_bound(keys, eligible, list));
+      if (unwanted) found = Subset<N>::where([](int i) { return i < ceil_div(K, Row::kLanes); });
     }
     int length, slot = Row::template prefix_sum<N>(found.size(), length);
     if constexpr (Eligible > kRoom) {
@@ -154,26 +154,40 @@ struct TopK {
   };
 
   // With 3K chunks to a row, few of the best K share one. Chunks are strided, so that each meets every group.
-  static MOE_DEVICE float lower_bound(Values const& keys, Subset<N> const& eligible) {
+  static MOE_DEVICE float lower_bound(Values const& keys, Subset<N> const& eligible, Entry* list) {
     constexpr bool kByLane = Row::kLanes == 32 && K <= 12 && K * Sparsity <= 16;
-    constexpr int kChunks = kByLane ? 1 : least(N, ceil_pow2(ceil_div(3 * K * Sparsity, Row::kLanes)));
+    constexpr int kChunks = least(N, kByLane ? 4 : ceil_pow2(ceil_div(3 * K * Sparsity, Row::kLanes)));
+    constexpr bool kWholeLanes = Sparsity > 1;  // then all of a lane's values are eligible, or none
     Keys<kChunks> maxima;
     MOE_UNROLL
     for (int i = 0; i < N; ++i) {
       float& max = maxima.at[i % kChunks];
-      if (i < kChunks) max = eligible.has(i) ? keys[i] : -INFINITY;
-      else max = eligible.has(i) ? max_nan(max, keys[i]) : max;
+      bool counts = kWholeLanes || eligible.has(i);
+      if (i < kChunks) max = counts ? keys[i] : -INFINITY;
+      else max = counts ? max_nan(max, keys[i]) : max;
     }
-    if constexpr (kByLane) {
-      // A whole warp has a one-instruction maximum. Lanes that tie drop out together, which only loosens the bound.
-      int mine = to_ordered(maxima.at[0]), best = Row::max(mine);
-      MOE_UNROLL
-      for (int k = 1; k < K; ++k) best = Row::max(mine = mine == best ? INT_MIN : mine);
-      return from_ordered(best);
-    } else {
-      Keys<K> best = merged_across<Row::kLanes, Depth>(best_of<Depth::of(1)>(maxima));
-      return best.at[K - 1];
+    auto best = best_of<kByLane ? 1 : Depth::of(1)>(maxima);
+    MOE_UNROLL
+    for (float& key : best.at) key = !kWholeLanes || eligible.has(0) ? key : -INFINITY;
+    if constexpr (kByLane) return kth_of_warp(best.at[0], reinterpret_cast<float*>(list));
+    else return merged_across<Row::kLanes, Depth>(best).at[K - 1];
+  }
+
+  // The K-th best of the lanes' keys, or with NaNs among them a lower one. Each lane counts the keys above its own.
+  static MOE_DEVICE float kth_of_warp(float key, float* scratch) {
+    scratch[Row::lane()] = key;
+    __syncwarp();
+    float others[32], above[4] = {};
+    memcpy(others, __builtin_assume_aligned(scratch, 16), sizeof(others));
+    __syncwarp();
+    MOE_UNROLL
+    for (int i = 0; i < 32; ++i) {
+      float one;  // in floats, since the sum then has a pipe of its own
+      asm("set.gt.f32.f32 %0, %1, %2;" : "=f"(one) : "f"(others[i]), "f"(key));
+      above[i % 4] = i < 4 ? one : above[i % 4] + one;
     }
+    bool is_among = above[0] + above[1] + (above[2] + above[3]) < K;
+    return from_ordered(__reduce_min_sync(kWholeWarp, is_among ? to_ordered(key) : INT_MAX));
   }
 
   // The keys that are not below the bound, which a NaN on either side is not.
@@ -232,12 +246,24 @@ struct TopK {
     return next;
   }
 
+  // The same with a whole entry.
+  static MOE_DEVICE uint32_t push(uint32_t bits, uint32_t wanted, uint32_t address, Entry entry) {
+    uint32_t next;
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 t; and.b32 t, %1, %2; setp.ne.b32 p, t, 0; @p st.shared.v2.b32 [%3], {%4, %5};\n"
+        "selp.b32 t, 8, 0, p; add.s32 %0, %3, t; }"
+        : "=r"(next)
+        : "r"(bits), "r"(wanted), "r"(address), "r"(__float_as_uint(entry.logit)), "r"(entry.id)
+        : "memory");
+    return next;
+  }
+
   static MOE_DEVICE void append(Values const& logits, Subset<N> found, int first_id, Entry* slots) {
     if constexpr (N <= 16) {
+      uint32_t next = shared_address(slots);
       MOE_UNROLL
-      for (int i = 0; i < N; ++i) {
-        if (found.has(i)) *slots++ = {logits[i], first_id + Row::column(i)};
-      }
+      for (int i = 0; i < N; ++i)
+        next = push(found.words[0], Subset<N>::bit(i), next, {logits[i], first_id + Row::column(i)});
     } else {
       constexpr int kStep = sizeof(Entry);
       uint32_t next[kWords] = {shared_address(slots)};

@@ -68,7 +68,7 @@ def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
 @pytest.mark.hopper
 def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
     problem = make_problem(torch.device("cuda"), variant, tokens, hidden=hidden, integers=True, masked=True)
-    forward = forward_of(variant, hidden, stats=True)
+    forward, inference = forward_of(variant, hidden, stats=True), forward_of(variant, hidden)
     operands = problem.x, problem.weight, None, problem.selection_bias, problem.mask, None
     weights, ids, _, *stats, _ = expected = forward(*operands)
     kept = problem.mask[:, None].expand_as(ids)
@@ -76,9 +76,13 @@ def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
     try:
         for option in schedule.candidates(Problem(problem.rule, tokens, hidden), measure_card(forward.call.device)):
             forward.use(option, problem.x.shape)
-            torch.testing.assert_close(forward(*operands), expected, rtol=2e-5, atol=1e-7, msg=str(option))
+            inference.use(option, problem.x.shape)
+            result = forward(*operands)
+            torch.testing.assert_close(result, expected, rtol=2e-5, atol=1e-7, msg=str(option))
+            torch.testing.assert_close(inference(*operands)[:2], result[:2], rtol=0, atol=0, msg=str(option))
     finally:
         forward.launches.clear()
+        inference.launches.clear()
 
 
 @on("decode")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from moe_gate import Rule
 from moe_gate.bench import fit
 from moe_gate.bench.schedules import Timing
+from moe_gate.cuda.router import decode
 from moe_gate.cuda.router.clusters import H100
 from moe_gate.cuda.router.cost import FITTED, microseconds
 from moe_gate.cuda.router.options import SHARED_BYTES, Card, Decode, Problem, Split
@@ -38,10 +39,16 @@ def test_every_problem_has_options_and_each_can_be_launched(problem, card):
             assert option.stages >= min(2, problem.steps // option.splits) >= 1
         elif isinstance(option, Decode):
             assert 1 <= option.selectors <= problem.tokens and problem.hidden % 8 == 0
+            assert option.by_tma or option.stages == decode.rounds(option, problem) <= 8
         else:
             assert not problem.replay
         if problem.batch_invariant:
             assert (option.kind, option.splits, option.packed) == ("split", 1, True)
+
+
+@pytest.mark.parametrize("experts", [8, 256])
+def test_decode_tiles_ascend_as_the_kernel_expects(experts):
+    assert decode.tiles(experts) == sorted(decode.tiles(experts))
 
 
 @given(st.integers(1, 2**31))

@@ -28,6 +28,8 @@ class Arguments(NamedTuple):
     x_stride: Int64
     weight: Pointer
     weight_stride: Int64
+    tokens: Int
+    hidden: Int
     bias: Pointer
     selection_bias: Pointer
     mask: Pointer
@@ -38,8 +40,6 @@ class Arguments(NamedTuple):
     picked: Pointer
     stats: Annotated[bytes, Statistics]
     workspace: Pointer
-    tokens: Int
-    hidden: Int
     x_dtype: Int
     bias_dtype: Int
     selection_bias_dtype: Int

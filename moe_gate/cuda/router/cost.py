@@ -39,7 +39,7 @@ class Constants(NamedTuple):
     persistent_start: float = 5.13
     persistent_select: float = 0.0304  # per expert of a tile
     persistent_terms: float = 0.341  # to store the bfloat16 terms of a float32 weight
-    split_start: float = 1.44
+    split_start: float = 1.1
     split_wave: float = 1.55
     split_stream: float = 0.0116  # the share of the weight's time in memory that comes before all else
     split_skew: float = 0.0971  # and the share that each further CTA of a cluster adds, as all wait for the slowest
@@ -56,10 +56,9 @@ class Constants(NamedTuple):
     select_groups: float = 1.28  # more again, with groups
     select_warp: float = 0.0012  # an SM's throughput, per pass of a warp
     select_logit: float = 0.000178  # and per logit
-    decode_start: float = 3.23
+    decode_start: float = 3.05
     decode_wave: float = 0.0294
     decode_round: float = 0.115  # each 512 hidden elements
-    decode_latency: float = 0.183  # for each lap of a warp's stages
     decode_multiply: float = 0.0581  # each 128 logits of a tile, in each round and term
     decode_terms: float = 0.162  # to cut eight experts' float32 weights into terms, in each round
     decode_block: float = 0.0742  # to sum each 128 logits of a tile
@@ -67,7 +66,7 @@ class Constants(NamedTuple):
     decode_l2: float = 0.0572  # for each megabyte that the CTAs read between them
     decode_weight: float = 0.0843  # and for each of the weight
     decode_cta: float = 0.000111
-    decode_tma_start: float = 0.274  # to fetch the descriptors
+    decode_tma_start: float = 0.02  # to fetch the descriptors
     decode_tma_latency: float = 0.465  # for each lap of the pipeline
     decode_tma_terms: float = 0.201  # to cut a step of a float32 weight into terms
     decode_tma_publish: float = 0.0075  # for each token of a tile
@@ -147,7 +146,7 @@ def _tile_by_warps(option: Decode, problem: Problem, stage_bytes: int, c: Consta
     arithmetic = blocks * problem.terms * c.decode_multiply
     arithmetic += problem.float32_weight * option.tile_experts / 8 * c.decode_terms
     busy = steps * stage_bytes / c.loads + rounds * arithmetic + blocks * c.decode_block
-    return busy, steps / decode.WARPS * c.decode_round + ceil_div(rounds, option.stages) * c.decode_latency
+    return busy, steps / decode.WARPS * c.decode_round
 
 
 def _tile_by_tma(option: Decode, problem: Problem, stage_bytes: int, c: Constants) -> tuple[float, float]:

@@ -29,7 +29,7 @@ class DecodeSchedule(NamedTuple):
 
 
 def tiles(experts: int) -> list[tuple[int, int]]:
-    """The kernel's shapes, as tokens by experts."""
+    """The kernel's shapes, as tokens by experts, in ascending order."""
     by_tma = [(tokens, TMA_TILE_EXPERTS) for tokens in (32, 64, 96, 128) if experts > 128]
     return [(16, 8), (16, 16), (16, 32), (32, 32), *by_tma]
 
@@ -50,8 +50,9 @@ def rounds(option: Decode, problem: Problem) -> int:
 
 
 def most_stages(option: Decode, problem: Problem, shared_bytes: int) -> int:
-    """How many stages fit in `shared_bytes`, and are of use."""
+    """How many stages fit in `shared_bytes`, and are of use. Without TMA, 0 unless the whole slice fits."""
     stage = lay_out(option, problem).stage_bytes
     if option.by_tma:
         return min((shared_bytes - _RING_BYTES) // stage, ceil_div(problem.steps, option.splits), _MAX_TMA_STAGES)
-    return min(shared_bytes // (WARPS * stage), rounds(option, problem), _MAX_STAGES)
+    needed = rounds(option, problem)
+    return needed if needed <= min(shared_bytes // (WARPS * stage), _MAX_STAGES) else 0
