@@ -39,7 +39,7 @@ MOE_DEVICE void wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A barrier after which any thread may `copy` what its CTA stored before it.
+// A barrier after which any thread may start a `Copy` of what its CTA stored before it.
 MOE_DEVICE void prepare_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();

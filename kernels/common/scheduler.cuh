@@ -18,7 +18,7 @@ struct Tile {
   int row, column, split;
 };
 
-// Splits run fastest and rows slowest, so that a cluster of consecutive CTAs holds tiles that are summed or merged.
+// Splits run fastest and rows slowest, so that tiles which read a row's operands run together and share them in L2.
 struct TileGrid {
   int rows;
   Divisor columns, splits;

@@ -1,9 +1,9 @@
 // A few tokens, where latency is everything: every SM reads a small piece of the weight.
 //
 // Most CTAs are multipliers, each with a tile of tokens and experts and a slice of the hidden dimension. They leave
-// partial logits in a workspace of zeros, and never write a plain zero. The last CTAs are selectors, a warp to a token,
-// which read until no zero is left and then zero what they read. The data is its own flag, so there is no fence and no
-// counter. CTAs start in order, so a selector waits only for multipliers that are already running.
+// partial logits in a workspace of zeros, and never write a plain zero. The grid's last rows are selectors, a warp to a
+// token, which read until no zero is left and then zero what they read. The data is its own flag, so there is no fence
+// and no counter. CTAs start row by row, so a selector waits only for multipliers that are already running.
 #pragma once
 
 #include "common/workspace.cuh"

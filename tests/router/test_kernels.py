@@ -43,14 +43,15 @@ def test_dense_agrees_with_the_node_of_cutlass(backend, variant):
     torch.testing.assert_close(backend.run(problem).dense(), theirs, rtol=1e-4, atol=1e-6)
 
 
-@on("cutlass")
+@on("cutlass", "cutlass:float32")
 @pytest.mark.parametrize("variant", MODELS)
 @pytest.mark.hopper
 def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
     hidden = moe_gate.PRESETS[variant.replace("_", "-")].hidden_size
     card, rule = measure_card(torch.device("cuda", 0)), VARIANTS[variant].rule
     counts = sorted({schedule.bucket(tokens) for tokens in range(1, 20_000)})
-    chosen = {tokens: schedule.choose(Problem(rule, tokens, hidden), card) for tokens in counts}
+    problems = [Problem(rule, tokens, hidden, float32_weight=backend.widens) for tokens in counts]
+    chosen = {each.tokens: schedule.choose(each, card) for each in problems}
     switches = [below for below, above in itertools.pairwise(counts) if chosen[below] != chosen[above]]
     assert len(switches) > 3
     problem = backend.problem(variant, 20_000, hidden=hidden, integers=True)
@@ -83,6 +84,24 @@ def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
     finally:
         forward.launches.clear()
         inference.launches.clear()
+
+
+@pytest.mark.hopper
+def test_decode_with_more_selectors_than_the_card_holds():
+    """Selectors that started ahead of the multipliers would fill every SM, and wait for ever."""
+    problem = make_problem(torch.device("cuda"), "mixtral", 4096, hidden=4096, integers=True)
+    forward = forward_of("mixtral", 4096)
+    card = measure_card(forward.call.device)
+    options = [each for each in schedule.candidates(Problem(problem.rule, 4096, 4096), card) if each.kind == "decode"]
+    assert options
+    try:
+        for option in options:
+            assert option.selectors > 2 * card.resident()
+            forward.use(option, problem.x.shape)
+            weights, ids, *_ = forward(problem.x, problem.weight, None, None, None, None)
+            oracle.check(moe_gate.Routing(weights, ids, problem.rule.experts), problem)
+    finally:
+        forward.launches.clear()
 
 
 @on("decode")
