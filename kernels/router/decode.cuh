@@ -65,14 +65,16 @@ struct DecodeSelector {
 
   template <int Most>
   static MOE_DEVICE void add_slices(float* slices, int count, float (&z)[N]) {
-    if constexpr (Most > 1) {
-      if (count <= Most / 2) return add_slices<Most / 2>(slices, count, z);
+    // Small counts each get their own code: ptxas would make a lone optional load wait for the others to return.
+    constexpr int kFewer = Most > 4 ? Most / 2 : Most - 1;
+    if constexpr (kFewer > 0) {
+      if (count <= kFewer) return add_slices<kFewer>(slices, count, z);
     }
     auto each_vector = [&](auto body) {
       MOE_UNROLL
       for (int n = 0; n < Most * N; n += kWidth) {
         int slice = n / N, i = n % N;
-        if ((slice <= Most / 2 || slice < count) && Row::within(i, 0, kPitch))
+        if ((slice <= kFewer || slice < count) && Row::within(i, 0, kPitch))
           body(n, slices + slice * kPitch + Row::first_column(i));
       }
     };
