@@ -110,7 +110,7 @@ def choose_tiling(function: str, shape: Shape, sms: int, epilogue: int) -> Tilin
         return paired._replace(rows=96)
     # Operands this large are shared in L2 only by tiles that keep in step. With few stages, whichever leads waits for
     # memory, and the others catch up.
-    return paired._replace(stages=3) if mean >= 2048 and shape.inputs >= 4096 else paired
+    return paired._replace(stages=3) if shape.inputs >= 4096 and mean * shape.inputs >= 2**23 else paired
 
 
 @functools.lru_cache(maxsize=4096)
