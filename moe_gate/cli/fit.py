@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 
 import torch
@@ -19,7 +18,6 @@ def run(args: argparse.Namespace) -> None:
     device = find_device()
     if device.type != "cuda" or cuda.device_arch(device) != HOPPER:
         raise ValueError(f"fit times the fused kernels, so it needs a Hopper GPU. Found: {describe_device(device)}")
-    os.environ["MOE_GATE_BACKGROUND_BUILDS"] = "0"  # Their thread would hold up the launches of the first timings.
     token_counts, races = args.tokens or schedules.TOKENS, []
     with progress_bar(auto_refresh=False) as progress:
         task = progress.add_task("timing schedules", total=2 * len(schedules.GATES) * len(token_counts))

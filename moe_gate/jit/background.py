@@ -44,14 +44,17 @@ class _Queue:
 
 
 def build_in_background(builds: Iterable[Build]) -> None:
-    """Returns at once, and compiles in order, silently, those of `builds` that no cache holds.
+    """Compiles in order, silently and without waiting, those of `builds` that no cache holds.
 
     `load` and `build` join one that is running, and start at once one that is still queued or that failed.
     The compilers end with this process. `MOE_GATE_BACKGROUND_BUILDS=0` makes this function do nothing.
     """
-    if os.environ.get("MOE_GATE_BACKGROUND_BUILDS") != "0":
-        with suppress(RuntimeError):  # No thread can start at the system's limit, or while the interpreter exits.
-            _queue.extend(builds)
+    if os.environ.get("MOE_GATE_BACKGROUND_BUILDS") == "0":
+        return
+    with suppress(RuntimeError):  # No toolchain, or no thread: at the system's limit, or while the interpreter exits.
+        # The caller reads the cache, since a thread that did would take the GIL from the launches that follow.
+        if missing := [build for build in builds if not find_cached(content_key(build), build.arch)]:
+            _queue.extend(missing)
 
 
 def _start_if_missing(build: Build) -> None:

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import platform
+import posixpath
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from moe_gate.jit import toolchain
 
@@ -90,17 +90,15 @@ def content_key(build: Build) -> str:
 
 def _included_headers(source: str) -> dict[str, str]:
     """The text of each of our headers that `source` reaches, so that an edit rebuilds only what it affects."""
-    root = toolchain.kernels_folder().resolve()
+    root = toolchain.kernels_folder()
     headers: dict[str, str] = {}
 
-    def visit(text: str, folder: Path) -> None:
+    def visit(text: str, folder: str) -> None:
         for include in _INCLUDE.findall(text):
-            for path in ((folder / include).resolve(), (root / include).resolve()):
-                if path.is_relative_to(root) and path.is_file():
-                    name = path.relative_to(root).as_posix()
-                    if name not in headers:
-                        headers[name] = path.read_text(encoding="utf-8")
-                        visit(headers[name], path.parent)
+            for name in map(posixpath.normpath, (posixpath.join(folder, include), include)):
+                if name not in headers and not name.startswith(("/", "..")) and (root / name).is_file():
+                    headers[name] = (root / name).read_text(encoding="utf-8")
+                    visit(headers[name], posixpath.dirname(name))
 
-    visit(source, root)
+    visit(source, "")
     return headers

@@ -9,7 +9,7 @@ import pytest
 from jit_support import is_alive, named, start_python, wait_until
 
 from moe_gate import jit
-from moe_gate.jit import background, jobs
+from moe_gate.jit import jobs
 
 
 @pytest.fixture(autouse=True)
@@ -27,13 +27,15 @@ def test_they_fill_the_cache_silently_and_skip_what_it_holds(nvcc, settle, capfd
     assert capfd.readouterr() == ("", "")
 
 
-def test_the_caller_does_not_even_hash(nvcc, settle, monkeypatch):
-    threads = []
-    monkeypatch.setattr(background, "content_key", lambda _: threads.append(threading.current_thread()) or "key")
+def test_a_warm_cache_starts_no_thread(nvcc, settle, monkeypatch):
+    jit.build([named("a")])
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread.name) or start(thread))
     jit.build_in_background([named("a")])
+    assert not started
+    jit.build_in_background([named("a"), named("b")])
     settle()
-    assert threads
-    assert threading.current_thread() not in threads
+    assert started and len(nvcc.starts()) == 2
 
 
 def test_they_can_be_turned_off(nvcc, settle, monkeypatch):

@@ -40,6 +40,15 @@ def test_only_included_headers_count(build, header, headers):
     assert (content_key(build) == key) == (header == "router/other.cuh")
 
 
+def test_a_header_that_is_installed_as_a_link_counts(headers, tmp_path):
+    build, link = answering("0", '#include "router/top.cuh"'), headers / "common/far.cuh"
+    key = content_key(build)
+    link.symlink_to(link.rename(tmp_path / "stored"))
+    assert content_key(build) == key
+    link.write_text("// edited")
+    assert content_key(build) != key
+
+
 def test_a_bad_architecture_is_refused():
     with pytest.raises(ValueError, match="arch='hopper'"):
         jit.Build("bad", "", "hopper")

@@ -19,7 +19,7 @@ def expert_builds(shapes: Iterable[Sequence[int]], dtype: torch.dtype, arch: str
 
 
 def start_builds(x: Tensor, up_shape: Sequence[int], down_shape: Sequence[int], backend: str) -> None:
-    """For `apply_experts` on these tokens. It returns at once."""
+    """For `apply_experts` on these tokens. It waits for no compiler."""
     if backend != "torch" and x.is_cuda and is_eager(x):  # A tracer's sizes may be symbols.
         _start(x.dtype, x.device, up_shape, down_shape)
 
