@@ -37,7 +37,7 @@ struct SplitParams {
   SplitSchedule schedule;
   int steps, longer_slices;  // of a slice; the first few have one more
   Divisor tile_experts, batch_tokens;
-  int cluster, block_tokens, prefetched_steps, is_inference;
+  int cluster, block_tokens, prefetched_steps;
   Arguments args;
 };
 
@@ -73,12 +73,13 @@ struct SplitKernel {
   Shared& shared;
   char* buffers;
 
+  template <class Row, bool kInference>
   MOE_DEVICE void run() const {
     multiply();
     if (params.cluster > 1) exchange();
     else __syncthreads();
-    if (params.is_inference) select(params.args.for_inference());
-    else select(params.args);
+    if constexpr (kInference) select<Row>(params.args.for_inference());
+    else select<Row>(params.args);
     if (params.cluster > 1) cluster::wait();  // our shared memory must outlive the copies from it
   }
 
@@ -190,13 +191,8 @@ struct SplitKernel {
   }
 
   // Step 3.
-  MOE_DEVICE void select(Arguments const& args) const {
-    if (Packed::kLanes < 32 && params.schedule.packed) select_as<Packed>(args);
-    else select_as<WholeWarp>(args);
-  }
-
   template <class Row>
-  MOE_DEVICE void select_as(Arguments const& args) const {
+  MOE_DEVICE void select(Arguments const& args) const {
     using Select = Selector<Rule, Row, Tables>;
     Alone alone;
     auto* scratch = reinterpret_cast<typename Select::Scratch*>(buffers + params.schedule.scratch_offset);
@@ -252,14 +248,22 @@ struct SplitKernel {
   }
 };
 
-template <class Rule, class Config>
+// Each way to select is its own kernel. A model's other layers push our code out of the L2, and then whatever lies
+// beyond a kernel's first 64 KB or so takes microseconds to fetch.
+template <class Rule, class Config, class Row, bool kInference>
 __global__ void __launch_bounds__(512, 1) split_kernel(__grid_constant__ SplitParams const params) {
 #ifdef __CUDA_ARCH__  // or the host's pass would instantiate the whole kernel too
   using Kernel = SplitKernel<Rule, Config>;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
-  Kernel{params, shared, memory + sizeof(shared)}.run();
+  Kernel{params, shared, memory + sizeof(shared)}.template run<Row, kInference>();
 #endif
+}
+
+template <class Rule, class Config, class Row>
+cudaError_t launch_split_as(Geometry const& geometry, Queue queue, SplitParams const& params) {
+  if (params.args.is_inference()) return launch<split_kernel<Rule, Config, Row, true>>(geometry, queue, params);
+  return launch<split_kernel<Rule, Config, Row, false>>(geometry, queue, params);
 }
 
 template <class Rule, class Config>
@@ -269,7 +273,6 @@ cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const
   int steps = ceil_div(args.hidden, kTileDepth);
   SplitParams params{{}, {}, schedule, steps / schedule.splits, steps % schedule.splits, schedule.tile_experts};
   params.args = args;
-  params.is_inference = args.is_inference();
   params.cluster = columns * schedule.splits;
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
@@ -279,7 +282,8 @@ cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const
 
   Geometry geometry{dim3(rows, schedule.splits, columns), 32 * schedule.warps, schedule.shared_bytes,
                     dim3(1, schedule.splits, columns)};
-  MOE_TRY((launch<split_kernel<Rule, Config>>(geometry, queue, params)));
+  if (schedule.packed) MOE_TRY((launch_split_as<Rule, Config, typename Kernel::Packed>(geometry, queue, params)));
+  else MOE_TRY((launch_split_as<Rule, Config, typename Kernel::WholeWarp>(geometry, queue, params)));
   return launch_totals<Rule>(queue, args, rows * params.cluster);
 }
 
