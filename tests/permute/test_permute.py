@@ -256,7 +256,12 @@ def test_the_kernels_build_without_spills_and_move_16_bytes(arch):
     listing = "".join(subprocess.check_output(["cuobjdump", "-sass", library], text=True) for library in libraries)
     wide = [kernel for kernel in listing.split("Function : ") if re.match(r"\w+_kernelILb1", kernel)]
     assert len(wide) == 7
+    # Only routing weights move alone. In each of two 16-bit types, that is four loads for each of the three types of
+    # row, and in the backward pass a load and a store.
+    narrow = {"combine_kernel": 24, "combine_backward_kernel": 4}
     for kernel in wide:
         assert "LDG.E.128" in kernel, kernel.split()[0]
         assert "STG.E.128" in kernel, kernel.split()[0]
-        assert not re.search(r"(LDG|STG)\.E\.U16|ATOMG|\bRED\.", kernel), kernel.split()[0]
+        name = re.search(r"[a-z_]+_kernel", kernel)[0]
+        assert len(re.findall(r"(LDG|STG)\.E\.U16", kernel)) <= narrow.get(name, 0), name
+        assert not re.search(r"ATOMG|\bRED\.", kernel), name
