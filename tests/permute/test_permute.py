@@ -258,10 +258,11 @@ def test_the_kernels_build_without_spills_and_move_16_bytes(arch):
     assert len(wide) == 7
     # Only routing weights move alone. In each of two 16-bit types, that is four loads for each of the three types of
     # row, and in the backward pass a load and a store.
-    narrow = {"combine_kernel": 24, "combine_backward_kernel": 4}
+    narrow = {"combine_kernel": (24, 0), "combine_backward_kernel": (2, 2)}
     for kernel in wide:
         assert "LDG.E.128" in kernel, kernel.split()[0]
         assert "STG.E.128" in kernel, kernel.split()[0]
         name = re.search(r"[a-z_]+_kernel", kernel)[0]
-        assert len(re.findall(r"(LDG|STG)\.E\.U16", kernel)) <= narrow.get(name, 0), name
+        loads, stores = narrow.get(name, (0, 0))
+        assert kernel.count("LDG.E.U16") <= loads and kernel.count("STG.E.U16") <= stores, name
         assert not re.search(r"ATOMG|\bRED\.", kernel), name
