@@ -31,3 +31,6 @@ class AttentionOptions(NamedTuple):
     scale: float
     sinks: Tensor | None
     """`[heads]`, in the dtype of the log-sum-exp."""
+    blocks: Tensor | None = None
+    """`[batch, length, key heads, top_k]` int32: the blocks of keys that each query may see."""
+    block_size: int = 128

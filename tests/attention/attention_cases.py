@@ -37,6 +37,12 @@ class Way:
         """From negligible to dominant."""
         return torch.linspace(-3, 9, heads, device=self.device)
 
+    def blocks(self, q, k, top_k, count):
+        """Ids below `count` in any order, some repeated, and some that are no block's."""
+        generator = torch.Generator(self.device).manual_seed(2)
+        shape = *q.shape[:-2], k.shape[-2], top_k
+        return torch.randint(-1, count + 1, shape, generator=generator, device=self.device, dtype=torch.int32)
+
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
@@ -87,19 +93,22 @@ def assert_within(result, exact, plain, times=2, floor=1e-12):
         torch.testing.assert_close(result.double(), exact, atol=allowed.item() + floor, rtol=0)
 
 
-def oracle(
-    q, k, v, causal=False, window=None, scale=None, cu_seqlens_q=None, cu_seqlens_k=None, seqused_k=None, sinks=None
-):
+def oracle(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, blocks=None, **options):
     """The result and the log-sum-exp, in the operands' dtype."""
-    if cu_seqlens_q is None:
-        lengths = q.shape[1], k.shape[1]
-        bounds = [torch.arange(len(q) + 1) * length for length in lengths]
-        out, lse = oracle(*(t.flatten(0, 1) for t in (q, k, v)), causal, window, scale, *bounds, seqused_k, sinks)
-        return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+    if cu_seqlens_q is not None:
+        return _packed_oracle(q, k, v, cu_seqlens_q, cu_seqlens_k, blocks, **options)
+    bounds = [torch.arange(len(q) + 1) * length for length in (q.shape[1], k.shape[1])]
+    blocks = None if blocks is None else blocks.flatten(0, 1)
+    out, lse = _packed_oracle(*(t.flatten(0, 1) for t in (q, k, v)), *bounds, blocks, **options)
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
+
+def _packed_oracle(
+    q, k, v, q_ends, k_ends, blocks, causal=False, window=None, scale=None, seqused_k=None, sinks=None, block_size=128
+):
     out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), q.new_full((q.shape[1], q.shape[0]), -torch.inf)
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-    spans = zip(itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True)
+    spans = zip(itertools.pairwise(q_ends.tolist()), itertools.pairwise(k_ends.tolist()), strict=True)
     for number, ((a, b), (c, end)) in enumerate(spans):
         d = end if seqused_k is None else min(end, c + int(seqused_k[number]))
         seen = torch.ones(b - a, d - c, dtype=torch.bool, device=q.device)
@@ -107,7 +116,10 @@ def oracle(
             seen = seen.tril((d - c) - (b - a))
         if window:
             seen = seen.triu((d - c) - (b - a) - window + 1)
-        some = seen.any(1)
+        if blocks is not None:
+            chosen = (blocks[a:b, :, :, None] == torch.arange(d - c, device=q.device) // block_size).any(2)
+            seen = seen & chosen.transpose(0, 1).repeat_interleave(q.shape[1] // blocks.shape[1], 0)
+        some = seen.any(-1)
         scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]) * (scale or q.shape[-1] ** -0.5)
         if sinks is not None:
             column = sinks.to(q.dtype)[:, None, None].expand(-1, b - a, 1)
@@ -115,7 +127,7 @@ def oracle(
             out[a:b] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., 1:], v[c:d])
             lse[:, a:b] = scores.logsumexp(-1)
             continue
-        scores = scores.masked_fill(~seen & some[:, None], -torch.inf)
-        out[a:b] = torch.einsum("hqk,khd->qhd", scores.softmax(-1) * some[:, None], v[c:d])
+        scores = scores.masked_fill(~seen & some[..., None], -torch.inf)
+        out[a:b] = torch.einsum("hqk,khd->qhd", scores.softmax(-1) * some[..., None], v[c:d])
         lse[:, a:b] = scores.logsumexp(-1).masked_fill(~some, -torch.inf)
     return out, lse

@@ -168,7 +168,7 @@ def test_strided_operands(way, view):
 
 @pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": 5}], ids=str)
 def test_the_definition_does_not_depend_on_its_blocks(mask, monkeypatch):
-    monkeypatch.setattr(reference, "_SCORES_PER_BLOCK", 300)
+    monkeypatch.setattr(reference, "_SCORES_PER_TILE", 300)
     operands = CPU.operands(2, 23, 19, dtype=torch.float64)
     CPU.check(*operands, **mask)
     CPU.check_gradients(*operands, with_lse=True, **mask)

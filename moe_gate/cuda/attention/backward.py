@@ -83,7 +83,7 @@ def backward(
         d_q, d_k, d_v = d_q[..., :head_dim], d_k[..., :head_dim], d_v[..., :value_dim]
         return d_q.contiguous(), d_k.contiguous(), d_v.contiguous(), delta
 
-    cu_seqlens_q, cu_seqlens_k, seqused_k, causal, window, scale, _sinks = options
+    cu_seqlens_q, cu_seqlens_k, seqused_k, causal, window, scale, *_ = options
     sequences = count_sequences(q, k, cu_seqlens_q)
     if not (sequences and queries and keys):
         delta = torch.zeros_like(lse) if d_lse is None else -d_lse

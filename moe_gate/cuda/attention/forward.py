@@ -64,7 +64,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> tuple
         out, lse = forward(padded(q), padded(k), padded(v), options)
         return out[..., :value_dim].contiguous(), lse
 
-    cu_seqlens_q, cu_seqlens_k, seqused_k, causal, window, scale, sinks = options
+    cu_seqlens_q, cu_seqlens_k, seqused_k, causal, window, scale, sinks, *_ = options
     sequences = count_sequences(q, k, cu_seqlens_q)
     out, lse = q.new_empty(batch, queries, heads, value_dim), q.new_empty((batch, heads, queries), dtype=torch.float32)
     if not (sequences and queries):

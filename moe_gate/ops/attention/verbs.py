@@ -32,6 +32,8 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     cu_seqlens_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     sinks: Tensor | None = None,
+    blocks: Tensor | None = None,
+    block_size: int = 128,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -48,6 +50,9 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
             `cu_seqlens_k`. Rows outside every sequence get zeros.
         seqused_k: `[sequences]`: use only this many of each sequence's keys, whatever the others hold.
         sinks: `[query heads]`: one more logit in each row, not scaled, and with no value.
+        blocks: `[batch, length, key heads, top_k]`, or packed `[rows, key heads, top_k]`: a query sees only the keys
+            of these blocks. An id that is no block's, such as -1, is ignored, and one that is repeated counts once.
+        block_size: The keys in a block. Blocks are counted from each sequence's first key.
         return_lse: Also return the log-sum-exp of the scaled scores, `[batch, heads, length]` or `[heads, rows]`.
         backend: "cutlass" runs the kernel or raises, "torch" is plain PyTorch, and "auto" prefers the kernel.
     """
@@ -59,9 +64,13 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     causal, window, scale = _checked_settings(causal, window, scale, return_lse)
     lengths = _checked_lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_k)
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    options = AttentionOptions(*lengths, causal or window is not None, window, scale, _checked_sinks(q, sinks))
+    sinks, blocks = _checked_sinks(q, sinks), _checked_blocks(q, k, blocks)
+    block_size = check_integer("block_size", block_size, 1, 2**30)
+    if is_packed and blocks is not None:
+        blocks = blocks[None]
+    options = AttentionOptions(*lengths, causal or window is not None, window, scale, sinks, blocks, block_size)
 
-    on_kernel = on_kernels(backend, kernel.obstacle, q.dtype, q.device, q.shape[-1], v.shape[-1])
+    on_kernel = blocks is None and on_kernels(backend, kernel.obstacle, q.dtype, q.device, q.shape[-1], v.shape[-1])
     if not (on_kernel or return_lse) and _pytorch_serves(q, k, v, options):
         q, k, v = (_with_dense_heads(operand).transpose(1, 2) for operand in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
@@ -77,7 +86,7 @@ def _pytorch_serves(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) 
     """Whether `scaled_dot_product_attention` means the same, and has a kernel that never holds all the scores."""
     if options.cu_seqlens_q is not None or options.seqused_k is not None or options.window is not None:
         return False
-    if options.sinks is not None or v.shape[-1] != k.shape[-1]:
+    if options.sinks is not None or options.blocks is not None or v.shape[-1] != k.shape[-1]:
         return False
     if q.numel() == 0 or k.numel() == 0 or (options.causal and q.shape[1] != k.shape[1]):
         return False
@@ -128,6 +137,23 @@ def _checked_sinks(q: Tensor, sinks: Tensor | None) -> Tensor | None:
     return sinks.to(working_dtype(q))
 
 
+def _checked_blocks(q: Tensor, k: Tensor, blocks: Tensor | None) -> Tensor | None:
+    if blocks is None:
+        return None
+    check_operand("blocks", blocks, INDEX_DTYPES, q.device)
+    rows = (*q.shape[:-2], k.shape[-2])
+    if blocks.shape[:-1] != rows or blocks.shape[-1] == 0:
+        raise ValueError(
+            f"blocks has shape {list(blocks.shape)}, but must be [{', '.join(map(str, rows))}, top_k]: at least one "
+            "id for each query and key head"
+        )
+    return _as_int32(blocks)
+
+
+def _as_int32(integers: Tensor) -> Tensor:
+    return integers if integers.dtype == torch.int32 else integers.clamp(-1, 2**31 - 1).int()  # so that none wraps
+
+
 def _checked_lengths(
     q: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_k: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -137,7 +163,7 @@ def _checked_lengths(
         check_operand(name, lengths, INDEX_DTYPES, q.device)
         if lengths.shape != (size,):
             raise ValueError(f"{name} has shape {list(lengths.shape)}, but must be [{size}] for these sequences")
-        return lengths if lengths.dtype == torch.int32 else lengths.clamp(-1, 2**31 - 1).int()  # so that none wraps
+        return _as_int32(lengths)
 
     sequences = q.shape[0]
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
