@@ -127,6 +127,7 @@ NAMES = {
         "out": tokens(),
     },
     "attend": lambda: {
+        "block_size": 4,
         **dict.fromkeys("qkv", tokens()[:, :, None]),
         "window": 2,
         "scale": 0.5,
