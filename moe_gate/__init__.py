@@ -2,6 +2,7 @@
 
 from moe_gate import stored
 from moe_gate.hf import PatchReport, patch, quantize_experts
+from moe_gate.low_rank import LowRank
 from moe_gate.nn import (
     ExpertChoiceGate,
     GradScaler,
@@ -54,6 +55,7 @@ __all__ = [
     "GradScaler",
     "KeyValueCache",
     "LoadStats",
+    "LowRank",
     "MixtureOfAttention",
     "MoE",
     "PatchReport",

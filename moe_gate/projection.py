@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gate import formats
+from moe_gate.low_rank import LowRank
 from moe_gate.quantized import QuantizedWeight, stated_halves
 
 Weight = Tensor | QuantizedWeight
@@ -28,6 +29,7 @@ class Projection(NamedTuple):
     bias: Tensor | None = None
     scales: Tensor | None = None
     halves: bool = False
+    lora: LowRank | None = None
 
     @property
     def layout(self) -> Layout:
@@ -40,9 +42,11 @@ def layout_of(weight: Tensor, scales: Tensor | None) -> Layout:
     return Layout(*formats.weight_shape(weight), formats.format_of(weight.dtype), scales.dtype)
 
 
-def as_projection(weight: Weight, bias: Tensor | None = None, stacks_halves: bool | None = False) -> Projection:
+def as_projection(
+    weight: Weight, bias: Tensor | None = None, stacks_halves: bool | None = False, lora: LowRank | None = None
+) -> Projection:
     """`stacks_halves` says whether the outputs are the gate's and then the up matrix's. None is for unknown."""
     if not isinstance(weight, QuantizedWeight):
-        return Projection(weight, bias)
+        return Projection(weight, bias, None, False, lora)
     halves = stacks_halves if weight.halves is None else weight.halves
-    return Projection(weight.data, bias, weight.scales, stated_halves(weight) if halves is None else halves)
+    return Projection(weight.data, bias, weight.scales, stated_halves(weight) if halves is None else halves, lora)

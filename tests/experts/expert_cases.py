@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from layers import GPU, assert_rows_close, kept_of
 from torch import Tensor
 
-from moe_gate import Activation, Routing, apply_experts
+from moe_gate import Activation, LowRank, Routing, apply_experts
 from moe_gate.cuda.experts import decode, forward, gemm, tiling
 from moe_gate.launch_cache import LaunchCache
 from moe_gate.ops import backend as backends
@@ -110,16 +110,22 @@ class Layer(NamedTuple):
     routing: Routing
     activation: str | Activation
     weigh_inputs: bool
+    up_lora: LowRank | None = None
+    down_lora: LowRank | None = None
+
+    @property
+    def factors(self):
+        return [factor for each in (self.up_lora, self.down_lora) if each for factor in (each.a, each.b)]
 
     @property
     def leaves(self):
-        return [each for each in self[:6] if each is not None and each.requires_grad]
+        return [each for each in (*self[:6], *self.factors) if isinstance(each, Tensor) and each.requires_grad]
 
     def run(self, backend, **options):
         return apply_experts(
             self.x, self.routing.replace(weights=self.weights), self.up_proj, self.down_proj,
             activation=self.activation, up_bias=self.up_bias, down_bias=self.down_bias,
-            weigh_inputs=self.weigh_inputs, backend=backend, **options,
+            up_lora=self.up_lora, down_lora=self.down_lora, weigh_inputs=self.weigh_inputs, backend=backend, **options,
         )  # fmt: skip
 
     def loop(self):
@@ -132,12 +138,16 @@ class Layer(NamedTuple):
             token, slot = ((self.routing.indices == expert) & kept_of(self.routing)).nonzero(as_tuple=True)
             weight = self.weights[token, slot, None].double()
             up_bias, down_bias = (0 if each is None else each[expert].double() for each in self[4:6])
-            inner = F.linear(x[token], self.up_proj[expert].double())
+            inner = F.linear(x[token], self.up_proj[expert].double()) + adapted(x[token], self.up_lora, expert)
             inner = inner + (inner.to(self.x.dtype).double() - inner).detach()
             inner = as_activation(self.activation)((weight * inner if self.weigh_inputs else inner) + up_bias)
-            rows = F.linear(inner, self.down_proj[expert].double()) + down_bias
+            rows = F.linear(inner, self.down_proj[expert].double()) + adapted(inner, self.down_lora, expert) + down_bias
             y = y.index_add(0, token, rows if self.weigh_inputs else weight * rows)
         return y
+
+
+def adapted(rows, lora, expert):
+    return 0 if lora is None else F.linear(rows, lora.scale * lora.b[expert].double() @ lora.a[expert].double())
 
 
 def make_layer(
@@ -175,7 +185,9 @@ def check_layer(place, layer, roundings=4, **options):
         layer.leaves, gradients, torch.autograd.grad(expected, layer.leaves, d_y.double()), strict=True
     ):
         assert (ours.shape, ours.dtype) == (leaf.shape, leaf.dtype)
-        # A weight's gradient is one sum that may cancel, so it is measured against the largest of all.
-        shape = (1, ours.numel()) if leaf is layer.weights else (len(ours), ours.shape[1:].numel())
+        # A routing weight's gradient is one sum that may cancel, and so is a column of an adapter's narrow rows. So
+        # they are measured against the largest of all.
+        may_cancel = any(leaf is each for each in (layer.weights, *layer.factors))
+        shape = (1, ours.numel()) if may_cancel else (len(ours), ours.shape[1:].numel())
         assert_rows_close(ours.reshape(shape).to(y.dtype), theirs.reshape(shape), 2 * roundings)
     return y

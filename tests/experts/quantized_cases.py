@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from expert_cases import Layer, make_layer
+from expert_cases import Layer, adapted, make_layer
 from layers import kept_of
 
 from moe_gate import QuantizedWeight
@@ -52,10 +52,6 @@ def as_e4m3(rows):
 
 
 class QuantizedLayer(Layer):
-    @property
-    def leaves(self):
-        return [each for each in self[:6] if isinstance(each, torch.Tensor) and each.requires_grad]
-
     def loop(self):
         def rounded(values):
             return values + (values.to(self.x.dtype).double() - values).detach()
@@ -69,9 +65,13 @@ class QuantizedLayer(Layer):
             token, slot = ((self.routing.indices == expert) & kept_of(self.routing)).nonzero(as_tuple=True)
             weight = self.weights[token, slot, None].double()
             up_bias, down_bias = (0 if each is None else each[expert].double() for each in self[4:6])
-            inner = rounded(project(x[token], self.up_proj, up, expert))
+            inner = rounded(project(x[token], self.up_proj, up, expert) + adapted(x[token], self.up_lora, expert))
             inner = as_activation(self.activation)((weight * inner if self.weigh_inputs else inner) + up_bias)
-            rows = project(rounded(inner), self.down_proj, down, expert) + down_bias
+            rows = (
+                project(rounded(inner), self.down_proj, down, expert)
+                + adapted(inner, self.down_lora, expert)
+                + down_bias
+            )
             y = y.index_add(0, token, rows if self.weigh_inputs else weight * rows)
         return y
 

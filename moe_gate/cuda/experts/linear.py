@@ -106,7 +106,7 @@ def gemm_like(like: Tensor, rows: int, layout: Layout, epilogue: Epilogue = Epil
 
 def readable_projection(projection: Projection) -> Projection:
     """With copies of the tensors that the kernels cannot read in place."""
-    weight, bias, scales, halves = projection
+    weight, bias, scales, halves, _ = projection
     bias = None if bias is None else aligned(bias)
     if scales is None:
         return Projection(readable(weight), bias)

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from moe_gate.formats import GROUP
 from moe_gate.interop.torch_internals import assert_on_device
-from moe_gate.ops.checks import INDEX_DTYPES, check_operand, check_rows
+from moe_gate.low_rank import LowRank
+from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_rows
 from moe_gate.projection import Layout, Projection
 from moe_gate.reference.experts import Activation
 from moe_gate.routing import Routing
-from moe_gate.settings import check_integer
+from moe_gate.settings import check_integer, check_type
 
 
 def check_sorted_rows(rows: Tensor, offsets: Tensor) -> None:
@@ -20,7 +21,7 @@ def check_sorted_rows(rows: Tensor, offsets: Tensor) -> None:
 
 def check_projection(names: tuple[str, str], projection: Projection, x: Tensor, *sizes: int | str) -> None:
     """`names` are the weight's and the bias's. Of the three `sizes`, a string names one that may be anything."""
-    (name, bias_name), (weight, bias, scales, _) = names, projection
+    (name, bias_name), (weight, bias, scales, *_) = names, projection
     if scales is None:
         check_operand(name, weight, (x.dtype,), x.device)
     else:
@@ -47,7 +48,22 @@ def check_projections(
         raise ValueError(
             f"{up_name} is quantised, so the intermediate size {intermediate} must be a multiple of {GROUP}"
         )
+    for name, each in ("up_lora", up), ("down_lora", down):
+        if each.lora is not None:
+            _check_lora(name, each.lora, each.layout, x)
     return up.layout, down.layout
+
+
+def _check_lora(name: str, lora: LowRank, layout: Layout, x: Tensor) -> None:
+    check_type(name, lora, LowRank, "a LowRank")
+    experts, outputs, inputs = layout[:3]
+    for field, factor, shape in (
+        ("a", lora.a, (experts, lora.rank, inputs)),
+        ("b", lora.b, (experts, outputs, lora.rank)),
+    ):
+        check_operand(f"{name}.{field}", factor, FLOATS, x.device)
+        if factor.shape != shape:
+            raise ValueError(f"{name}.{field} has shape {list(factor.shape)}, but must be {list(shape)}")
 
 
 def check_expert_map(expert_map: Tensor, routing: Routing) -> None:

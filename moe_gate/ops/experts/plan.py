@@ -81,7 +81,7 @@ FUSED = Implementation(
     "fused",
     _fused_obstacle,
     _fused_builds,
-    lambda rows, offsets, each, _: operators.grouped_linear(rows, offsets, *each),
+    lambda rows, offsets, each, _: operators.grouped_linear(rows, offsets, *each[:4]),
     runs_whole_layer=True,
 )
 """Hopper's grouped GEMMs. Their libraries also hold the decode kernels, which give the same bits for a few tokens."""
@@ -119,13 +119,18 @@ def choose(backend: str, like: Tensor, rows: int, *projections: Projection) -> I
     has_few_rows = rows <= few_rows.ROWS_PER_EXPERT * layouts[0].experts
     if is_compiling():  # A compiled graph is not specialised to find out.
         has_few_rows = torch.fx.experimental.symbolic_shapes.statically_known_true(has_few_rows)
-    is_plain = is_exporting() or all(type(each.weight) in (Tensor, torch.nn.Parameter) for each in projections)
+    is_plain = is_exporting() or all(type(each) in (Tensor, torch.nn.Parameter) for each in _weights(projections))
     if not (is_plain or backend == "cutlass"):
         backend = "torch" if backend == "auto" else backend
     facts = has_few_rows, *(field for layout in layouts for field in layout)
     if not on_kernels(backend, _obstacle, like.dtype, like.device, backend == "cutlass", is_plain, *facts):
         return REFERENCE
     return _IN_ORDER[_rank(like.dtype, like.device, *(static(facts) if is_compiling() else facts))]
+
+
+def _weights(projections: Sequence[Projection]) -> list[Tensor]:
+    factors = [factor for each in projections if each.lora for factor in (each.lora.a, each.lora.b)]
+    return [each.weight for each in projections] + factors
 
 
 def start_builds(x: Tensor, layouts: Sequence[Layout], backend: str) -> None:

@@ -1,6 +1,7 @@
 """The layer of experts one step at a time: `dispatch`, a projection, the activation, a projection and `combine`."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gate.ops.experts.plan import Implementation
@@ -16,10 +17,21 @@ def run_on_rows(
 ) -> Tensor:
     """The steps between `dispatch` and `combine`."""
     # An activation of the user's own may have parameters, whose gradients sum over all rows.
-    inner = chosen.linear(rows, offsets, up, not activation.code)
+    inner = _project(chosen, rows, offsets, up, not activation.code)
     is_swiglu = activation.code == NAMED["swiglu"].code
     inner = chosen.swiglu(inner, offsets) if chosen.swiglu and is_swiglu else activation(inner)
-    return chosen.linear(inner, offsets, down, not activation.code)
+    return _project(chosen, inner, offsets, down, not activation.code)
+
+
+def _project(chosen: Implementation, rows: Tensor, offsets: Tensor, each: Projection, zeroes_tail: bool) -> Tensor:
+    """An adapter is two more linear layers, whose rank is padded with zeros to what the GEMMs take."""
+    result = chosen.linear(rows, offsets, each, zeroes_tail)
+    if each.lora is None:
+        return result
+    padding = -each.lora.rank % 8
+    a, b = F.pad(each.lora.a.to(rows.dtype), (0, 0, 0, padding)), F.pad(each.lora.b.to(rows.dtype), (0, padding))
+    narrow = chosen.linear(rows, offsets, Projection(a.contiguous()), zeroes_tail) * each.lora.scale
+    return result + chosen.linear(narrow, offsets, Projection(b.contiguous()), zeroes_tail)
 
 
 def weigh_rows(rows: Tensor, plan: DispatchPlan) -> tuple[Tensor, DispatchPlan]:

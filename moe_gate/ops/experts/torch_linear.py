@@ -15,7 +15,7 @@ _MOST_GROUPS = 1023  # of grouped_mm's CUDA kernel
 
 def torch_linear(rows: Tensor, offsets: Tensor, projection: Projection, zeroes_tail: bool) -> Tensor:
     """Without `zeroes_tail`, the result and the gradient of `rows` may hold any bits past the last offset."""
-    weight, bias, scales, halves = projection
+    weight, bias, scales, halves, _ = projection
     rows = rows.contiguous()
     if scales is not None:
         result = looped_quantized_linear(rows, offsets, weight, scales, halves, False)

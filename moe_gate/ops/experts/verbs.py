@@ -12,6 +12,7 @@ from moe_gate.cuda.experts.operands import Operands, Settings, is_readable
 from moe_gate.cuda.green import usable_sms
 from moe_gate.interop.torch_internals import may_autocast
 from moe_gate.launch_cache import LaunchCache
+from moe_gate.low_rank import LowRank
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.experts import checks, stepwise
 from moe_gate.ops.experts.fused import fused_experts
@@ -38,6 +39,8 @@ def apply_experts(
     activation: str | Activation = "swiglu",
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    up_lora: LowRank | None = None,
+    down_lora: LowRank | None = None,
     weigh_inputs: bool = False,
     max_kept: int | None = None,
     expert_map: Tensor | None = None,
@@ -55,6 +58,7 @@ def apply_experts(
         down_proj: `[experts, hidden, intermediate]`.
         activation: "swiglu" or "geglu" (tanh GELU), which are gated, "gelu" or "relu2", or any `Activation`.
         up_bias: `[experts, outputs]`, as is `down_bias`. Beside a quantised weight it may be float32.
+        up_lora: An adapter that is added to `up_proj`, as `down_lora` is to `down_proj`.
         weigh_inputs: Multiply a slot's input by its weight, in place of its output.
         max_kept: A promise that `routing.kept` is true for no more slots than this. Only they then take memory.
         expert_map: `[routing.num_experts]` integers: each expert's place in the weights, or -1 if it is on another
@@ -63,9 +67,9 @@ def apply_experts(
         backend: "cutlass" runs our kernels or raises, "torch" is the reference, and "auto" prefers the kernels.
     """
     activation = as_activation(activation)
-    x, up, down = _cast(x, (up_proj, down_proj, up_bias, down_bias), activation)
-    signature = None
-    if max_kept is None and isinstance(routing, Routing) and not is_compiling():
+    x, up, down = _cast(x, (up_proj, down_proj, up_bias, down_bias), activation, up_lora, down_lora)
+    signature, is_adapted = None, up_lora is not None or down_lora is not None
+    if not is_adapted and max_kept is None and isinstance(routing, Routing) and not is_compiling():
         tensors = _tensors(x, up, down, routing, expert_map)
         choices = activation.code, weigh_inputs, up.halves, down.halves, routing.num_experts, backend
         signature, launches = _checked.find((*tensors, out), *choices)
@@ -82,11 +86,12 @@ def apply_experts(
     operands = Operands(*_tensors(x, up, down, routing, expert_map))
     rows = routing.indices.numel() if row_count is None else row_count
     if out is not None:
-        checks.check_out(out, x, operands)
+        factors = [factor for each in (up_lora, down_lora) if each for factor in (each.a, each.b)]
+        checks.check_out(out, x, (*operands, *factors))
     start_builds(x, layouts, backend)
     chosen = choose(backend, x, rows, up, down)
 
-    if chosen.runs_whole_layer and activation.code and routing.weights.dtype != torch.float64:
+    if not is_adapted and chosen.runs_whole_layer and activation.code and routing.weights.dtype != torch.float64:
         settings = Settings(rows, activation.code, weigh_inputs, up.halves, down.halves)
         if signature and rows and (out is None or out.is_contiguous()) and is_readable(operands, settings):
             _checked.add(signature, launches := launches_for(operands, settings, save=False))
@@ -122,15 +127,21 @@ def swiglu_experts(
 
 
 def sorted_experts(
-    rows: Tensor, offsets: Tensor, parameters: Parameters, activation: Activation, backend: str
+    rows: Tensor,
+    offsets: Tensor,
+    parameters: Parameters,
+    activation: Activation,
+    backend: str,
+    up_lora: LowRank | None = None,
+    down_lora: LowRank | None = None,
 ) -> Tensor:
-    """`swiglu_experts` for any activation and biases."""
-    rows, up, down = _cast(rows, parameters, activation)
+    """`swiglu_experts` for any activation, biases and adapters."""
+    rows, up, down = _cast(rows, parameters, activation, up_lora, down_lora)
     checks.check_sorted_rows(rows, offsets)
     up_name = "gate_up_proj" if activation.gated else "up_proj"
     checks.check_projections(up_name, up, down, rows, offsets.shape[0], activation)
     chosen = choose(backend, rows, rows.shape[0], up, down)
-    if not (chosen.runs_whole_layer and activation.code):
+    if up_lora or down_lora or not (chosen.runs_whole_layer and activation.code):
         return stepwise.run_on_rows(chosen, rows, offsets, up, down, activation)
     operands = Operands(*_tensors(rows, up, down, None, None, offsets))
     return fused_experts(operands, Settings(rows.shape[0], activation.code, False, up.halves, down.halves))
@@ -156,19 +167,22 @@ def grouped_linear(
     return choose(backend, rows, rows.shape[0], projection).linear(rows, offsets, projection, True)
 
 
-def _cast(x: Tensor, parameters: Parameters, activation: Activation) -> tuple[Tensor, Projection, Projection]:
+def _cast(
+    x: Tensor, parameters: Parameters, activation: Activation, up_lora: LowRank | None, down_lora: LowRank | None
+) -> tuple[Tensor, Projection, Projection]:
     """The tokens and both projections, as autocast leaves them. Nothing is checked."""
     up_proj, down_proj, up_bias, down_bias = parameters
-    up = as_projection(up_proj, up_bias, activation.gated and not activation.interleaved)
-    down = as_projection(down_proj, down_bias)
+    up = as_projection(up_proj, up_bias, activation.gated and not activation.interleaved, up_lora)
+    down = as_projection(down_proj, down_bias, False, down_lora)
     return (autocast(x), _autocast(up), _autocast(down)) if may_autocast() else (x, up, down)
 
 
 def _autocast(projection: Projection) -> Projection:
-    weight, bias, scales, halves = projection
+    weight, bias, scales, halves, lora = projection
     if scales is None:
-        return Projection(autocast(weight), autocast(bias))
-    return Projection(weight, bias if getattr(bias, "dtype", None) == torch.float32 else autocast(bias), scales, halves)
+        return Projection(autocast(weight), autocast(bias), None, False, lora)
+    bias = bias if getattr(bias, "dtype", None) == torch.float32 else autocast(bias)
+    return Projection(weight, bias, scales, halves, lora)
 
 
 def _tensors(
