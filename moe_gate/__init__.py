@@ -1,6 +1,7 @@
 """A fused mixture-of-experts router: GEMM, top-K and softmax in one kernel."""
 
 from moe_gate import stored
+from moe_gate.cuda.router import share_workspaces
 from moe_gate.hf import PatchReport, patch, quantize_experts
 from moe_gate.low_rank import LowRank
 from moe_gate.nn import (
@@ -90,6 +91,7 @@ __all__ = [
     "selective_checkpoint_contexts",
     "sequence_balance_loss",
     "set_auxiliary_loss_scale",
+    "share_workspaces",
     "swiglu_experts",
     "update_selection_bias",
 ]

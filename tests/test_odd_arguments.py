@@ -161,6 +161,7 @@ NAMES = {
     "select": lambda: {"logits": tokens(), "top_k": K, "selection_bias": ones(HIDDEN), **per_token()},
     "sequence_balance_loss": lambda: {"routing": routing(), "score": "softmax", **DOCUMENTS},
     "set_auxiliary_loss_scale": lambda: {"model": trained(), "scale": 0.5},
+    "share_workspaces": dict,
     "swiglu_experts": lambda: {"rows": ROWS, "offsets": PLAN.offsets, "gate_up_proj": UP, "down_proj": DOWN},
     "update_selection_bias": lambda: {"model": trained(), "rate": 0.5},
 }

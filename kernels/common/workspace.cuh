@@ -12,13 +12,13 @@ namespace moe_gate {
 
 // Launches that may overlap never share a slab. Each stream has its own, and so has each stream of each captured
 // graph, since two graphs captured on one stream can be replayed on two. A graph's slabs come back when it is
-// destroyed.
+// destroyed. Graphs whose caller promises never to replay them at once share their slabs, which never come back.
 template <int Bytes>
 struct alignas(256) WorkspacePool {
   char bytes[Bytes];
 
   // `pool` is a __device__ variable. `slab` is null if the pool has run out.
-  static cudaError_t borrow(WorkspacePool const& pool, Queue queue, int size, void*& slab) {
+  static cudaError_t borrow(WorkspacePool const& pool, Queue queue, int size, void*& slab, bool graphs_share = false) {
     unsigned long long owner = 0;
     cudaStreamCaptureStatus capture;
     cudaGraph_t graph = nullptr;
@@ -26,6 +26,7 @@ struct alignas(256) WorkspacePool {
     bool capturing = capture != cudaStreamCaptureStatusNone;
     // A destroyed stream's handle can be reused while its work still runs; its id cannot.
     if (!capturing) MOE_TRY(cudaStreamGetId(queue.stream, &owner));
+    else if (graphs_share) owner = kAllGraphs;
     Lease lease{queue.device, ceil_pow2(most(size, 16384)), capturing, owner, queue.stream};
 
     std::unique_lock lock(registry().mutex);
@@ -37,13 +38,14 @@ struct alignas(256) WorkspacePool {
     void* base;
     MOE_TRY(cudaGetSymbolAddress(&base, pool));
     slab = lend(lease, static_cast<char*>(base));
-    if (!slab || !capturing) return cudaSuccess;
+    if (!slab || !capturing || graphs_share) return cudaSuccess;
     cudaUserObject_t user_object;
     MOE_TRY(cudaUserObjectCreate(&user_object, new Lease(lease), release, 1, cudaUserObjectNoDestructorSync));
     return cudaGraphRetainUserObject(graph, user_object, 1, cudaGraphUserObjectMove);
   }
 
  private:
+  static constexpr unsigned long long kAllGraphs = ~0ull;
   using Lease = std::tuple<int, int, bool, unsigned long long, cudaStream_t>;  // device, size, capturing, owner, stream
 
   struct Registry {

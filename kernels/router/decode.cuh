@@ -14,6 +14,8 @@ namespace moe_gate {
 
 using DecodePool = WorkspacePool<32 << 20>;
 static __device__ DecodePool decode_pool;
+// In place of a workspace's address, it asks the pool for one that captured graphs share.
+constexpr uintptr_t kSharedWorkspace = 1;
 
 template <class Rule>
 struct DecodeSelector {
@@ -147,12 +149,13 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2)
   }
 }
 
-// Without `args.workspace`, it borrows one from the pool.
+// Unless `args.workspace` is an address, it borrows a workspace from the pool.
 template <class Rule, class Config>
 cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule const& schedule) {
   void* partial = args.workspace;
   int bytes = args.tokens * schedule.splits * DecodeSelector<Rule>::kPitch * sizeof(float);
-  if (!partial) MOE_TRY(DecodePool::borrow(decode_pool, queue, bytes, partial));
+  bool graphs_share = reinterpret_cast<uintptr_t>(partial) == kSharedWorkspace;
+  if (!partial || graphs_share) MOE_TRY(DecodePool::borrow(decode_pool, queue, bytes, partial, graphs_share));
   if (!partial) return kPoolExhausted;
 
   int tiles = ceil_div(args.tokens, schedule.tile_tokens) * ceil_div(Rule::kExperts, schedule.tile_experts);

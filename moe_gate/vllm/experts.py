@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm import envs
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from moe_gate import jit
@@ -53,6 +55,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         super().__init__(layer.moe_config)
         self._format, self._activation = _read_format(layer), _read_activation(layer)
         self._on_loaded: Callable[[], None] | None = on_loaded
+        self._quantized: dict[str, QuantizedWeight] = {}
         self.may_get_padding = True
         """Whether an id may be -1, as a stock router makes it for padding. `apply_experts` then needs a map."""
         self.format_name = self._format.name
@@ -106,9 +109,10 @@ class ExpertsMethod(FusedMoEMethodBase):
         up, down = self._weight(layer, "w13"), self._weight(layer, "w2")
         if (expert_map := layer.expert_map) is None and self.may_get_padding:
             expert_map = _identity_map(down.shape[0], x.device)
+        experts = (down if expert_map is None else expert_map).shape[0]
         return apply_experts(
             x,
-            Routing(topk_weights, topk_ids, (down if expert_map is None else expert_map).shape[0]),
+            Routing(topk_weights, topk_ids, experts, _real_slots(layer, topk_ids)),
             up,
             down,
             activation=self._activation,
@@ -123,7 +127,26 @@ class ExpertsMethod(FusedMoEMethodBase):
         if self._format.scales is None:
             return data
         scales = getattr(layer, f"{stem}_{self._format.scales}")
-        return QuantizedWeight(_as_in_checkpoint(data), _as_in_checkpoint(scales))
+        weight = self._quantized.get(stem)  # Making one checks it, which takes longer than a launch.
+        if weight is None or weight.data is not data or weight.scales is not scales:
+            weight = self._quantized[stem] = QuantizedWeight(_as_in_checkpoint(data), _as_in_checkpoint(scales))
+        return weight
+
+
+def _real_slots(layer: Any, ids: Tensor) -> Tensor | None:
+    """False for the rows that pad a batch to the size of a captured graph, so that no weights are read for them.
+
+    The first layer of each forward pass makes the mask for all the others.
+    """
+    context = get_forward_context()
+    if not envs.VLLM_MOE_SKIP_PADDING or context.is_padding is None or not 1 < len(ids) <= len(context.is_padding):
+        return None
+    first_layer, kept = context.additional_kwargs.get("moe_gate", (layer, None))
+    if first_layer is layer or kept.shape != ids.shape:
+        kept = torch.empty_like(ids, dtype=torch.bool)
+        torch.logical_not(context.is_padding[: len(ids), None].expand_as(ids), out=kept)
+        context.additional_kwargs["moe_gate"] = layer, kept
+    return kept
 
 
 @functools.cache

@@ -66,7 +66,8 @@ class Router:
             x, weight, bias = hidden_states, self.gate.weight.data, self.gate.bias
         else:
             x, weight, bias = router_logits, None, None
-        routing = route_by_rule(x, weight, bias, self.rule, self._selection_bias(), options=_INT32_IDS)
+        with kernels.share_workspaces():  # vLLM captures thousands of graphs, and replays one at a time.
+            routing = route_by_rule(x, weight, bias, self.rule, self._selection_bias(), options=_INT32_IDS)
         return routing.weights, routing.indices
 
     def _selection_bias(self) -> Tensor | None:

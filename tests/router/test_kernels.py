@@ -148,6 +148,28 @@ def test_more_live_graphs_than_the_pool_can_serve(backend):
         oracle.check_same_bits(routing, expected)
 
 
+@on("decode")
+def test_graphs_that_share_workspaces_never_use_up_the_pool(backend):
+    problems = [backend.problem("qwen3_next", 256, seed=seed) for seed in range(2)]
+    expected = [backend.run(problem) for problem in problems]
+    graphs = [torch.cuda.CUDAGraph() for _ in range(72)]
+    routings = []
+    with torch.cuda.stream(torch.cuda.Stream()), moe_gate.share_workspaces():
+        for index, graph in enumerate(graphs):
+            graph.capture_begin()
+            routings.append(backend.run(problems[index % 2]))
+            graph.capture_end()
+    del graphs[:2], routings[:2]  # The graph that first borrowed the workspace takes nothing with it.
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for graph in graphs:
+            graph.replay()
+        torch.cuda.synchronize()
+    launches = {each.name for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA}
+    assert len(launches) == 1 and "decode_kernel" in launches.pop()  # A temporary would take a launch to zero it.
+    for index, routing in enumerate(routings):
+        oracle.check_same_bits(routing, expected[index % 2])
+
+
 @on(*SCHEDULES)
 def test_a_launch_reads_what_the_previous_one_wrote(backend):
     """Our kernels release their successors early, so they are the hardest predecessors that a launch can have."""

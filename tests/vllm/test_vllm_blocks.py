@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from moe_gate import jit
 from moe_gate.cuda.card import HOPPER
 from moe_gate.cuda.experts import gemm
-from moe_gate.cuda.router import builds
+from moe_gate.cuda.router import builds, sharing
 from moe_gate.ops.router import verbs
 from moe_gate.ops.router.plan import cached_plan
 from moe_gate.vllm import logger
@@ -188,6 +188,43 @@ def test_start_up_builds_what_the_calls_need(lab, monkeypatch, family, format):
         gemm.build(torch.bfloat16, format, torch.bfloat16),
     }
     assert needed <= set(jit.build.call_args.args[0])
+
+
+def test_the_router_shares_its_workspaces_between_graphs(lab):
+    seen = []
+    lab.route_by_rule.side_effect = lambda *_, **__: seen.append(sharing.pool_workspace.get()) or mock.DEFAULT
+    lab.Engine(lab.write("qwen3"))(X)
+    with sharing.share_workspaces():
+        assert seen == [sharing.pool_workspace.get()]
+    assert seen != [sharing.pool_workspace.get()]
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_rows_that_pad_a_batch_reach_no_expert(lab, monkeypatch, is_marked):
+    from vllm import envs
+    from vllm.forward_context import get_forward_context
+
+    monkeypatch.setattr(envs, "VLLM_MOE_SKIP_PADDING", is_marked)  # Without it, vLLM's mask is out of date.
+    engine, is_padding = lab.Engine(lab.write("qwen3")), torch.empty(len(X), dtype=torch.bool)
+
+    def two_passes(x):
+        get_forward_context().is_padding = is_padding
+        for real in 20, 30:
+            torch.ge(torch.arange(len(X)), real, out=is_padding)
+            results = [layer.mlp(x) for layer in engine.model.model.layers]
+        return results[-1]
+
+    expected, got = engine(X), engine(X, two_passes)
+    assert_same(got[:30], expected[:30])
+    assert bool(got[30:].any()) != is_marked
+    assert len({id(call.args[1].kept) for call in lab.apply_experts.call_args_list[-checkpoints.LAYERS :]}) == 1
+
+
+def test_a_parameter_that_is_replaced_is_read_anew(lab):
+    engine = lab.Engine(lab.write("qwen3", "fp8"))
+    before, layer = engine(X), engine.runner.routed_experts
+    layer.w2_weight_scale_inv = torch.nn.Parameter(2 * layer.w2_weight_scale_inv, requires_grad=False)
+    assert torch.equal(engine(X), 2 * before)
 
 
 def layers(lab, make_options=dict, **options):

@@ -52,6 +52,7 @@ TWO_RANKS = EAGER | {
     "disable_custom_all_reduce": True,
 }
 EXPERT_PARALLEL = TWO_RANKS | {"enable_expert_parallel": True}
+MARKS_PADDING = {"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_MOE_SKIP_PADDING": "1"}
 REBALANCING = {"num_redundant_experts": 2, "window_size": 4, "step_interval": 4, "use_async": False}
 
 
@@ -62,6 +63,7 @@ class Engine(NamedTuple):
     stock: str | None = None
     """The engine to compare with. One that has none is stock itself."""
     expand: bool = False
+    environment: dict | None = None
 
 
 # Stock runs the 4-bit checkpoints expanded to bfloat16, which needs none of vLLM's optional kernels.
@@ -72,6 +74,7 @@ ENGINES = {
     "stock-fp8": Engine("qwen3", "fp8"),
     "stock-mxfp4": Engine("gpt-oss", "mxfp4"),
     "bfloat16": Engine("qwen3", None, GRAPHS, "stock-qwen3"),
+    "padding": Engine("qwen3", None, GRAPHS, "stock-qwen3", environment=MARKS_PADDING),
     "fp8": Engine("qwen3", "fp8", GRAPHS, "stock-fp8"),
     "int4": Engine("deepseek", "int4", GRAPHS, "stock-deepseek"),
     "mxfp4": Engine("gpt-oss", "mxfp4", GRAPHS, "stock-gpt-oss"),
@@ -88,7 +91,7 @@ def start(name, engine, folder):
         port = server.getsockname()[1]
     ranks = engine.options.get("tensor_parallel_size", 1)
     for rank in range(ranks):
-        env = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(folder / name / "cache")}
+        env = os.environ | ENVIRONMENT | (engine.environment or {}) | {"VLLM_CACHE_ROOT": str(folder / name / "cache")}
         env["VLLM_PLUGINS"] = "moe_gate" if engine.stock else ""
         if ranks > 1:  # NCCL takes two ranks on one card if it believes that they are on two hosts.
             env |= {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "NCCL_HOSTID": f"{name}-{rank}"}
@@ -153,6 +156,7 @@ def test_an_engine_gives_stocks_log_probabilities(finished, name, stock):
         kinds = ["select"] if ENGINES[name].family == "gpt-oss" else ["decode", "split", "persistent"]
         assert any(f"{kind}_kernel" in ours for kind in kinds) and "gemm_kernel" in ours, result["kernels"]
         assert not [each for each in result["kernels"] if re.search(STOCK_KERNELS, each)]
+        assert name != "padding" or any("logical_not" in each for each in result["kernels"])
         # Rounding changes an expert of a few tokens, which then differ by tenths. Wrong experts give errors near 1.
         assert found.median() < (0.08 if ENGINES[name].format == "fp8" else 0.02)
         assert found.mean() < (0.25 if ENGINES[name].format == "fp8" else 0.12)

@@ -20,6 +20,7 @@ from moe_gate.cuda.router.arguments import Statistics, weighting
 from moe_gate.cuda.router.call import Call, Outputs, allocate_extras
 from moe_gate.cuda.router.clusters import H100, measure_card
 from moe_gate.cuda.router.options import STEP, Decode, Option, Persistent, Residency
+from moe_gate.cuda.router.sharing import pool_workspace
 from moe_gate.cuda.router.support import MAX_TOKENS
 from moe_gate.cuda.structs import DTYPE_CODES, address, pack
 from moe_gate.interop.torch_internals import current_device, empty_on_current_device
@@ -122,7 +123,7 @@ class Forward:
                     logits=0 if logits is None else logits.data_ptr(),
                     picked=0 if picked is None else picked.data_ptr(),
                     stats=stats,
-                    workspace=0 if memory is None else memory.data_ptr(),
+                    workspace=pool_workspace.get() if memory is None else memory.data_ptr(),
                     bias_dtype=bias_dtype,
                     selection_bias_dtype=selection_dtype,
                 )
