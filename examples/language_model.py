@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import moe_gate
 
 HEAD_SIZE = 32
+BLOCK_SIZE = 64
 WARMUP_STEPS = 30
 BALANCE_COEFF = 1e-2
 BIAS_RATE = 2e-3
@@ -51,6 +52,10 @@ class Block(nn.Module):
         self.attention: nn.Module
         if args.attention == "dense":
             self.attention = DenseAttention(args.width)
+        elif args.attention == "blocks":
+            self.attention = moe_gate.MixtureOfBlockAttention(
+                args.width, args.width // HEAD_SIZE, HEAD_SIZE, args.top_k, block_size=BLOCK_SIZE, backend=args.backend
+            )
         else:
             heads = max(1, args.width // HEAD_SIZE // args.top_k)  # A token has as many in all as in the dense block.
             self.attention = EXPERT_ATTENTION[args.attention](make_gate(args), heads, HEAD_SIZE)

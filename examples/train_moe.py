@@ -23,6 +23,7 @@ import torch.distributed as dist
 from endings import deferred_interrupt, plain_errors
 from language_model import (
     BIAS_RATE,
+    BLOCK_SIZE,
     DIVERGED_LOSS,
     EXPERT_ATTENTION,
     LanguageModel,
@@ -178,7 +179,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = make_parser("Trains a small byte-level MoE language model.")
     flag = parser.add_argument
     flag("--balancing", choices=["none", "auxiliary", "loss-free"], default="auxiliary", help="of the experts' load")
-    flag("--attention", choices=["dense", *EXPERT_ATTENTION], default="dense", help="the kind in each block")
+    flag("--attention", choices=["dense", *EXPERT_ATTENTION, "blocks"], default="dense", help="the kind in each layer")
     flag("--validate-every", type=positive, default=50, help="steps between validations and checkpoints")
     flag("--batch-size", type=positive, default=32, help="sequences on each rank")
     flag("--out", type=Path, default=Path("build/train"), help="the folder for the checkpoint and the plots")
@@ -187,6 +188,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     either("--overwrite", action="store_true", help="start again, and replace that checkpoint")
     flag("--plots", action=argparse.BooleanOptionalAction, default=True, help="draw the loss and the expert load")
     flag("--json", type=Path, metavar="FILE", help="save the curves, the tokens per second and the loads")
+    if parser.parse_args(argv).attention == "blocks":
+        parser.set_defaults(context=8 * BLOCK_SIZE, batch_size=4)  # As many bytes, but with blocks to choose from.
     args = parser.parse_args(argv)
 
     check_flags(parser, args)

@@ -34,3 +34,15 @@ class AttentionOptions(NamedTuple):
     blocks: Tensor | None = None
     """`[batch, length, key heads, top_k]` int32: the blocks of keys that each query may see."""
     block_size: int = 128
+
+
+class BlockRouterOptions(NamedTuple):
+    """Those of `route_blocks`, once they are checked."""
+
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seqused_k: Tensor | None
+    top_k: int
+    block_size: int
+    local_blocks: int
+    pool: str

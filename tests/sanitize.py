@@ -121,3 +121,12 @@ for head_dim, value_dim in (64, 64), (128, 128), (192, 128), (256, 256):
         out.sum().backward()
 torch.cuda.synchronize()
 print("attend and its gradients", flush=True)
+
+q, k, ends = torch.randn(2, 199, 6, 128, **BF16), torch.randn(2, 1031, 2, 128, **BF16), torch.tensor([0, 0, 5, 398])
+for pool, local_blocks in ("max", 0), ("mean", 2):
+    choose = functools.partial(moe_gate.route_blocks, top_k=4, local_blocks=local_blocks, pool=pool, backend="cutlass")
+    choose(q.repeat(12, 1, 1, 1), k.repeat(12, 1, 1, 1))  # More tiles than SMs.
+    choose(q[:, :1], k, seqused_k=torch.tensor([48, 1031], device=CUDA))
+    choose(q.flatten(0, 1), k.flatten(0, 1), cu_seqlens_q=ends.cuda(), cu_seqlens_k=5 * ends.cuda())
+torch.cuda.synchronize()
+print("route_blocks", flush=True)

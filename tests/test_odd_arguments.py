@@ -107,6 +107,13 @@ NAMES = {
     "GradScaler": dict,
     "KeyValueCache": lambda: {"max_length": 8},
     "MixtureOfAttention": lambda: {"gate": gate(), "num_heads": 2, "head_dim": 4, "window": 2},
+    "MixtureOfBlockAttention": lambda: {
+        "hidden_size": HIDDEN,
+        "num_heads": 2,
+        "head_dim": 4,
+        "top_k": K,
+        "block_size": 1,
+    },
     "MoE": lambda: {"gate": gate(), "intermediate_size": 8, "shared_intermediate_size": 8},
     "Preset": lambda: {"hidden_size": HIDDEN, "rule": moe_gate.Rule(EXPERTS, K)},
     "QuantizedWeight": lambda: {"data": quantized().data, "scales": quantized().scales},
@@ -158,6 +165,12 @@ NAMES = {
         "bias": ones(EXPERTS),
         "selection_bias": ones(EXPERTS),
     },
+    "route_blocks": lambda: {
+        **dict.fromkeys("qk", tokens()[:, :, None]),
+        "top_k": K,
+        "block_size": 2,
+        "seqused_k": ones(2).int(),
+    },
     "select": lambda: {"logits": tokens(), "top_k": K, "selection_bias": ones(HIDDEN), **per_token()},
     "sequence_balance_loss": lambda: {"routing": routing(), "score": "softmax", **DOCUMENTS},
     "set_auxiliary_loss_scale": lambda: {"model": trained(), "scale": 0.5},
@@ -175,6 +188,10 @@ METHODS = {
     "KeyValueCache.crop": lambda: (used_cache().crop, {"length": 2}),
     "KeyValueCache.reorder": lambda: (used_cache().reorder, {"batch_indices": torch.tensor([1, 0])}),
     "MixtureOfAttention()": lambda: (moe_gate.MixtureOfAttention(gate(), 1, 4).forward, {"x": tokens(), **per_token()}),
+    "MixtureOfBlockAttention()": lambda: (
+        moe_gate.MixtureOfBlockAttention(HIDDEN, 1, 4, K, block_size=1).forward,
+        {"x": tokens(), "mask": per_token()["mask"], **DOCUMENTS},
+    ),
     "MoE()": lambda: (MoE(gate(), 8, shared_intermediate_size=8).forward, {"x": tokens(), **per_token()}),
     "MoE() with a gate of one's own": lambda: (
         MoE(OwnGate(), 8).__call__,

@@ -140,11 +140,12 @@ def test_it_runs_under_torchrun(tmp_path):
     assert [line.split()[1] for line in result.stdout.splitlines() if line.startswith("step")] == ["10:", "20:"]
 
 
-@pytest.mark.parametrize("kind", ["mixture", "routed"])
+@pytest.mark.parametrize("kind", ["mixture", "routed", "blocks"])
 @pytest.mark.parametrize("backend", ["torch", pytest.param("cutlass", marks=[pytest.mark.gpu, pytest.mark.hopper])])
 def test_it_learns_with_expert_attention(train, kind, backend, monkeypatch):
     if backend == "cutlass":
         monkeypatch.undo()  # It hides the GPU.
-    reports = train(f"--steps 80 --attention {kind} --backend {backend} --no-plots")
+    longer = "--context 256 --batch-size 2" * (kind == "blocks")
+    reports = train(f"--steps 80 --attention {kind} --backend {backend} --no-plots {longer}")
     assert reports[-1]["validation_loss"] < reports[0]["validation_loss"] - 1
-    assert len(reports[-1]["load"]) == 2  # The attention has a gate too.
+    assert len(reports[-1]["load"]) == (1 if kind == "blocks" else 2)  # Expert attention has a gate too.

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "common/barrier.cuh"
+#include "common/priority.cuh"
 #include "common/row.cuh"
 #include "router/sorted_keys.cuh"
 
@@ -59,33 +60,12 @@ struct alignas(16) Shortlist {
   Entry entries[Room + 2];
 };
 
-// The order of (key, id) as one 64-bit word, with all 32 bits of the key: larger is better.
-struct alignas(8) Priority {
-  unsigned low, high;
-
-  static MOE_DEVICE Priority of(float key, int id, bool present) {
-    int ordered = to_ordered(key);
-    return {(unsigned(ordered) << 30) + (0xffff - id), present ? unsigned(ordered >> 2) + (1u << 29) : 0u};
-  }
-
-  // Adds 1 to `rank` if `other` comes first.
-  MOE_DEVICE void count(Priority other, int& rank) const {
-#if __CUDA_ARCH__ == 900
-    // The word is also a positive double, which Hopper compares in one instruction on an otherwise idle pipe.
-    asm("{ .reg .pred p; setp.gt.f64 p, %1, %2; @p add.s32 %0, %0, 1; }"
-        : "+r"(rank)
-        : "d"(__hiloint2double(other.high, other.low)), "d"(__hiloint2double(high, low)));
-#else
-    rank += (uint64_t(other.high) << 32 | other.low) > (uint64_t(high) << 32 | low);
-#endif
-  }
-};
-
 // At most `Eligible` of the row's values can be chosen, and as few as 1 in `Sparsity` lanes may hold them.
 template <class Row, int K, int Eligible = Row::kColumns, int Sparsity = 1>
 struct TopK {
   static constexpr int N = Row::kValues, kRoom = shortlist_room(K, Row::kLanes), kWords = Subset<N>::kWords;
   using Values = float[N];
+  using Priority = moe_gate::Priority<16>;
 
   // Steps 1 and 2: fills `list` with (logit, first_id + column) of a superset of the best K eligible keys, and
   // returns its length. A row whose result is `unwanted`, often all ties, lists each lane's first values instead.

@@ -6,7 +6,7 @@ A new row is a comparison, which is a function from a `Target` to its `Gap`s, an
 import torch
 
 from moe_gate import jit
-from moe_gate.check import attention, experts, permute, router
+from moe_gate.check import attention, experts, permute, route_blocks, router
 from moe_gate.check.case import Case, Outcome, Target
 from moe_gate.check.runner import build, run
 from moe_gate.presets import Preset
@@ -17,7 +17,8 @@ def cases(
 ) -> list[Case]:
     """The rows of the table, those of kernels that `arch` does not get included. It needs no GPU."""
     rows = [case for name, gate in gates.items() for case in router.cases(name, gate, dtype, arch, weight_dtype)]
-    return [*rows, *permute.cases(arch), *experts.cases(dtype, arch), *attention.cases(dtype, arch)]
+    rows += permute.cases(arch)
+    return rows + [case for kernels in (experts, attention, route_blocks) for case in kernels.cases(dtype, arch)]
 
 
 def builds(rows: list[Case]) -> list[jit.Build]:

@@ -12,6 +12,7 @@ from moe_gate.hf.experts.call import is_fp8_experts
 from moe_gate.hf.experts.stacked import PatchedExperts, is_stacked_experts, probe_experts
 from moe_gate.hf.models.jetmoe import JETMOE_MIXINS, probe_jetmoe
 from moe_gate.hf.models.llama4 import LLAMA4_MIXINS, probe_llama4
+from moe_gate.hf.models.minimax import PatchedSparseAttention, is_sparse_attention, probe_minimax
 from moe_gate.hf.probe import probe_router
 from moe_gate.hf.report import PatchReport
 from moe_gate.hf.routers.bias import BiasHolder, keep_in_float32
@@ -68,8 +69,8 @@ def patch(
 
     Args:
         model: A model, or any part of one.
-        experts: Also run the experts through `apply_experts`, and JetMoE's attention through `attend`.
-            Off by default.
+        experts: Also run the experts through `apply_experts`, and the attention of JetMoE and MiniMax-M3
+            through `attend`. Off by default.
         round_logits: Round the logits where the original does, which is the default. If false, experts are chosen
             from float32 logits.
         batch_invariant: Make each router give a token the same bits in any batch. Off by default.
@@ -117,11 +118,16 @@ def patch(
         elif _hides_its_router(module):
             found.add(name)
             skipped[name] = "it has experts, and no router module of a known kind"
-    routers = set(found)
+    not_experts = set(found)
     for name, module in modules.items():  # After the routers, on which JetMoE's experts depend.
-        if (experts or isinstance(module, Patched)) and is_experts(module, name, modules[name.rpartition(".")[0]]):
-            change = partial(_patch_experts, module, experts_backend)
-            attempt(name, change, **({} if backend is None else {"backend": backend}))
+        if not (experts or isinstance(module, Patched)):
+            continue
+        options = {} if backend is None else {"backend": backend}
+        if is_experts(module, name, modules[name.rpartition(".")[0]]):
+            attempt(name, partial(_patch_experts, module, experts_backend), **options)
+        elif is_sparse_attention(module):
+            not_experts.add(name)
+            attempt(name, partial(_patch_sparse_attention, module, experts_backend), **options)
 
     for name, router in modules.items():
         if isinstance(router, RecipeRouter):
@@ -141,8 +147,8 @@ def patch(
     if not report.patched:
         why = "; ".join(dict.fromkeys(skipped.values())) or "it has no mixture-of-experts router of transformers"
         warnings.warn(f"moe_gate.patch found nothing to patch in this {type(model).__name__}: {why}", stacklevel=2)
-    elif experts and routers.issuperset(report.patched):
-        reasons = [reason for name, reason in skipped.items() if name not in routers]
+    elif experts and not_experts.issuperset(report.patched):
+        reasons = [reason for name, reason in skipped.items() if name not in not_experts]
         why = "; ".join(dict.fromkeys(reasons)) or "it has no experts of a known kind"
         warnings.warn(f"moe_gate.patch left all the experts of this {type(model).__name__} alone: {why}", stacklevel=2)
     return report
@@ -258,6 +264,12 @@ def _patch_experts(experts: nn.Module, backend: str) -> None:
         swap(experts, mixin, backend=backend)
     else:
         swap(experts, PatchedExperts, is_stepwise=probe_experts(experts), backend=backend)
+
+
+def _patch_sparse_attention(attention: nn.Module, backend: str) -> None:
+    check_stock(attention)
+    probe_minimax(attention)
+    swap(attention, PatchedSparseAttention, backend=backend)
 
 
 def check_stock(module: nn.Module) -> None:

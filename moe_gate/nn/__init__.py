@@ -1,5 +1,6 @@
 """Gates, the MoE layer, expert attention, and what it takes to train, balance and watch them."""
 
+from moe_gate.nn.attention.blocks import MixtureOfBlockAttention
 from moe_gate.nn.attention.cache import KeyValueCache
 from moe_gate.nn.attention.mixture import MixtureOfAttention
 from moe_gate.nn.attention.routed import RoutedAttention
@@ -22,6 +23,7 @@ __all__ = [
     "KeyValueCache",
     "LoadStats",
     "MixtureOfAttention",
+    "MixtureOfBlockAttention",
     "MoE",
     "Recording",
     "RoutedAttention",

@@ -18,11 +18,14 @@ def working_dtype(*operands: Tensor | None) -> torch.dtype:
 
 def product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """`x @ weight.T` in `dtype`, from every bit of the operands."""
-    device = x.device.type
-    # No flag coarsens a float64 GEMM. Changing the flags instead would race with other threads.
-    wide = torch.float64 if _may_round_float32(device) else dtype
+    device, wide = x.device.type, gemm_dtype(dtype, x.device)
     with nullcontext() if device == "meta" else torch.autocast(device, enabled=False):
         return F.linear(x.to(wide), weight.to(wide)).to(dtype)
+
+
+def gemm_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """`dtype`, or float64, which no flag coarsens. Changing the flags instead would race with other threads."""
+    return torch.float64 if _may_round_float32(device.type) else dtype
 
 
 def _may_round_float32(device: str) -> bool:

@@ -190,11 +190,12 @@ def test_each_row_of_the_experts_calls_the_kernel_that_it_names(monkeypatch):
         ("sm_90a", {}),
         (
             "compute_80",
-            dict.fromkeys(["decode", "split", "persistent", *GEMMS, "attention"], "compute_80 has no"),
+            dict.fromkeys(["decode", "split", "persistent", *GEMMS, "attention", "block router"], "compute_80 has no"),
         ),
         (
             "sm_103",
-            dict.fromkeys(["decode", "split", *GEMMS, "attention"], "sm_103") | {"persistent": "MOE_GATE_ARCH=sm_103a"},
+            dict.fromkeys(["decode", "split", *GEMMS, "attention", "block router"], "sm_103")
+            | {"persistent": "MOE_GATE_ARCH=sm_103a"},
         ),
     ],
 )

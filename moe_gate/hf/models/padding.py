@@ -1,6 +1,7 @@
 """Attention under one of transformers' masks, as packed sequences for `attend`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -46,27 +47,33 @@ class Padding(NamedTuple):
         return result
 
 
+def read_padding(mask: Tensor, x: Tensor, layer: nn.Module) -> Padding | None:
+    """None for any other kind of mask, and where the host may not wait for the device."""
+    batch, length, _ = x.shape
+    if not may_read(mask):
+        return None
+    if mask.dtype != torch.bool or mask.shape[:-1] != (batch, 1, length) or not mask.numel() or mask.shape[-1] == 1:
+        return None  # A mask of one column may be broadcast over the keys.
+    return read_once(mask, layer, lambda: _read(mask[:, 0]))
+
+
+def may_read(mask: Tensor) -> bool:
+    """Whether the host may wait for the device, to look at its values."""
+    return is_eager(mask) and not mask.is_meta and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+Reading = TypeVar("Reading")
 # For each living mask: its version, what it was found to be, and the ids of the layers that have asked since.
 _readings = WeakIdKeyDictionary()
 
 
-def read_padding(mask: Tensor, x: Tensor, layer: nn.Module) -> Padding | None:
-    """None for any other kind of mask, and where the host may not wait for the device.
-
-    A model's layers share one reading. A layer that asks twice is in a new pass, and the mask may have changed.
-    """
-    batch, length, _ = x.shape
-    if not is_eager(mask) or mask.is_meta:
-        return None
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
-    if mask.dtype != torch.bool or mask.shape[:-1] != (batch, 1, length) or not mask.numel() or mask.shape[-1] == 1:
-        return None  # A mask of one column may be broadcast over the keys.
+def read_once(mask: Tensor, layer: nn.Module, read: Callable[[], Reading]) -> Reading:
+    """A model's layers share one reading. A layer that asks twice is in a new pass, and the mask may have changed."""
     version = 0 if mask.is_inference() else tensor_version(mask)
     reading = _readings.get(mask)
     if reading is None or reading[0] != version or id(layer) in reading[2]:
         with outside_dispatch_modes():  # Which layer reads it differs between the two passes of a checkpoint.
-            reading = _readings[mask] = version, _read(mask[:, 0]), set()
+            reading = _readings[mask] = version, read(), set()
     reading[2].add(id(layer))
     return reading[1]
 

@@ -1,1 +1,1 @@
-"""Attention layers whose heads are experts, and their key-value cache."""
+"""Attention layers whose heads or blocks of keys are experts, and their key-value cache."""

@@ -1,4 +1,4 @@
-"""What both kinds of expert attention share: settings, routing, rotary embeddings and attention over segments."""
+"""What the attention layers share: settings, rotary embeddings, padding, documents and the cache."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from moe_gate import stored
 from moe_gate.interop.torch_internals import module_attribute
 from moe_gate.nn.attention.cache import KeyValueCache
 from moe_gate.nn.checks import check_placement
-from moe_gate.nn.documents import first_tokens
+from moe_gate.nn.documents import first_tokens, split_segments
 from moe_gate.nn.gates.gate import Gate
 from moe_gate.ops import attend
 from moe_gate.ops.attention.heads import Rotary, rotate
@@ -23,22 +23,13 @@ from moe_gate.settings import check_choice, check_flag, check_integer, check_pos
 _NORM_EPSILON = 1e-6
 
 
-class ExpertAttention(nn.Module):
-    """The base of `MixtureOfAttention` and `RoutedAttention`."""
+class Attention(nn.Module):
+    """The base of every attention layer."""
 
     def __init__(
-        self,
-        gate: Gate,
-        num_heads: int,
-        head_dim: int,
-        causal: bool,
-        window: int | None,
-        rope_theta: float | None,
-        backend: str | None,
+        self, num_heads: int, head_dim: int, causal: bool, window: int | None, rope_theta: float | None, backend: str
     ) -> None:
         super().__init__()
-        if not isinstance(gate, Gate):
-            raise ValueError(f"gate is a {type(gate).__name__}, but must be a TopKGate or an ExpertChoiceGate")
         num_heads, head_dim = check_integer("num_heads", num_heads, 1), check_integer("head_dim", head_dim, 1)
         causal = check_flag("causal", causal)
         if window is not None:
@@ -49,9 +40,8 @@ class ExpertAttention(nn.Module):
             rope_theta = check_positive("rope_theta", rope_theta)
             if head_dim % 2:
                 raise ValueError(f"head_dim={head_dim} must be even, unless rope_theta=None")
-        self.backend: str = getattr(gate, "backend", "auto") if backend is None else backend
-        check_choice("backend", self.backend, BACKENDS)
-        self.gate = gate
+        check_choice("backend", backend, BACKENDS)
+        self.backend = backend
         self.num_heads = num_heads
         self.head_dim = head_dim
         self.causal = causal
@@ -59,12 +49,8 @@ class ExpertAttention(nn.Module):
         self.rope_theta = rope_theta
 
     def reset_parameters(self) -> None:
-        """Resets the gate, and draws each projection as `nn.Linear` does. A bias starts at zero, and a gain at one."""
-        self.gate.reset_parameters()
+        """Draws each projection as `nn.Linear` does. A bias starts at zero, and a gain at one."""
         self._reset_projections()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(stored.upgrade_attention(state))
 
     def extra_repr(self) -> str:
         names = ("num_heads", "head_dim", "causal", "window", "rope_theta", *["qk_norm"] * self.qk_norm, "backend")
@@ -72,7 +58,7 @@ class ExpertAttention(nn.Module):
 
     def _parameter(self, *shape: int, device: torch.device | str | None, dtype: torch.dtype | None) -> nn.Parameter:
         check_placement(device, dtype)
-        return nn.Parameter(self.gate.weight.new_empty(shape, device=device, dtype=dtype))
+        return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
     def _add_norms(self, qk_norm: bool, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
         self.qk_norm = check_flag("qk_norm", qk_norm)
@@ -91,23 +77,15 @@ class ExpertAttention(nn.Module):
             q, k = _normalise(q, self.q_norm), _normalise(k, self.k_norm)
         return rotate(q, rotary, self.backend), rotate(k, rotary, self.backend)
 
-    def _begin(
+    def _place(
         self,
         x: Tensor,
         mask: Tensor | None,
-        indices: Tensor | None,
         cache: KeyValueCache | None,
         rotary: Rotary | None,
         documents: Tensor | None,
-    ) -> tuple[Routing, Tensor, Rotary | None, Tensor | None]:
-        """The routing, which tokens are real, their rotary tables, and the columns where their documents begin."""
-        self._check(x, mask, cache, rotary)
-        if documents is not None:
-            _check_documents(documents, x, cache)
-        given = {} if indices is None else {"indices": indices}
-        if documents is not None and getattr(self.gate, "sequence_balance_coeff", False):
-            given["documents"] = documents
-        routing = self.gate(x, mask, **given)
+    ) -> tuple[Tensor, Rotary | None, Tensor | None]:
+        """Which tokens are real, their rotary tables, and the columns where their documents begin."""
         real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         earlier = 0 if cache is None else cache._admit(self, real)[:, None]
         first = None if documents is None else first_tokens(documents, real)
@@ -117,10 +95,37 @@ class ExpertAttention(nn.Module):
             steps = torch.arange(0, self.head_dim, 2, device=x.device, dtype=working_dtype(x))
             angles = positions[..., None] * self.rope_theta ** (-steps.repeat(2) / self.head_dim)
             rotary = angles.cos(), angles.sin()
-        return routing, real, rotary, first
+        return real, rotary, first
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **lengths: Any) -> Tensor:
         return attend(q, k, v, causal=self.causal, window=self.window, backend=self.backend, **lengths)
+
+    def _attend_tokens(
+        self, q: Tensor, k: Tensor, v: Tensor, real: Tensor | None, cache: KeyValueCache | None, first: Tensor | None
+    ) -> Tensor:
+        """Attention on `[batch, length, heads, head_dim]`. `real` is None if there is neither padding nor a cache."""
+        if real is not None:
+            return self._attend_real(q, k, v, real, cache, first)
+        return self._attend(q, k, v) if first is None else self._attend_documents(q, k, v, first)
+
+    def _attend_documents(self, q: Tensor, k: Tensor, v: Tensor, first: Tensor) -> Tensor:
+        """Without padding, the tokens are packed as they lie."""
+        tokens = torch.arange(first.numel(), device=first.device)
+        bounds = split_segments(tokens // max(first.shape[1], 1), first.flatten(), tokens.new_full((), first.numel()))
+        queries, keys, values = (each.flatten(0, 1) for each in (q, k, v))
+        return self._attend(queries, keys, values, cu_seqlens_q=bounds, cu_seqlens_k=bounds).view(q.shape)
+
+    def _attend_real(
+        self, q: Tensor, k: Tensor, v: Tensor, real: Tensor, cache: KeyValueCache | None, first: Tensor | None
+    ) -> Tensor:
+        """Packs the real tokens first, so that padding may lie anywhere and no shape depends on it."""
+        order = real.flatten().byte().argsort(descending=True, stable=True)
+        bounds = F.pad(real.sum(1).cumsum(0), (1, 0))
+        if first is not None:
+            bounds = split_segments(order // max(real.shape[1], 1), first.flatten()[order], bounds[-1])
+        queries, keys, values = (each.flatten(0, 1).index_select(0, order) for each in (q, k, v))
+        heads = self._attend_segments(queries, keys, values, bounds, cache, order, real.shape[1])
+        return torch.empty_like(heads).index_copy_(0, order, heads).view(q.shape)
 
     def _attend_segments(
         self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, cache: KeyValueCache | None, tokens: Tensor, length: int
@@ -134,7 +139,14 @@ class ExpertAttention(nn.Module):
         k, v, starts, used = cache._extend(k, v, bounds, tokens % max(length, 1))
         return self._attend(q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=starts, seqused_k=used)
 
-    def _check(self, x: Tensor, mask: Tensor | None, cache: KeyValueCache | None, rotary: Rotary | None) -> None:
+    def _check(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        cache: KeyValueCache | None,
+        rotary: Rotary | None,
+        documents: Tensor | None,
+    ) -> None:
         check_tensor("x", x)
         if x.ndim != 3:
             raise ValueError(f"x has shape {list(x.shape)}, but must be [batch, length, hidden]")
@@ -152,6 +164,64 @@ class ExpertAttention(nn.Module):
             tables = rotary if isinstance(rotary, tuple | list) and len(rotary) == 2 else [None]
             if self.head_dim % 2 or not all(isinstance(table, Tensor) and table.shape in allowed for table in tables):
                 raise ValueError(f"rotary must be (cos, sin), each {list(allowed[0])} or a batch of 1, of even width")
+        if documents is not None:
+            _check_documents(documents, x, cache)
+
+
+class ExpertAttention(Attention):
+    """The base of `MixtureOfAttention` and `RoutedAttention`, in which a gate chooses the experts."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        num_heads: int,
+        head_dim: int,
+        causal: bool,
+        window: int | None,
+        rope_theta: float | None,
+        backend: str | None,
+    ) -> None:
+        if not isinstance(gate, Gate):
+            raise ValueError(f"gate is a {type(gate).__name__}, but must be a TopKGate or an ExpertChoiceGate")
+        backend = getattr(gate, "backend", "auto") if backend is None else backend
+        super().__init__(num_heads, head_dim, causal, window, rope_theta, backend)
+        self.gate = gate
+
+    def reset_parameters(self) -> None:
+        """Resets the gate too."""
+        self.gate.reset_parameters()
+        super().reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(stored.upgrade_attention(state))
+
+    def _parameter(self, *shape: int, device: torch.device | str | None, dtype: torch.dtype | None) -> nn.Parameter:
+        check_placement(device, dtype)
+        return nn.Parameter(self.gate.weight.new_empty(shape, device=device, dtype=dtype))
+
+    def _begin(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        indices: Tensor | None,
+        cache: KeyValueCache | None,
+        rotary: Rotary | None,
+        documents: Tensor | None,
+    ) -> tuple[Routing, Tensor, Rotary | None, Tensor | None]:
+        """The routing, and then what `_place` returns."""
+        self._check(x, mask, cache, rotary, documents)
+        given = {} if indices is None else {"indices": indices}
+        if documents is not None and getattr(self.gate, "sequence_balance_coeff", False):
+            given["documents"] = documents
+        return self.gate(x, mask, **given), *self._place(x, mask, cache, rotary, documents)
+
+
+def check_key_heads(num_key_value_heads: int | None, num_heads: int) -> int:
+    key_heads = num_heads if num_key_value_heads is None else num_key_value_heads
+    key_heads = check_integer("num_key_value_heads", key_heads, 1)
+    if num_heads % key_heads:
+        raise ValueError(f"num_key_value_heads={key_heads} must divide num_heads={num_heads}")
+    return key_heads
 
 
 def _check_documents(documents: Tensor, x: Tensor, cache: KeyValueCache | None) -> None:

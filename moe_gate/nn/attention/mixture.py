@@ -6,7 +6,6 @@ from torch import Tensor
 
 from moe_gate.nn.attention.base import ExpertAttention
 from moe_gate.nn.attention.cache import KeyValueCache
-from moe_gate.nn.documents import split_segments
 from moe_gate.nn.gates.gate import Gate
 from moe_gate.ops.attention.heads import Rotary, expert_outputs, expert_queries, keys_and_values
 from moe_gate.ops.autocast import autocast
@@ -75,10 +74,7 @@ class MixtureOfAttention(ExpertAttention):
         k, v = keys_and_values(F.linear(x, self.kv_proj), self.head_dim, fused_rotary, self.backend)
         if self.qk_norm:
             q, k = self._normalise_and_rotate(q, k, rotary)
-        if mask is not None or cache is not None:
-            heads = self._attend_real(q, k, v, real, cache, first)
-        else:
-            heads = self._attend(q, k, v) if first is None else self._attend_documents(q, k, v, first)
+        heads = self._attend_tokens(q, k, v, None if mask is None and cache is None else real, cache, first)
         y = expert_outputs(heads, plan, self.o_proj, self.backend)
         if self.bias is not None:
             bias = self.bias.to(y.dtype)
@@ -86,22 +82,3 @@ class MixtureOfAttention(ExpertAttention):
         if cache is not None:
             cache._commit(self, real)
         return y
-
-    def _attend_documents(self, q: Tensor, k: Tensor, v: Tensor, first: Tensor) -> Tensor:
-        """Without padding, the tokens are packed as they lie."""
-        tokens = torch.arange(first.numel(), device=first.device)
-        bounds = split_segments(tokens // max(first.shape[1], 1), first.flatten(), tokens.new_full((), first.numel()))
-        queries, keys, values = (each.flatten(0, 1) for each in (q, k, v))
-        return self._attend(queries, keys, values, cu_seqlens_q=bounds, cu_seqlens_k=bounds).view(q.shape)
-
-    def _attend_real(
-        self, q: Tensor, k: Tensor, v: Tensor, real: Tensor, cache: KeyValueCache | None, first: Tensor | None
-    ) -> Tensor:
-        """Packs the real tokens first, so that padding may lie anywhere and no shape depends on it."""
-        order = real.flatten().byte().argsort(descending=True, stable=True)
-        bounds = F.pad(real.sum(1).cumsum(0), (1, 0))
-        if first is not None:
-            bounds = split_segments(order // max(real.shape[1], 1), first.flatten()[order], bounds[-1])
-        queries, keys, values = (each.flatten(0, 1).index_select(0, order) for each in (q, k, v))
-        heads = self._attend_segments(queries, keys, values, bounds, cache, order, real.shape[1])
-        return torch.empty_like(heads).index_copy_(0, order, heads).view(q.shape)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_gate.nn.attention.base import ExpertAttention
+from moe_gate.nn.attention.base import ExpertAttention, check_key_heads
 from moe_gate.nn.attention.cache import KeyValueCache
 from moe_gate.nn.documents import split_segments
 from moe_gate.nn.gates.gate import Gate
@@ -11,7 +11,6 @@ from moe_gate.ops import DispatchPlan, combine, dispatch
 from moe_gate.ops.attention.heads import Rotary
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.experts import grouped_linear
-from moe_gate.settings import check_integer
 
 
 class RoutedAttention(ExpertAttention):
@@ -47,11 +46,7 @@ class RoutedAttention(ExpertAttention):
     ) -> None:
         super().__init__(gate, num_heads, head_dim, causal, window, rope_theta, backend)
         num_heads, head_dim = self.num_heads, self.head_dim
-        key_heads = num_heads if num_key_value_heads is None else num_key_value_heads
-        key_heads = check_integer("num_key_value_heads", key_heads, 1)
-        if num_heads % key_heads:
-            raise ValueError(f"num_key_value_heads={key_heads} must divide num_heads={num_heads}")
-        self.num_key_value_heads = key_heads
+        self.num_key_value_heads = key_heads = check_key_heads(num_key_value_heads, num_heads)
         experts, hidden, all_heads = gate.num_experts, gate.hidden_size, num_heads + 2 * key_heads
         self.qkv_proj = self._parameter(experts, all_heads * head_dim, hidden, device=device, dtype=dtype)
         self.o_proj = self._parameter(experts, hidden, num_heads * head_dim, device=device, dtype=dtype)

@@ -60,9 +60,9 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
         check_tensor(name, operand)
     q, k, v = autocast(q), autocast(k), autocast(v)
     is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
-    _check_operands(q, k, v, is_packed)
+    check_operands(q, k, v, is_packed)
     causal, window, scale = _checked_settings(causal, window, scale, return_lse)
-    lengths = _checked_lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_k)
+    lengths = checked_lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_k)
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     sinks, blocks = _checked_sinks(q, sinks), _checked_blocks(q, k, blocks)
     block_size = check_integer("block_size", block_size, 1, 2**30)
@@ -100,7 +100,7 @@ def _with_dense_heads(operand: Tensor) -> Tensor:
     return operand if operand.stride(-1) == 1 else operand.clone(memory_format=torch.contiguous_format)
 
 
-def _check_operands(q: Tensor, k: Tensor, v: Tensor, is_packed: bool) -> None:
+def check_operands(q: Tensor, k: Tensor, v: Tensor, is_packed: bool) -> None:
     device = q.device
     check_operand("q", q, FLOATS, device)
     check_operand("k", k, (q.dtype,), device)
@@ -154,7 +154,7 @@ def _as_int32(integers: Tensor) -> Tensor:
     return integers if integers.dtype == torch.int32 else integers.clamp(-1, 2**31 - 1).int()  # so that none wraps
 
 
-def _checked_lengths(
+def checked_lengths(
     q: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_k: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """All three as int32."""

@@ -12,7 +12,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from moe_gate.options import AttentionOptions
+from moe_gate.options import AttentionOptions, BlockRouterOptions
 from moe_gate.reference.precision import working_dtype
 
 _SCORES_PER_TILE = 2**24
@@ -35,7 +35,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> tuple
     dtype, key_heads = working_dtype(q), k.shape[2]
     out, lse = q.new_zeros(*q.shape[:3], v.shape[3]), q.new_full(q.shape[:3], -torch.inf, dtype=dtype)
     if options.sinks is not None:  # It is all that a query without keys has.
-        for batch, queries, _ in _sequences(q, k, options):
+        for batch, queries, _ in find_sequences(q, k, options):
             lse[batch, queries.start : queries.stop] = options.sinks
     with torch.autocast(q.device.type, enabled=False):
         for tile in _tiles(q, k, options):
@@ -96,7 +96,7 @@ def _probabilities(scores: Tensor, tile: _Tile, options: AttentionOptions) -> Te
 
 
 def _tiles(q: Tensor, k: Tensor, options: AttentionOptions) -> Iterator[_Tile]:
-    for batch, queries, keys in _sequences(q, k, options):
+    for batch, queries, keys in find_sequences(q, k, options):
         if not keys:
             continue
         # Under the causal rule, query i is aligned with key i + shift.
@@ -140,7 +140,9 @@ def _chosen_keys(ids: Tensor, block_size: int, first_key: int, seen: range) -> t
     return rows, rearrange(hidden[..., owners], "q h k -> h 1 q k")
 
 
-def _sequences(q: Tensor, k: Tensor, options: AttentionOptions) -> list[tuple[int, range, range]]:
+def find_sequences(
+    q: Tensor, k: Tensor, options: AttentionOptions | BlockRouterOptions
+) -> list[tuple[int, range, range]]:
     """Each sequence's place in the batch, and its rows of queries and of keys."""
     if options.cu_seqlens_q is None or options.cu_seqlens_k is None:
         sequences = [(batch, range(q.shape[1]), range(k.shape[1])) for batch in range(q.shape[0])]

@@ -9,7 +9,7 @@ from moe_gate.options import RouterOptions
 from moe_gate.reference.precision import product, round_to, working_dtype
 from moe_gate.reference.router.invariant import invariant_product, row_sum
 from moe_gate.reference.router.scores import log_scores, scores, softmax
-from moe_gate.reference.sorting import stable_argsort
+from moe_gate.reference.sorting import best
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 
@@ -74,24 +74,15 @@ def _choose(z: Tensor, rule: Rule, selection_bias: Tensor | None) -> Tensor:
     """`[..., K]`: the best experts of the best groups."""
     keys = z if selection_bias is None else scores(z, rule.score) + selection_bias.detach().to(z.dtype)
     if not rule.grouped:
-        return _best(keys, rule.top_k)
+        return best(keys, rule.top_k)
 
     values = scores(z, rule.score) if selection_bias is None else keys
     members = values.unflatten(-1, (rule.num_groups, rule.group_size))
-    group_keys = row_sum(members.gather(-1, _best(members, rule.group_top))).squeeze(-1)
-    groups = _best(group_keys, rule.top_groups).sort(-1).values  # Back in order of id, for the ties to come.
+    group_keys = row_sum(members.gather(-1, best(members, rule.group_top))).squeeze(-1)
+    groups = best(group_keys, rule.top_groups).sort(-1).values  # Back in order of id, for the ties to come.
     # The other groups are left out, not set to -inf, where they could tie with an expert on offer.
     on_offer = (groups.unsqueeze(-1) * rule.group_size + torch.arange(rule.group_size, device=z.device)).flatten(-2)
-    return on_offer.gather(-1, _best(keys.gather(-1, on_offer), rule.top_k))
-
-
-def _best(keys: Tensor, count: int) -> Tensor:
-    """The first `count` places of a stable descending sort in which NaN ranks first and -0.0 ties with 0.0."""
-    # Devices and compilers differ on where NaN and -0.0 belong, so the sort sees neither. NaN takes infinity's place,
-    # and infinity that of the largest float64, which is above every float32.
-    keys = keys if keys.device.type == "mps" else keys.double()  # MPS has no float64.
-    ranks = torch.where(keys.isnan(), torch.inf, keys.clamp(max=torch.finfo(keys.dtype).max)).masked_fill(keys == 0, 0)
-    return stable_argsort(ranks, descending=True)[..., :count]
+    return on_offer.gather(-1, best(keys.gather(-1, on_offer), rule.top_k))
 
 
 def _weigh(z: Tensor, ids: Tensor, rule: Rule) -> Tensor:
