@@ -6,8 +6,6 @@ from torch import Tensor
 
 from moe_gate.settings import check_number, check_type, store_plain
 
-MAX_RANK = 256
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LowRank:
@@ -17,7 +15,7 @@ class LowRank:
     their gradients have their own dtype.
 
     Args:
-        a: `[experts, rank, inputs]`, with a rank from 1 to 256.
+        a: `[experts, rank, inputs]`.
         b: `[experts, outputs, rank]`.
     """
 
@@ -33,8 +31,8 @@ class LowRank:
                 raise ValueError(
                     f"{name} is {factor.dtype} {list(factor.shape)}, but must be floats [experts, {sizes}]"
                 )
-        if not 1 <= a.shape[1] <= MAX_RANK:
-            raise ValueError(f"a has shape {list(a.shape)}, but its rank, the second size, must be 1 to {MAX_RANK}")
+        if a.shape[1] == 0:
+            raise ValueError(f"a has shape {list(a.shape)}, but its rank, the second size, must be at least 1")
         if b.shape[0] != a.shape[0] or b.shape[2] != a.shape[1]:
             raise ValueError(f"b has shape {list(b.shape)}, but must be [{a.shape[0]}, outputs, {a.shape[1]}]")
         store_plain(self, scale=check_number("scale", self.scale))

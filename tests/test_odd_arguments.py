@@ -106,6 +106,7 @@ NAMES = {
     "ExpertChoiceGate": lambda: {**SIZES, "capacity_factor": 2.0, "max_experts": 2},
     "GradScaler": dict,
     "KeyValueCache": lambda: {"max_length": 8},
+    "LowRank": lambda: {"a": ones(2, 3, 8), "b": ones(2, 8, 3)},
     "MixtureOfAttention": lambda: {"gate": gate(), "num_heads": 2, "head_dim": 4, "window": 2},
     "MixtureOfBlockAttention": lambda: {
         "hidden_size": HIDDEN,

@@ -41,6 +41,7 @@ def test_the_named_activations_and_gpt_oss():
     for activation, expected in (
         ("swiglu", F.silu(gate) * up),
         ("geglu", F.gelu(gate, approximate="tanh") * up),
+        ("situglu", 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()),
         ("gelu", F.gelu(x)),
         ("relu2", x.relu() ** 2),
         (GPT_OSS, clamped * torch.sigmoid(1.702 * clamped) * (x[:, 1::2].clamp(-1.5, 1.5) + 1)),
@@ -326,7 +327,18 @@ def test_a_subclass_of_activation_is_honoured(place, monkeypatch):
 def test_a_pickled_activation_works_out_its_code_again():
     stale = Activation("gelu")
     object.__setattr__(stale, "code", "of another release")
-    assert pickle.loads(pickle.dumps(stale)).code == Activation("gelu").code
+    del vars(stale)["softcap"], vars(stale)["up_softcap"]  # Older pickles lack both.
+    loaded = pickle.loads(pickle.dumps(stale))
+    assert (loaded, loaded.code) == (Activation("gelu"), Activation("gelu").code)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"function": "gelu", "softcap": 4}, {"gated": False, "up_softcap": 4}, {"limit": 7, "softcap": 4}, {"softcap": 0}],
+)
+def test_softcaps_that_have_no_meaning_are_refused(fields):
+    with pytest.raises(ValueError, match="softcap"):
+        Activation(**fields)
 
 
 def test_dense_leaves_out_the_slots_that_are_not_kept():

@@ -7,10 +7,10 @@ import torch
 from expert_cases import as_on_other_cards, check_layer, make_layer
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import CPU, GPU
+from layers import CPU, GPU, assert_rows_close
 from quantized_cases import FORMATS, quantized_layer
 
-from moe_gate import LowRank
+from moe_gate import LowRank, grouped_linear
 
 FUSED = pytest.mark.gpu, pytest.mark.hopper
 
@@ -37,7 +37,7 @@ def with_adapters(place, layer, up_rank, down_rank, **options):
     )
 
 
-@pytest.mark.parametrize("ranks", [(1, 1), (16, 16), (7, 0), (0, 20), (64, 33), (256, 130)], ids=str)
+@pytest.mark.parametrize("ranks", [(1, 1), (16, 16), (7, 0), (0, 20), (64, 33), (256, 130), (300, 32)], ids=str)
 def test_any_rank(place, ranks):
     layer = make_layer(place, place.routing(199, 3, 5, keep=0.7), 72, 264, trained=[0, 1])
     check_layer(place, with_adapters(place, layer, *ranks, like_peft=True), 6)
@@ -63,6 +63,19 @@ def test_any_options(place, data):
     check_layer(place, layer, 16 if dtype == torch.bfloat16 else 6)
 
 
+def test_grouped_linear_takes_an_adapter(place):
+    rows, weight = place.normal(45, 72).requires_grad_(), place.normal(3, 40, 72, seed=1) / 8
+    offsets, lora = torch.tensor([7, 7, 41], dtype=torch.int32, device=place.device), make_lora(place, weight.shape, 5)
+    merged = weight.double() + lora.scale * lora.b.double() @ lora.a.double()
+    results = (
+        grouped_linear(rows, offsets, weight, lora=lora, backend=place.backend),
+        grouped_linear(rows.double(), offsets, merged, backend="torch"),
+    )
+    ours, expected = ((y, *torch.autograd.grad(y, (rows, lora.a, lora.b), y.detach())) for y in results)
+    for each, other in zip(ours, expected, strict=True):
+        assert_rows_close(each.flatten(1).bfloat16(), other.flatten(1), 6)
+
+
 def test_bad_adapters_are_named():
     layer = make_layer(CPU, CPU.routing(3, 2, 4))
     a, b = torch.zeros(4, 2, 72), torch.zeros(4, 80, 2)
@@ -70,7 +83,7 @@ def test_bad_adapters_are_named():
         "a is a list": lambda: LowRank([], b),
         r"b is torch.int64 \[4, 80, 2\]": lambda: LowRank(a, b.long()),
         r"a is torch.float32 \[2, 72\]": lambda: LowRank(a[0], b),
-        "rank, the second size, must be 1 to 256": lambda: LowRank(torch.zeros(4, 257, 8), b),
+        "rank, the second size, must be at least 1": lambda: LowRank(a[:, :0], b),
         r"b has shape \[4, 2, 80\], but must be \[4, outputs, 2\]": lambda: LowRank(a, b.mT),
         "scale=nan": lambda: LowRank(a, b, torch.nan),
         "up_lora is a tuple": lambda: (a, b),

@@ -50,11 +50,11 @@ def check_projections(
         )
     for name, each in ("up_lora", up), ("down_lora", down):
         if each.lora is not None:
-            _check_lora(name, each.lora, each.layout, x)
+            check_lora(name, each.lora, each.layout, x)
     return up.layout, down.layout
 
 
-def _check_lora(name: str, lora: LowRank, layout: Layout, x: Tensor) -> None:
+def check_lora(name: str, lora: LowRank, layout: Layout, x: Tensor) -> None:
     check_type(name, lora, LowRank, "a LowRank")
     experts, outputs, inputs = layout[:3]
     for field, factor, shape in (

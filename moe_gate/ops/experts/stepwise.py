@@ -17,20 +17,20 @@ def run_on_rows(
 ) -> Tensor:
     """The steps between `dispatch` and `combine`."""
     # An activation of the user's own may have parameters, whose gradients sum over all rows.
-    inner = _project(chosen, rows, offsets, up, not activation.code)
+    inner = project(chosen, rows, offsets, up, not activation.code)
     is_swiglu = activation.code == NAMED["swiglu"].code
     inner = chosen.swiglu(inner, offsets) if chosen.swiglu and is_swiglu else activation(inner)
-    return _project(chosen, inner, offsets, down, not activation.code)
+    return project(chosen, inner, offsets, down, not activation.code)
 
 
-def _project(chosen: Implementation, rows: Tensor, offsets: Tensor, each: Projection, zeroes_tail: bool) -> Tensor:
-    """An adapter is two more linear layers, whose rank is padded with zeros to what the GEMMs take."""
+def project(chosen: Implementation, rows: Tensor, offsets: Tensor, each: Projection, zeroes_tail: bool) -> Tensor:
+    """`chosen.linear` with the adapter, which is two more linear layers. Zeros pad its rank to what GEMMs take."""
     result = chosen.linear(rows, offsets, each, zeroes_tail)
     if each.lora is None:
         return result
-    padding = -each.lora.rank % 8
-    a, b = F.pad(each.lora.a.to(rows.dtype), (0, 0, 0, padding)), F.pad(each.lora.b.to(rows.dtype), (0, padding))
-    narrow = chosen.linear(rows, offsets, Projection(a.contiguous()), zeroes_tail) * each.lora.scale
+    padding, b = -each.lora.rank % 8, each.lora.scale * each.lora.b
+    a, b = F.pad(each.lora.a.to(rows.dtype), (0, 0, 0, padding)), F.pad(b.to(rows.dtype), (0, padding))
+    narrow = chosen.linear(rows, offsets, Projection(a.contiguous()), zeroes_tail)
     return result + chosen.linear(narrow, offsets, Projection(b.contiguous()), zeroes_tail)
 
 

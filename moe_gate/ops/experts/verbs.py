@@ -148,7 +148,13 @@ def sorted_experts(
 
 
 def grouped_linear(
-    rows: Tensor, offsets: Tensor, weight: Weight, bias: Tensor | None = None, *, backend: str = "auto"
+    rows: Tensor,
+    offsets: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    lora: LowRank | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     """`F.linear` with each expert's own weight and bias on its rows. Autocast casts the operands.
 
@@ -159,12 +165,15 @@ def grouped_linear(
         offsets: `[experts]`, int32: where each expert's rows end.
         weight: `[experts, outputs, inputs]`. It may be the `.mT` of a contiguous tensor, or a `QuantizedWeight`.
         bias: `[experts, outputs]`.
+        lora: An adapter that is added to the weight.
         backend: As in `apply_experts`.
     """
-    rows, projection = autocast(rows), _autocast(as_projection(weight, bias, stacks_halves=None))
+    rows, projection = autocast(rows), _autocast(as_projection(weight, bias, stacks_halves=None, lora=lora))
     checks.check_sorted_rows(rows, offsets)
     checks.check_projection(("weight", "bias"), projection, rows, offsets.shape[0], "outputs", rows.shape[1])
-    return choose(backend, rows, rows.shape[0], projection).linear(rows, offsets, projection, True)
+    if lora is not None:
+        checks.check_lora("lora", lora, projection.layout, rows)
+    return stepwise.project(choose(backend, rows, rows.shape[0], projection), rows, offsets, projection, True)
 
 
 def _cast(

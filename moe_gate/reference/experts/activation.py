@@ -26,7 +26,8 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
 class Activation:
     """`function(gate) * (up + shift)` if it is gated, and else `function(x)`.
 
-    gpt-oss's is `Activation("silu", alpha=1.702, limit=7.0, shift=1.0, interleaved=True)`.
+    gpt-oss's is `Activation("silu", alpha=1.702, limit=7.0, shift=1.0, interleaved=True)`, and Kimi K3's SiTU-GLU
+    is `Activation("silu", softcap=4.0, up_softcap=25.0)`.
 
     Args:
         function: "silu", "gelu", "gelu_tanh", "relu" or "relu2", which is ReLU squared.
@@ -35,7 +36,9 @@ class Activation:
         alpha: "silu" is `x * sigmoid(alpha * x)`.
         limit: The function's input is clamped to at most this, and `up` to this on both sides.
         limit_after: Clamp the function's result in place of its input.
-        shift: Added to `up`, after the clamp.
+        shift: Added to `up`, after the clamp or the softcap.
+        softcap: "silu" is `softcap * tanh(x / softcap) * sigmoid(alpha * x)`.
+        up_softcap: `up` is replaced by `up_softcap * tanh(up / up_softcap)`.
     """
 
     function: str = "silu"
@@ -45,6 +48,8 @@ class Activation:
     limit: float | None = None
     limit_after: bool = False
     shift: float = 0.0
+    softcap: float | None = None
+    up_softcap: float | None = None
     code: str = field(default="", init=False, repr=False, compare=False)
     """The kernels' struct as text, since an operator cannot take a dataclass. It is empty for a subclass that has a
     `__call__` of its own, which then runs between the GEMMs."""
@@ -53,11 +58,15 @@ class Activation:
         self._check()
         flags = list(FUNCTIONS).index(self.function), self.gated, self.interleaved, self.limit_after
         numbers = self.alpha, math.inf if self.limit is None else self.limit, self.shift
+        caps = self.softcap or 0, self.up_softcap or 0
         code = " ".join([f"{int(n)}" for n in flags] + [f"{float(n)}" for n in numbers])
-        object.__setattr__(self, "code", code if type(self).__call__ is Activation.__call__ else "")
+        object.__setattr__(self, "code", code if type(self).__call__ is Activation.__call__ and not any(caps) else "")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle's `code` is that of the release that saved it, so it is worked out again."""
+        """A pickle's `code` is that of the release that saved it, so it is worked out again.
+
+        A field that the pickle lacks keeps the class's default.
+        """
         vars(self).update(state)
         Activation.__post_init__(self)
 
@@ -72,34 +81,48 @@ class Activation:
             gate, up = gate.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else gate.chunk(2, -1)
         if self.limit is not None and not self.limit_after:
             gate = gate.clamp(max=self.limit)
-        result = FUNCTIONS[self.function](gate, self.alpha)
+        if self.softcap is None:
+            result = FUNCTIONS[self.function](gate, self.alpha)
+        else:
+            result = _softcapped(gate, self.softcap) * torch.sigmoid(self.alpha * gate)
         if self.limit_after:
             result = result.clamp(max=self.limit)
         if self.gated:
             up = up if self.limit is None else up.clamp(-self.limit, self.limit)
+            up = up if self.up_softcap is None else _softcapped(up, self.up_softcap)
             result = result * (up + self.shift if self.shift else up)
         return result.to(inputs.dtype)
 
     def _check(self) -> None:
         check_choice("function", self.function, tuple(FUNCTIONS))
+        bounds = {name: getattr(self, name) for name in ("limit", "softcap", "up_softcap")}
         store_plain(
             self,
             **{name: check_flag(name, getattr(self, name)) for name in ("gated", "interleaved", "limit_after")},
             alpha=check_number("alpha", self.alpha),
-            limit=None if self.limit is None else check_positive("limit", self.limit),
+            **{name: None if bound is None else check_positive(name, bound) for name, bound in bounds.items()},
             shift=check_number("shift", self.shift),
         )
         if self.alpha != 1 and self.function != "silu":
             raise ValueError(f"alpha={self.alpha!r} is only for 'silu', and the function is {self.function!r}")
+        if self.softcap is not None and self.function != "silu":
+            raise ValueError(f"softcap={self.softcap!r} is only for 'silu', and the function is {self.function!r}")
+        if self.limit is not None and (self.softcap or self.up_softcap):
+            raise ValueError("limit cannot be combined with softcap or up_softcap")
         if self.limit_after and self.limit is None:
             raise ValueError("limit_after=True needs a limit")
-        if (self.interleaved or self.shift) and not self.gated:
-            raise ValueError("interleaved and shift have a meaning only with gated=True")
+        if (self.interleaved or self.shift or self.up_softcap) and not self.gated:
+            raise ValueError("interleaved, shift and up_softcap have a meaning only with gated=True")
+
+
+def _softcapped(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
 
 
 NAMED = {
     "swiglu": Activation("silu"),
     "geglu": Activation("gelu_tanh"),
+    "situglu": Activation("silu", softcap=4.0, up_softcap=25.0),
     "gelu": Activation("gelu", gated=False),
     "relu2": Activation("relu2", gated=False),
 }
