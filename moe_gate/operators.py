@@ -34,11 +34,11 @@ def define(
 ) -> Callable[..., Any]:
     """Registers an operator, and returns a function that calls it by the cheapest way that will do.
 
-    Tracers, transforms, dispatch modes and tensor subclasses must see the operator. Other calls on a GPU skip the
-    dispatcher, whose autograd costs the host twice what a classic `Function` does.
+    Tracers, transforms, dispatch modes and tensor subclasses must see the operator. Other calls skip the dispatcher,
+    whose autograd costs the host twice what a classic `Function` does.
 
     Args:
-        schema: Its name and arguments.
+        schema: Its name and arguments. The first is a tensor.
         run: Computes the results.
         fake: Allocates them.
         save: `save(ctx, inputs, output)` keeps what `gradient(ctx, *incoming)` needs.
@@ -63,7 +63,7 @@ def define(
         differentiable, transformable = function.apply, func_grad.make_function(operator, save, gradient)
 
     def call(*inputs: Any) -> Any:
-        if not (is_plain(*inputs) and getattr(inputs[0], "is_cuda", False)):  # It may be a list.
+        if not (is_plain(*inputs) and (inputs[0].is_cuda or (any_device and inputs[0].is_cpu))):
             if in_dual_level():
                 _refuse_tangents(name, inputs)
             if not any_device:  # A trace would keep the kernel that its example's sizes chose, for any other sizes.

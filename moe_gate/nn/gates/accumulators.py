@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from moe_gate import stored
 from moe_gate.interop.torch_internals import mark_static_address
@@ -27,7 +28,10 @@ class Accumulators:
         losses: The sum of each of `LOSSES`.
         pass_scale: The scale of the auxiliary gradients, during a backward pass that states one.
         fixed_scale: Their scale in any other pass, if one was set.
+        has_losses: Whether the host knows that `losses` was added to. A compiled call does not tell it.
     """
+
+    has_losses = False
 
     def __init__(self, experts: int, device: torch.device) -> None:
         self.load = _zeros((experts,), torch.int64, device)
@@ -64,6 +68,8 @@ class Accumulators:
 
     def add_losses(self, losses: tuple[Tensor, ...]) -> None:
         _add_once(self.losses, torch.stack(losses).detach(), torch.is_grad_enabled())
+        if not is_compiling() and not is_extra_pass():
+            self.has_losses = True
 
     def clear_load(self) -> None:
         self.load.zero_()
@@ -71,6 +77,7 @@ class Accumulators:
 
     def clear_losses(self) -> None:
         _clear(self.losses)
+        self.has_losses = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(stored.upgrade_accumulators(state))

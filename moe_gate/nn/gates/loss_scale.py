@@ -102,7 +102,7 @@ class _StateScale(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale = grad.detach() if ctx.adjust is None else ctx.adjust(grad.detach())
-        written = _write_scale(ctx.scales, scale, ctx.is_final)
+        written = _write_scale(scale, ctx.scales, ctx.is_final)
         return None, written if is_compiling() else grad, None, None, *(None for _ in ctx.scales)
 
 
@@ -131,7 +131,7 @@ class _Statement:
 _statements: weakref.WeakValueDictionary[int, _Statement] = weakref.WeakValueDictionary()
 
 
-def _write(scales: list[Tensor], grad: Tensor, is_final: bool) -> Tensor:
+def _write(grad: Tensor, scales: list[Tensor], is_final: bool) -> Tensor:
     statement = _Statement(is_final)
     for scale in scales:
         if (earlier := _statements.get(scale.data_ptr())) is not None and earlier.is_final:
@@ -155,9 +155,9 @@ def _read(pass_scale: Tensor, fixed_scale: Tensor | None, after: Tensor | None) 
 # In a compiled graph, writing and reading are ordered by the gradient that flows from one to the other. That is why
 # `read_scale` takes one as `after`: without it, a compiler would be free to read the scale in the forward pass.
 _write_scale = define(
-    "write_scale(Tensor[] scales, Tensor grad, bool is_final) -> Tensor",
+    "write_scale(Tensor grad, Tensor[] scales, bool is_final) -> Tensor",
     _write,
-    lambda scales, grad, is_final: torch.empty_like(grad),
+    lambda grad, *_: torch.empty_like(grad),
     any_device=True,
 )
 _read_scale = define(

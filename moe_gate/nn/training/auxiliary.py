@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from moe_gate.interop.deepspeed import output_gradient_hook
 from moe_gate.interop.wrappers import in_use
@@ -30,15 +31,16 @@ def add_losses(model: nn.Module, loss: Tensor, is_final: bool) -> Tensor:
     if not gates:
         return loss.clone()
     accumulators = {name: gate.accumulators() for name, gate in gates.items()}
-    if loss.requires_grad:
+    if loss.requires_grad and (is_compiling() or not all(each.has_losses for each in accumulators.values())):
         check_gates_ran(model, gates, {name: each.losses for name, each in accumulators.items()})
     total = loss.detach()
     for name, each in accumulators.items():
-        for coeff, value in zip(gates[name].loss_coeffs, each.losses.to(loss.device).unbind(), strict=True):
+        values = each.losses.to(loss.device)
+        for place, coeff in enumerate(gates[name].loss_coeffs):
             if coeff:
-                total = total.add(value, alpha=coeff)
+                total = total.add(values[place], alpha=coeff)
         each.clear_losses()
-    adjust = None if torch.compiler.is_compiling() else output_gradient_hook(model)
+    adjust = None if is_compiling() else output_gradient_hook(model)
     return state_scale(total, loss, [each.pass_scale for each in accumulators.values()], adjust, is_final)
 
 
