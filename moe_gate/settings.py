@@ -61,14 +61,16 @@ def check_not_negative(name: str, value: Any, below: float = math.inf) -> float:
     raise ValueError(f"{named(name, value)} must be a number that is at least 0 and {bound}")
 
 
-def check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
+def check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     if not isinstance(value, type(allowed[0])) or value not in allowed:  # An array would compare element by element.
         raise ValueError(f"{named(name, value)} must be one of {allowed}")
+    return value
 
 
-def check_type(name: str, value: Any, kind: Any, description: str) -> None:
+def check_type(name: str, value: Any, kind: Any, description: str) -> Any:
     if not isinstance(value, kind):
         raise ValueError(f"{name} is a {type(value).__name__}, but must be {description}")
+    return value
 
 
 def named(name: str, value: Any) -> str:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 
-from moe_gate.jit import cache, process, trial
+from moe_gate.jit import process
 from moe_gate.jit.builder import find_cached
 from moe_gate.jit.jobs import jobs
 from moe_gate.jit.recipe import Build, content_key
@@ -31,13 +31,5 @@ def _start_all(builds: list[Build]) -> None:
             with suppress(Exception):  # The call that needs this build will meet the same error, and raise it.
                 jobs.wait_for_spare_room()
                 with process.no_fork:
-                    _start_if_missing(build)
-
-
-def _start_if_missing(build: Build) -> None:
-    key = content_key(build)
-    if not find_cached(key, build.arch):
-        nvcc = trial.find_nvcc(build.arch)
-        library = cache.make_destination(key, nvcc.version)
-        if library not in jobs.failed:
-            jobs.start(build, nvcc, library, quiet=True)
+                    if build not in jobs.failed and not find_cached(content_key(build), build.arch):
+                        jobs.start(build, quiet=True)

@@ -31,16 +31,15 @@ def build(builds: Sequence[Build], on_done: Callable[[Build], None] | None = Non
         report(key)
     missing = [key for key in distinct if key not in libraries]
     limit = parallel_compilers() if missing else 0
-    running: dict[Future[None], str] = {}
+    running: dict[Future[Path], str] = {}
     while missing or running:
         while missing and len(running) < limit:
             key = missing.pop(0)
-            nvcc = trial.find_nvcc(distinct[key].arch)
-            libraries[key] = cache.make_destination(key, nvcc.version)
-            running[jobs.start(distinct[key], nvcc, libraries[key])] = key
+            running[jobs.start(distinct[key])] = key
         for job in wait(running, return_when=FIRST_COMPLETED).done:
-            job.result()
-            report(running.pop(job))
+            key = running.pop(job)
+            libraries[key] = job.result()
+            report(key)
     return [libraries[key] for key in keys]
 
 

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
+from moe_gate.jit import cache, trial
 from moe_gate.jit.compiler import compile_once
-from moe_gate.jit.recipe import Build
-from moe_gate.jit.toolchain import Nvcc
+from moe_gate.jit.recipe import Build, content_key
 
 _BYTES_PER_COMPILER = 3_500_000_000  # nvcc's peak on one CUTLASS GEMM
 
@@ -24,14 +24,16 @@ class Jobs:
     def forget(self) -> None:
         """A forked child has none of its parent's threads, and so none of its jobs."""
         self._changed = threading.Condition()
-        self._running: dict[Path, Future[None]] = {}
-        self.failed: set[Path] = set()
+        self._running: dict[Path, Future[Path]] = {}
+        self.failed: set[Build] = set()
         self.background_turn = threading.Lock()  # Only its holder may wait for spare room, and then take it.
 
-    def start(self, build: Build, nvcc: Nvcc, library: Path, *, quiet: bool = False) -> Future[None]:
-        """Starts at once, or returns the job that is already building `library`."""
+    def start(self, build: Build, *, quiet: bool = False) -> Future[Path]:
+        """Starts at once, or returns the job that is already building the same library."""
+        nvcc = trial.find_nvcc(build.arch)
+        library = cache.make_destination(content_key(build), nvcc.version)
         say = (lambda _: None) if quiet else _say
-        job: Future[None] = Future()
+        job: Future[Path] = Future()
 
         def work() -> None:
             failure = None
@@ -39,14 +41,14 @@ class Jobs:
                 compile_once(build, nvcc, library, say)
             except Exception as error:
                 failure = error
-                self.failed.add(library)
+                self.failed.add(build)
             with self._changed:
                 del self._running[library]
                 self._changed.notify_all()
             if failure:
                 job.set_exception(failure)
             else:
-                job.set_result(None)
+                job.set_result(library)
 
         with self._changed:
             if library not in self._running:

@@ -16,31 +16,3 @@ from moe_gate.nn.training.auxiliary import add_auxiliary_losses, auxiliary_losse
 from moe_gate.nn.training.balancing import expert_load, update_selection_bias
 from moe_gate.nn.training.monitoring import LoadStats, load_stats, plot_load
 from moe_gate.nn.training.recording import Recording, record, replay
-
-__all__ = [
-    "ExpertChoiceGate",
-    "GradScaler",
-    "KeyValueCache",
-    "LoadStats",
-    "MixtureOfAttention",
-    "MixtureOfBlockAttention",
-    "MoE",
-    "Recording",
-    "RoutedAttention",
-    "SwiGLUExperts",
-    "TopKGate",
-    "add_auxiliary_losses",
-    "auxiliary_losses",
-    "clip_grad_norm_",
-    "expert_load",
-    "global_balance_loss",
-    "limit_capacity",
-    "load_stats",
-    "plot_load",
-    "record",
-    "replay",
-    "selective_checkpoint_contexts",
-    "sequence_balance_loss",
-    "set_auxiliary_loss_scale",
-    "update_selection_bias",
-]

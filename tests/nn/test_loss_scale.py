@@ -87,6 +87,14 @@ def test_evaluation_mode_has_no_losses_to_add_or_to_scale():
         assert moe_gate.add_auxiliary_losses(model, loss := model(x).sum()) == loss
 
 
+@pytest.mark.parametrize("checkpointing", CHECKPOINTS)
+def test_an_earlier_step_does_not_hide_evaluation_mode(checkpointing):
+    model, x = Model(["mixtral"], checkpointing, z_coeff=0.5), tokens(2, 9)
+    step(model, x)
+    with pytest.raises(ValueError, match=r"call model.train\(\)"):
+        step(model.eval(), x)
+
+
 def test_a_hook_that_divides_the_losss_gradient_divides_the_auxiliary_ones():
     model, x = Model(**COEFFS), tokens(2, 9)
     loss = model(x).square().mean()

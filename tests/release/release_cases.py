@@ -282,7 +282,8 @@ def public_names():
     """The parameters of each public function, class and method, and None for any other public name."""
     names = {}
     for package in moe_gate, moe_gate.nn, moe_gate.hf, moe_gate.ops:
-        for name in package.__all__:
+        exported = [name for name, value in vars(package).items() if name[0] != "_" and not inspect.ismodule(value)]
+        for name in getattr(package, "__all__", exported):
             value = getattr(package, name)
             names[f"{package.__name__}.{name}"] = parameters(value) if package is moe_gate and callable(value) else None
             if package is moe_gate and inspect.isclass(value):

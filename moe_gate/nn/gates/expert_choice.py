@@ -1,5 +1,6 @@
 """`ExpertChoiceGate`: experts choose tokens."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from moe_gate import reference
 from moe_gate.nn.checks import check_local_tokens
 from moe_gate.nn.gates.accumulators import count_choices
 from moe_gate.nn.gates.capacity import expert_capacity
-from moe_gate.nn.gates.gate import Gate, one_of
+from moe_gate.nn.gates.gate import Gate
 from moe_gate.ops import route
 from moe_gate.reference.sorting import stable_argsort
 from moe_gate.routing import Routing
 from moe_gate.rule import SCORES
-from moe_gate.settings import check_integer, check_positive
+from moe_gate.settings import check_choice, check_integer, check_positive
 
 
 class ExpertChoiceGate(Gate):
@@ -36,7 +37,10 @@ class ExpertChoiceGate(Gate):
     """
 
     replayable = False  # A recording has only ids, which do not say which slots were kept.
-    _setting_checks = Gate._setting_checks | {"capacity_factor": check_positive, "score": one_of(SCORES)}
+    _setting_checks = Gate._setting_checks | {
+        "capacity_factor": check_positive,
+        "score": partial(check_choice, allowed=SCORES),
+    }
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,21 +10,9 @@ from torch import Tensor, nn
 
 from moe_gate.nn.checks import check_placement
 from moe_gate.nn.gates.accumulators import Accumulators
-from moe_gate.nn.gates.router import Check, Router
+from moe_gate.nn.gates.router import Router
 from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES
 from moe_gate.settings import check_choice, check_flag, check_integer
-
-
-def one_of(allowed: tuple[Any, ...]) -> Check:
-    def check(name: str, value: Any) -> Any:
-        check_choice(name, value, allowed)
-        return value
-
-    return check
-
-
-def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
 
 
 class Gate(Router):
@@ -33,8 +22,8 @@ class Gate(Router):
     bias: Tensor | None
     _setting_checks = Router._setting_checks | {
         "return_logits": check_flag,
-        "index_dtype": one_of(INDEX_DTYPES),
-        "backend": one_of(BACKENDS),
+        "index_dtype": partial(check_choice, allowed=INDEX_DTYPES),
+        "backend": partial(check_choice, allowed=BACKENDS),
     }
 
     def __init__(

@@ -21,6 +21,10 @@ Check = Callable[[str, Any], Any]
 COEFFICIENTS = ("balance_coeff", "sequence_balance_coeff", "z_coeff")
 
 
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
 def scheduled(check: Check) -> Check:
     """For a setting that a schedule may assign. None turns it off, and a tensor is not read, since that would wait."""
     return lambda name, value: value if value is None or isinstance(value, Tensor) else check(name, value)

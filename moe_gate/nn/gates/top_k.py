@@ -13,9 +13,9 @@ from moe_gate.nn.checks import check_group, check_local_tokens
 from moe_gate.nn.gates.by_hand import for_logging, mark_as_used
 from moe_gate.nn.gates.capacity import DROP_POLICIES, limit_capacity
 from moe_gate.nn.gates.checkpointing import may_train
-from moe_gate.nn.gates.gate import Gate, one_of, optional
+from moe_gate.nn.gates.gate import Gate
 from moe_gate.nn.gates.losses import global_balance_loss
-from moe_gate.nn.gates.router import scheduled
+from moe_gate.nn.gates.router import optional, scheduled
 from moe_gate.nn.gates.sinkhorn import sinkhorn_choice
 from moe_gate.ops.checks import FLOATS, check_kind, check_tensor
 from moe_gate.ops.router.verbs import route_by_rule
@@ -45,11 +45,6 @@ def _rule_field(name: str) -> Any:
     return property(lambda gate: getattr(gate.rule, name), replace)
 
 
-def _check_rule(name: str, rule: Any) -> Rule:
-    check_type(name, rule, Rule, "a Rule")
-    return rule
-
-
 class TopKGate(Gate):
     """Sends each token to its `top_k` best experts.
 
@@ -76,11 +71,11 @@ class TopKGate(Gate):
 
     has_auxiliary_losses = True
     _setting_checks = Gate._setting_checks | {
-        "rule": _check_rule,
+        "rule": partial(check_type, kind=Rule, description="a Rule"),
         "stats": check_flag,
         "batch_invariant": check_flag,
         "capacity_factor": optional(check_positive),
-        "drop_by": one_of(DROP_POLICIES),
+        "drop_by": partial(check_choice, allowed=DROP_POLICIES),
         "jitter": scheduled(partial(check_not_negative, below=1)),
         "sinkhorn_iterations": optional(partial(check_integer, least=0)),
     }
@@ -171,8 +166,7 @@ class TopKGate(Gate):
     @classmethod
     def from_linear(cls, linear: nn.Linear, top_k: int, **options: Any) -> "TopKGate":
         """A gate on the very parameters of `linear`, so an optimizer that holds them goes on working."""
-        if not isinstance(linear, nn.Linear):
-            raise ValueError(f"linear is a {type(linear).__name__}, but must be a torch.nn.Linear")
+        check_type("linear", linear, nn.Linear, "a torch.nn.Linear")
         if (dtype := options.get("dtype")) not in (None, linear.weight.dtype):
             raise ValueError(f"dtype={dtype}, but the gate shares {linear.weight.dtype} parameters: cast linear first")
         gate = cls(linear.in_features, linear.out_features, top_k, linear.bias is not None, device="meta", **options)

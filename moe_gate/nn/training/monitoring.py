@@ -85,8 +85,7 @@ def _fractions(load: Tensor) -> Tensor:
 def _layers(load: Tensor | Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     if isinstance(load, Tensor):
         load = {str(layer): counts for layer, counts in enumerate(torch.atleast_2d(load))}
-    if not isinstance(load, Mapping):
-        raise ValueError(f"load is a {type(load).__name__}, but must be a tensor or a mapping of names to tensors")
+    check_type("load", load, Mapping, "a tensor or a mapping of names to tensors")
     if not load:
         raise ValueError("load has no layers: was the model called?")
     for name, counts in load.items():

@@ -11,7 +11,7 @@ from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_kind, check_operand,
 from moe_gate.ops.permute import operators
 from moe_gate.reference import permute as reference
 from moe_gate.routing import Routing
-from moe_gate.settings import check_integer, plain
+from moe_gate.settings import check_integer, check_type, plain
 
 MAX_SLOTS = 2**31 - 2**20  # Offsets are int32, and the sort rounds each warp's part up.
 
@@ -113,8 +113,7 @@ def _check_num_experts(experts: object) -> None:
 
 
 def _check_plan(rows: Tensor, plan: DispatchPlan) -> None:
-    if not isinstance(plan, DispatchPlan):
-        raise ValueError(f"plan is a {type(plan).__name__}, but must be the DispatchPlan that dispatch() returned")
+    check_type("plan", plan, DispatchPlan, "the DispatchPlan that dispatch() returned")
     device = check_rows("expert_rows", rows)
     check_operand("plan.offsets", plan.offsets, (torch.int32,), device)
     check_operand("plan.positions", plan.positions, (torch.int32,), device)
