@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_gate.nn.parallel.dtensors import is_dtensor
 from moe_gate.ops.checks import FLOATS
 from moe_gate.settings import check_choice, named
 
@@ -24,12 +23,3 @@ def check_placement(device: Any, dtype: Any) -> None:
 def check_group(name: str, group: Any) -> None:
     if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise ValueError(f"{named(name, group)} must be a process group that this rank is in, or None")
-
-
-def check_local_tokens(x: Any) -> None:
-    """The kernels read plain memory, and only the caller knows how the ranks' gradients are to be joined."""
-    if type(x) is not torch.Tensor and is_dtensor(x):
-        raise ValueError(
-            "x is a DTensor, but must be this rank's own tokens, each with its whole hidden dimension: "
-            "pass x.to_local(), and wrap the result with DTensor.from_local"
-        )

@@ -24,6 +24,15 @@ def check_tensor(name: str, value: object, optional: bool = False) -> None:
         raise ValueError(f"{name} is a {type(value).__name__}, but must be a tensor")
 
 
+def check_local_tokens(x: object) -> None:
+    """The kernels read plain memory, and only the caller knows how the ranks' gradients are to be joined."""
+    if type(x) is not Tensor and hasattr(x, "device_mesh"):
+        raise ValueError(
+            "x is a DTensor, but must be this rank's own tokens, each with its whole hidden dimension: "
+            "pass x.to_local(), and wrap the result with DTensor.from_local"
+        )
+
+
 def check_operand(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
     check_tensor(name, value)
     check_kind(name, value, dtypes, device)

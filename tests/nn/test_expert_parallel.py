@@ -290,6 +290,10 @@ def test_dtensor_tokens_are_refused_with_the_remedy(world):
     gate = moe_gate.TopKGate(HIDDEN, EXPERTS, 2)
     modules = [gate, ExpertChoiceGate(HIDDEN, EXPERTS, 1.5), *pair(world), make_layer(world, gate=Given)]
     modules += [moe_gate.MixtureOfAttention(gate, 2, 16), moe_gate.RoutedAttention(gate, 2, 16)]
+    routing, weights = gate(tokens(world)[None]), (torch.ones(EXPERTS, 16, HIDDEN), torch.ones(EXPERTS, HIDDEN, 8))
+    modules += [lambda x: moe_gate.route(x, gate.weight, 2), lambda x: moe_gate.select(x, 2)]
+    modules += [lambda x: moe_gate.dispatch(x, routing), lambda x: moe_gate.apply_experts(x, routing, *weights)]
+    modules += [moe_gate.TopKGate(HIDDEN, EXPERTS, 2, jitter=0.1)]
     for placement in Shard(1), Replicate():
         x = DTensor.from_local(tokens(world)[None], world.mesh(), [placement])
         for module in modules:

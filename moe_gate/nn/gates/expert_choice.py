@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from moe_gate import reference
-from moe_gate.nn.checks import check_local_tokens
 from moe_gate.nn.gates.accumulators import count_choices
 from moe_gate.nn.gates.capacity import expert_capacity
 from moe_gate.nn.gates.gate import Gate
@@ -72,7 +71,6 @@ class ExpertChoiceGate(Gate):
 
         `documents` is accepted as by a `TopKGate`, and changes nothing: experts choose among all tokens of the call.
         """
-        check_local_tokens(x)
         logits = route(x, self.weight, 1, self.bias, mask=mask, return_logits=True, backend=self.backend).logits
         assert logits is not None
         # Ranked as logarithms, so that a saturated score makes no tie.

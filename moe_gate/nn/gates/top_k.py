@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_gate.interop.torch_internals import module_attribute
-from moe_gate.nn.checks import check_group, check_local_tokens
+from moe_gate.nn.checks import check_group
 from moe_gate.nn.gates.by_hand import for_logging, mark_as_used
 from moe_gate.nn.gates.capacity import DROP_POLICIES, limit_capacity
 from moe_gate.nn.gates.checkpointing import may_train
@@ -197,7 +197,6 @@ class TopKGate(Gate):
 
         `documents` divides packed rows for the per-sequence loss, as in `sequence_balance_loss`.
         """
-        check_local_tokens(x)
         if indices is None and self._replayer is not None:
             indices = self.replayed(x, choose=lambda: self._route(x, mask, None, logits=False, stats=False).indices)
         if self.training:

@@ -12,7 +12,7 @@ from moe_gate import stored
 from moe_gate.interop.bypass import WEIGHT_LOADERS, may_bypass
 from moe_gate.interop.torch_internals import disable_compiler, module_attribute
 from moe_gate.interop.wrappers import unwrapped, wrapped_modules
-from moe_gate.nn.checks import check_local_tokens, check_placement
+from moe_gate.nn.checks import check_placement
 from moe_gate.nn.gates.expert_choice import ExpertChoiceGate
 from moe_gate.nn.gates.gate import Gate
 from moe_gate.nn.moe.experts import SharedExperts, SwiGLUExperts
@@ -22,7 +22,7 @@ from moe_gate.nn.parallel.dtensors import reset_whole
 from moe_gate.nn.parallel.exchange import Exchange
 from moe_gate.ops import Activation
 from moe_gate.ops.autocast import autocast
-from moe_gate.ops.checks import BACKENDS, FLOATS, as_mask, check_rows, check_tensor
+from moe_gate.ops.checks import BACKENDS, FLOATS, as_mask, check_local_tokens, check_rows, check_tensor
 from moe_gate.ops.experts.checks import count_rows
 from moe_gate.ops.experts.plan import start_builds
 from moe_gate.ops.experts.stepwise import weigh_rows

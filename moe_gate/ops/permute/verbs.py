@@ -7,7 +7,15 @@ from torch import Tensor
 
 from moe_gate.cuda.permute import obstacle
 from moe_gate.ops.backend import on_kernels
-from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_kind, check_operand, check_rows, check_tensor
+from moe_gate.ops.checks import (
+    FLOATS,
+    INDEX_DTYPES,
+    check_kind,
+    check_local_tokens,
+    check_operand,
+    check_rows,
+    check_tensor,
+)
 from moe_gate.ops.permute import operators
 from moe_gate.reference import permute as reference
 from moe_gate.routing import Routing
@@ -77,6 +85,7 @@ def combine_rows(expert_rows: Tensor, plan: DispatchPlan, backend: str) -> Tenso
 
 def check_routing(x: Tensor, routing: Routing) -> None:
     check_tensor("x", x)
+    check_local_tokens(x)
     device = x.device
     check_kind("x", x, FLOATS, device)
     tokens, slots = x.shape, check_slots(routing, device)

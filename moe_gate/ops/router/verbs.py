@@ -10,7 +10,7 @@ from moe_gate import reference
 from moe_gate.interop.torch_internals import may_autocast, may_be_transformed
 from moe_gate.operators import is_plain
 from moe_gate.ops.autocast import autocast
-from moe_gate.ops.checks import as_ids, as_mask, check_tensor
+from moe_gate.ops.checks import as_ids, as_mask, check_local_tokens, check_tensor
 from moe_gate.ops.router.checks import check_options, check_tensors
 from moe_gate.ops.router.gradient import route_with_gradient
 from moe_gate.ops.router.linear import run_forward
@@ -122,8 +122,10 @@ def route_by_rule(
     if weight is not None and may_autocast():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     operands = x, weight, bias, selection_bias, mask, indices
+    if not (may_cache := is_plain(*operands)):
+        check_local_tokens(x)
     try:
-        call, on_kernels, forward, saving_forward = (cached_plan if is_plain(*operands) else make_plan)(
+        call, on_kernels, forward, saving_forward = (cached_plan if may_cache else make_plan)(
             rule,
             ((x.shape[-1],) if x.ndim else (), x.dtype, x.device),
             None if weight is None else (weight.shape, weight.dtype, weight.device),
