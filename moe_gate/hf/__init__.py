@@ -3,10 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from moe_gate.hf.experts.adapters import wrap_peft
 from moe_gate.hf.experts.implementation import register
 from moe_gate.hf.patching import check_transformers, patch
 from moe_gate.hf.quantizing import quantize_experts
 from moe_gate.hf.report import PatchReport
+from moe_gate.interop.after_import import after_import
 
 if TYPE_CHECKING:
     from moe_gate.hf.callback import BalancingCallback
@@ -26,3 +28,4 @@ def __getattr__(name: str) -> Any:
 
 
 register()
+after_import("peft.tuners.lora.model", wrap_peft)

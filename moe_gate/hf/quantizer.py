@@ -118,13 +118,26 @@ class _RefusesToSave(_Quantizer):
 
 def forbid_save_pretrained(model: nn.Module, format: str) -> None:
     """Makes `save_pretrained` raise. A model around `model` can still be saved, but its checkpoint refuses to load."""
-    owners: list[Any] = [
-        each for each in model.modules() if isinstance(vars(each).get("config"), transformers.PreTrainedConfig)
-    ]
-    if not owners:
+    if not (owners := _configured(model)):
         raise ValueError(f"this {type(model).__name__} has no configuration to mark as quantised: pass the whole model")
     mark = QuantizedInMemory(format)
     for owner in owners:
         owner.config.quantization_config = mark
         if isinstance(owner, transformers.PreTrainedModel):
             owner.hf_quantizer = _RefusesToSave(mark)  # type: ignore[assignment]
+
+
+def allow_save_pretrained(model: nn.Module) -> None:
+    """Removes our marks from a model whose experts were expanded, unless another library has quantised other layers."""
+    owners = _configured(model)
+    loaded = [each for each in owners if isinstance(vars(each).get("hf_quantizer"), Mxfp4Quantizer)]
+    for owner in loaded:
+        owner.hf_quantizer.remove_quantization_config(owner)
+    if not any(vars(each).get("is_quantized") for each in owners):
+        for owner in owners:
+            vars(owner).pop("hf_quantizer", None)
+            vars(owner.config).pop("quantization_config", None)
+
+
+def _configured(model: nn.Module) -> list[Any]:
+    return [each for each in model.modules() if isinstance(vars(each).get("config"), transformers.PreTrainedConfig)]

@@ -32,7 +32,7 @@ def quantize_experts(model: nn.Module, format: str) -> list[str]:
     check_type("model", model, nn.Module, "a torch.nn.Module")
     check_choice("format", format, tuple(FORMATS))
     found, swaps = _find(model, format)
-    if swaps:
+    if swaps or any(isinstance(each, Patched) and not getattr(each, "packings", ()) for each in found.values()):
         from moe_gate.hf.quantizer import forbid_save_pretrained  # Here, because it imports transformers.
 
         forbid_save_pretrained(model, format)
@@ -42,7 +42,7 @@ def quantize_experts(model: nn.Module, format: str) -> list[str]:
         for name in experts.projection_names():
             if name not in experts.packings:
                 floats = local_part(getattr(experts, name).detach())
-                floats = floats.mT if experts.is_transposed else floats
+                floats = floats.mT if experts.stores_transposed() else floats
                 setattr(experts, name, QuantizedWeight.quantize(floats, format, halves=experts.stacks_halves(name)))
     return list(found)
 
@@ -84,8 +84,8 @@ def _find(model: nn.Module, format: str) -> tuple[dict[str, Any], list[tuple[nn.
 
 
 def _check(experts: nn.Module, parent: nn.Module, format: str) -> None:
-    if is_parameter_adapter(parent):
-        raise Unsupported("PEFT adapts its parameters: merge the adapter first")
+    if is_parameter_adapter(parent) and parent.merged:
+        raise Unsupported("an adapter is merged into it, and could not be taken out again: unmerge or unload it first")
     if is_fsdp_managed(experts):
         raise Unsupported("FSDP has sharded it: quantise first")
     if any(each.is_meta for each in experts.parameters()) and "_hf_hook" in vars(experts):

@@ -41,7 +41,8 @@ class Patched(nn.Module):
 
     def is_superseded(self) -> bool:
         """Whether another library has since replaced one of those."""
-        return any(getattr(self.original, name) is not method for name, method in self.stock_methods.items())
+        pairs = [(getattr(self.original, name), stock) for name, stock in self.stock_methods.items()]
+        return not all(theirs is stock or _is_rewrapped(theirs, stock) for theirs, stock in pairs)
 
     def check_may_run_unpatched(self) -> None:
         """Raises if a call that another library's method serves would lose more than speed."""

@@ -129,6 +129,11 @@ def module_attribute(module: nn.Module, name: str) -> Any:
     return getattr(module, name)
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dictionary in which the module itself keeps them."""
+    return module._parameters
+
+
 def profiler_operators() -> tuple[Any, Any]:
     """Those that begin and end a `record_function`."""
     profiler = torch.ops.profiler

@@ -34,8 +34,8 @@ def calls(monkeypatch):
         options |= {"backend": "cutlass"} if x.is_cuda else {}
         return moe_gate.apply_experts(x, routing, up_proj, *rest, **options)
 
-    def insisting(rows, *rest, backend):
-        return moe_gate.grouped_linear(rows, *rest, backend="cutlass" if rows.is_cuda else backend)
+    def insisting(rows, *rest, lora, backend):
+        return moe_gate.grouped_linear(rows, *rest, lora=lora, backend="cutlass" if rows.is_cuda else backend)
 
     monkeypatch.setattr("moe_gate.hf.experts.call.grouped_linear", insisting)
     for module in "experts.call", "models.llama4":
@@ -74,7 +74,7 @@ def dequantised(stock, quantised):
     """`stock`, with the weights that `quantised` holds."""
     for key in "gate_up_proj", "down_proj":
         floats = getattr(experts_of(quantised), key).dequantize(stock.dtype)
-        getattr(experts_of(stock), key).data.copy_(floats.mT if experts_of(quantised).is_transposed else floats)
+        getattr(experts_of(stock), key).data.copy_(floats.mT if experts_of(quantised).stores_transposed() else floats)
     return stock
 
 

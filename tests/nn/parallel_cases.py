@@ -55,7 +55,7 @@ def make_layer(world, group=None, *, experts=None, gate=None, seed=0, dtype=None
     dtype = dtype or world.dtype
     with torch.device(device or world.device):
         gate = gate() if gate else TopKGate(HIDDEN, EXPERTS, 2, backend=world.backend)
-        options |= {"experts": experts().to(dtype)} if experts else {"intermediate_size": 16}
+        options |= {"experts": experts().to(dtype)} if experts else {"intermediate_size": 16} | options
         options.setdefault("shared_intermediate_size", 16)
         options.setdefault("backend", Place(world.device, world.backend).backend_for(dtype))
         return MoE(gate.to(dtype), **options, expert_group=group, dtype=dtype)

@@ -29,7 +29,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from moe_gate import MoE, TopKGate
+from moe_gate import MoE, TopKGate, grouped_linear, quantize_experts
 from moe_gate.nn.parallel import dtensors as sharded
 
 
@@ -211,6 +211,25 @@ def test_a_checkpoint_loads_on_another_number_of_ranks(world, options, tmp_path)
         assert_close(map(whole, loaded.values()), expected.values())
 
 
+class Nested(nn.Module):
+    """Experts whose weights lie in a child, which they do not call if they have no rows."""
+
+    class Inner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(EXPERTS, HIDDEN, HIDDEN) / 8)
+
+        def forward(self, rows, offsets):
+            return grouped_linear(rows, offsets, self.weight)
+
+    def __init__(self):
+        super().__init__()
+        self.inner = self.Inner()
+
+    def forward(self, rows, offsets):
+        return self.inner(rows, offsets) if len(rows) else rows.new_zeros(rows.shape)
+
+
 @only("gloo2", "nccl2")
 @pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs peft")
 @on_ranks
@@ -243,10 +262,27 @@ def test_lora_on_the_experts_trains_as_in_one_process(world):
     step(alone, tokens(world))
     assert_close(gradients(layer), gradients(alone), rounded=world.device == "cuda")
 
+    own = [adapted(group, ["experts.inner.weight"], experts=Nested) for group in (world.mesh(), None)]
+    assert_same_step(*own, indices=to_first_rank)
+
+    def quantised(group):
+        layer = make_layer(world, group, bias=True, intermediate_size=32)
+        quantize_experts(layer, "mxfp4")
+        return peft.get_peft_model(layer, peft.LoraConfig(r=2, init_lora_weights=False, target_parameters=both))
+
+    assert_same_step(quantised(world.mesh()), quantised(None))
+    for sharded in quantised(world.mesh()), own[0]:
+        with pytest.raises(ValueError, match="cannot be merged into sharded experts"):
+            sharded.merge_and_unload()
+
     with pytest.raises(ValueError, match="unlike down_proj_bias"):
         adapted(world.mesh(), ["experts.down_proj_bias"], bias=True)(tokens(world))
 
     for mesh in world.mesh(world.size // 2, 2), world.mesh(world.size, 1):
         layer = adapted(mesh["ep"], both)
         fully_shard(layer.experts, mesh=mesh["dp"])
+        assert_same_step(layer, adapted(None, both))
+    for part in "base_model.model", "base_model.model.experts.base_layer.base_layer":  # Without `expert_group`.
+        layer = adapted(None, both)
+        fully_shard(layer.get_submodule(part), mesh=world.mesh())
         assert_same_step(layer, adapted(None, both))

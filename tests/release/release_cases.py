@@ -235,6 +235,36 @@ def saved_adapter(folder):
     return {"files": files, "trained": trained, "resumed": resumed}
 
 
+def model_for_adapter(name):
+    """A patched model, or our own layer."""
+    if name in BLOCKS:
+        model = stock_model(name).eval()
+        assert not moe_gate.patch(model, experts=True).skipped
+        return model
+    layer = moe("swiglu").eval()
+    for key, tensor in layer.named_parameters():
+        tensor.data.copy_(0.3 * waves(tensor.numel(), len(key)).view_as(tensor))
+    return layer
+
+
+@torch.no_grad()
+def adapted_output(name, model):
+    return model(IDS).logits if name in BLOCKS else model(tokens())
+
+
+def saved_expert_adapters(folder):
+    """For each kind of experts, the files of an adapter of their projections, and the output with it."""
+    import peft
+
+    saved, targets = {}, ["experts.gate_up_proj", "experts.down_proj"]
+    for name in "mixtral", "gpt_oss", "llama4", "moe":
+        config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=[], target_parameters=targets)
+        model = peft.get_peft_model(model_for_adapter(name), config)
+        model.save_pretrained(folder / name)
+        saved[name] = {"files": read_files(folder / name, ("README.md",)), "output": adapted_output(name, model)}
+    return saved
+
+
 def read_files(folder, leave_out=()):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name not in leave_out}
 
@@ -320,6 +350,7 @@ def main(version):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # Some checkpoints hold their own path.
         save("adapter", saved_adapter(Path()))
+        save("expert_adapters", saved_expert_adapters(Path()))
         save("parallel", saved_parallel_run(Path()))
         run_example(Path(), "--steps 20")
         save("checkpoint", torch.load("checkpoint.pt"))

@@ -142,6 +142,14 @@ def test_an_adapter_brings_its_selection_bias_and_resumes_training(tmp_path):
     assert_close(cases.adapted_state(resumed), saved["resumed"])
 
 
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "llama4", "moe"])
+def test_an_adapter_of_the_experts_gives_the_same_output(name, tmp_path):
+    peft, saved = pytest.importorskip("peft"), load(2, "expert_adapters")[name]
+    model, folder = cases.model_for_adapter(name), cases.write_files(tmp_path / name, saved["files"])
+    assert not torch.allclose(cases.adapted_output(name, model), saved["output"], atol=1e-3)
+    assert_close(cases.adapted_output(name, peft.PeftModel.from_pretrained(model, folder)), saved["output"])
+
+
 @every_format
 def test_the_training_example_resumes_from_its_checkpoint(version, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

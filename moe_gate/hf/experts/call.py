@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gate.interop.torch_internals import may_autocast, module_attribute
-from moe_gate.nn.moe.experts import stacked_parameters
+from moe_gate.nn.moe.experts import Adapters, LowRanks, low_ranks, stacked_parameters
 from moe_gate.nn.moe.packing import quick_weight
 from moe_gate.ops import Activation, apply_experts, combine, dispatch
 from moe_gate.ops.autocast import autocast
@@ -26,10 +26,12 @@ def run_experts(
     routing: Routing,
     activation: Activation | None,
     backend: str,
+    adapters: Adapters | None,
     expert_map: Tensor | None = None,
 ) -> Tensor:
     """Without an `activation`, the module's own is called between the two projections."""
     operands = up_proj, down_proj, up_bias, down_bias = _operands(experts, tokens)
+    up_lora, down_lora = loras = low_ranks(adapters, experts.has_gate, experts.is_transposed)
     # transformers casts the tokens to the dtype of the weights.
     x = tokens if isinstance(up_proj, QuantizedWeight) or tokens.dtype == up_proj.dtype else tokens.to(up_proj.dtype)
     if activation is not None and (isinstance(down_proj, QuantizedWeight) or down_proj.dtype == x.dtype):
@@ -41,12 +43,14 @@ def run_experts(
             activation=activation,
             up_bias=up_bias,
             down_bias=down_bias,
+            up_lora=up_lora,
+            down_lora=down_lora,
             expert_map=expert_map,
             backend=backend,
         )
     else:
         routing = routing if expert_map is None else localize(routing, expert_map, up_proj.shape[0])
-        y = _step_by_step(experts, x, routing, operands, backend)
+        y = _step_by_step(experts, x, routing, operands, loras, backend)
     return y if y.dtype == tokens.dtype else y.to(tokens.dtype)
 
 
@@ -89,10 +93,13 @@ def _projection(weight: Any, bias: Tensor | None, is_transposed: bool, tokens: T
     return weight.mT if is_transposed else weight, None if bias is None else bias.to(weight.dtype)
 
 
-def _step_by_step(experts: Any, x: Tensor, routing: Routing, operands: Operands, backend: str) -> Tensor:
-    up_proj, down_proj, up_bias, down_bias = operands
+def _step_by_step(
+    experts: Any, x: Tensor, routing: Routing, operands: Operands, loras: LowRanks, backend: str
+) -> Tensor:
+    (up_proj, down_proj, up_bias, down_bias), (up_lora, down_lora) = operands, loras
     rows, plan = dispatch(x, routing, backend=backend)
-    rows = grouped_linear(rows, plan.offsets, up_proj, up_bias, backend=backend)
+    rows = grouped_linear(rows, plan.offsets, up_proj, up_bias, lora=up_lora, backend=backend)
     rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
     rows = rows.to(x.dtype if isinstance(down_proj, QuantizedWeight) else down_proj.dtype)
-    return combine(grouped_linear(rows, plan.offsets, down_proj, down_bias, backend=backend), plan, backend=backend)
+    rows = grouped_linear(rows, plan.offsets, down_proj, down_bias, lora=down_lora, backend=backend)
+    return combine(rows, plan, backend=backend)

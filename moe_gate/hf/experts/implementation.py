@@ -9,10 +9,13 @@ from torch.compiler import is_compiling
 
 from moe_gate.hf.experts.activations import reader_for
 from moe_gate.hf.experts.call import run_experts
+from moe_gate.hf.experts.stacked import is_parallel, is_stacked_experts
 from moe_gate.hf.probe import compare, probing
 from moe_gate.hf.swap import Unsupported
 from moe_gate.interop.after_import import after_import
+from moe_gate.interop.bypass import HOOKS, may_bypass
 from moe_gate.interop.torch_internals import assume_constant_result
+from moe_gate.nn.moe.experts import Adapters
 from moe_gate.operators import is_plain
 from moe_gate.ops import Activation
 from moe_gate.reference.experts import is_capturing
@@ -28,7 +31,22 @@ def register() -> None:
         after_import(f"transformers.integrations.{module}", _add_to_registries)
 
 
-def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def names_us(experts: Any) -> bool:
+    """Whether a call of the module ends in `experts_forward`, on all the experts' weights."""
+    if not is_stacked_experts(experts) or is_parallel(experts) or not may_bypass(experts, allow=HOOKS):
+        return False
+    chosen = getattr(vars(experts).get("config"), "_experts_implementation", None)
+    return chosen == "moe_gate" and _asks_the_registry(type(experts))
+
+
+@assume_constant_result
+def _asks_the_registry(kind: Any) -> bool:
+    return getattr(kind.forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+
+
+def experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, adapters: Adapters | None = None
+) -> Tensor:
     """Under transformers' expert parallelism, a slot of another rank has the id `experts.num_experts`."""
     if vars(experts).get("has_post_expert_norm"):
         raise ValueError(
@@ -36,8 +54,8 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
             "does not do: choose another implementation"
         )
     count = experts.num_experts
-    routing = Routing(top_k_weights, top_k_index, count + 1)
-    return run_experts(experts, hidden_states, routing, _activation(experts), "auto", _skip_marker(count, top_k_index))
+    routing, expert_map = Routing(top_k_weights, top_k_index, count + 1), _skip_marker(count, top_k_index)
+    return run_experts(experts, hidden_states, routing, _activation(experts), "auto", adapters, expert_map)
 
 
 def _add_to_registries(module: ModuleType) -> None:

@@ -11,6 +11,7 @@ from moe_gate.hf.experts.call import fp8_weights, is_fp8_experts, run_experts
 from moe_gate.hf.probe import TOKENS, compare, noise, probing
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
 from moe_gate.interop.stand_in import bare_copy, unpartitioned
+from moe_gate.nn.moe.experts import Adapters
 from moe_gate.nn.moe.quantizable import QuantizableExperts
 from moe_gate.ops import Activation
 from moe_gate.ops.checks import FLOATS
@@ -40,13 +41,19 @@ class PatchedExperts(Patched):
             cls.known_gate = cls._apply_gate, reader_for(cls._apply_gate)
 
     def forward(
-        self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None, **named: Any
+        self,
+        hidden_states: Tensor,
+        top_k_index: Any = None,
+        top_k_weights: Any = None,
+        *,
+        adapters: Adapters | None = None,
+        **named: Any,
     ) -> Tensor:
         if named or top_k_weights is None:  # The family's own `forward` may have other names for the last two.
             given = [each for each in (hidden_states, top_k_index, top_k_weights) if each is not None]
             _, _, top_k_index, top_k_weights = inspect.signature(self.original.forward).bind(self, *given, **named).args
         routing = Routing(top_k_weights, top_k_index, self.num_experts)
-        return run_experts(self, hidden_states, routing, self.stated_activation(), self.backend)
+        return run_experts(self, hidden_states, routing, self.stated_activation(), self.backend, adapters)
 
     def stated_activation(self) -> Activation | None:
         """None if the module's own has to be called."""
@@ -67,6 +74,11 @@ class QuantizedExperts(QuantizableExperts, PatchedExperts):
 
 def is_stacked_experts(module: nn.Module) -> bool:
     return all(flag in vars(module) for flag in _FLAGS)
+
+
+def is_parallel(experts: nn.Module) -> bool:
+    """Whether transformers has divided them among ranks."""
+    return any(getattr(experts, flag, None) for flag in _PARALLEL)
 
 
 def probe_experts(experts: Any) -> bool:
@@ -134,7 +146,7 @@ def _check_fp8(experts: Any) -> None:
 
 def _check_whole(experts: Any) -> None:
     held = len(unpartitioned(experts.down_proj))
-    if any(getattr(experts, flag, None) for flag in _PARALLEL) or held != experts.num_experts:
+    if is_parallel(experts) or held != experts.num_experts:
         raise Unsupported("it does not hold all the experts that it is asked for")
     if getattr(experts, "has_post_expert_norm", False):
         raise Unsupported("it normalises each expert's output")

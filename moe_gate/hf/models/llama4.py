@@ -12,9 +12,9 @@ from moe_gate.hf.probe import compare, noisy_copy, probing
 from moe_gate.hf.swap import Patched, Unsupported, runs_stock_code, stock_class, swap
 from moe_gate.interop.bypass import WEIGHT_LOADERS, may_bypass
 from moe_gate.interop.wrappers import without_parameter_adapters
+from moe_gate.nn.moe.experts import Adapters, low_ranks
 from moe_gate.nn.moe.quantizable import QuantizableExperts
 from moe_gate.ops import apply_experts, grouped_linear
-from moe_gate.projection import Weight
 from moe_gate.routing import Routing
 
 
@@ -23,32 +23,41 @@ class PatchedLlama4Experts(Patched):
     down_proj: Any
     act_fn: Any
 
-    def forward(self, hidden_states: Tensor, routing: Routing | None = None) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, routing: Routing | None = None, *, adapters: Adapters | None = None
+    ) -> Tensor:
         """Given a routing it maps the tokens, and otherwise the original's copy of them for each expert."""
-        if routing is None:
+        weights = self.gate_up_proj, self.down_proj
+        if routing is None and adapters is None and all(isinstance(each, Tensor) for each in weights):
             return super().forward(hidden_states)
-        activation, (up_proj, down_proj) = plain_activation(self.act_fn), self.projections()
+        up_proj, down_proj = (each.mT if isinstance(each, Tensor) else each for each in weights)
+        up_lora, down_lora = low_ranks(adapters, gated=True, is_transposed=True)
+        if routing is None:
+            experts, rows = up_proj.shape[0], hidden_states.reshape(-1, hidden_states.shape[-1])
+            offsets = torch.arange(1, experts + 1, dtype=torch.int32, device=rows.device) * (rows.shape[0] // experts)
+            gate, up = grouped_linear(rows, offsets, up_proj, lora=up_lora, backend=self.backend).chunk(2, -1)
+            return grouped_linear(up * self.act_fn(gate), offsets, down_proj, lora=down_lora, backend=self.backend)
+        activation = plain_activation(self.act_fn)
         assert activation is not None
         return apply_experts(
-            hidden_states, routing, up_proj, down_proj, activation=activation, weigh_inputs=True, backend=self.backend
+            hidden_states,
+            routing,
+            up_proj,
+            down_proj,
+            activation=activation,
+            up_lora=up_lora,
+            down_lora=down_lora,
+            weigh_inputs=True,
+            backend=self.backend,
         )
-
-    def projections(self) -> list[Weight]:
-        """As `[experts, outputs, inputs]`."""
-        return [each.mT if isinstance(each, Tensor) else each for each in (self.gate_up_proj, self.down_proj)]
 
 
 class QuantizedLlama4Experts(QuantizableExperts, PatchedLlama4Experts):
-    is_permanent = is_transposed = True
+    is_permanent = True
 
-    def forward(self, hidden_states: Tensor, routing: Routing | None = None) -> Tensor:
-        if routing is not None:
-            return super().forward(hidden_states, routing)
-        (up_proj, down_proj), rows = self.projections(), hidden_states.reshape(-1, hidden_states.shape[-1])
-        experts = up_proj.shape[0]
-        offsets = torch.arange(1, experts + 1, dtype=torch.int32, device=rows.device) * (rows.shape[0] // experts)
-        gate, up = grouped_linear(rows, offsets, up_proj, backend=self.backend).chunk(2, -1)
-        return grouped_linear(up * self.act_fn(gate), offsets, down_proj, backend=self.backend)
+    def stores_transposed(self) -> bool:
+        """The original has no `is_transposed`, and PEFT would shape its adapters differently if this had."""
+        return True
 
 
 class PatchedLlama4Block(Patched):

@@ -1,6 +1,6 @@
 """The experts that `MoE` makes by default. Their parameters have the names and layouts of transformers'."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moe_gate import stored
 from moe_gate.interop.torch_internals import module_attribute
+from moe_gate.low_rank import LowRank
 from moe_gate.nn.checks import check_placement
 from moe_gate.nn.moe.quantizable import QuantizableExperts
 from moe_gate.nn.parallel.dtensors import draw_uniform, held_experts
@@ -20,7 +21,12 @@ from moe_gate.projection import Layout
 from moe_gate.quantized import QuantizedWeight
 from moe_gate.reference.experts import NAMED, as_activation
 from moe_gate.routing import Routing
-from moe_gate.settings import check_choice, check_flag, check_integer
+from moe_gate.settings import check_choice, check_flag, check_integer, check_type
+
+Adapters = Mapping[str, LowRank]
+"""By the name of a projection's parameter, what is added to it. Each `b @ a` has the shape of that parameter."""
+LowRanks = tuple[LowRank | None, LowRank | None]
+"""`up_lora` and `down_lora`."""
 
 _SWIGLU = NAMED["swiglu"]
 
@@ -83,11 +89,21 @@ class SwiGLUExperts(QuantizableExperts):
                 draw_uniform(parameter, bound)
 
     def forward(
-        self, rows: Tensor, offsets: Tensor | Routing, *, weigh_inputs: bool = False, max_kept: int | None = None
+        self,
+        rows: Tensor,
+        offsets: Tensor | Routing,
+        *,
+        weigh_inputs: bool = False,
+        max_kept: int | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
-        """Maps the rows that `dispatch` made. Given tokens and their `Routing` instead, it is `apply_experts`."""
+        """Maps the rows that `dispatch` made. Given tokens and their `Routing` instead, it is `apply_experts`.
+
+        `adapters` has a `LowRank` for either projection or for both, by the projection's name.
+        """
         activation = self.activation
         up_proj, down_proj, up_bias, down_bias = parameters = stacked_parameters(self, activation.gated)
+        up_lora, down_lora = low_ranks(adapters, activation.gated, is_transposed=False)
         if isinstance(offsets, Routing):
             return apply_experts(
                 rows,
@@ -97,13 +113,15 @@ class SwiGLUExperts(QuantizableExperts):
                 activation=activation,
                 up_bias=up_bias,
                 down_bias=down_bias,
+                up_lora=up_lora,
+                down_lora=down_lora,
                 weigh_inputs=weigh_inputs,
                 max_kept=max_kept,
                 backend=self.backend,
             )
         if check_flag("weigh_inputs", weigh_inputs) or max_kept is not None:
             raise ValueError("weigh_inputs and max_kept need a Routing in place of offsets")
-        return sorted_experts(rows, offsets, parameters, activation, self.backend)
+        return sorted_experts(rows, offsets, parameters, activation, self.backend, up_lora, down_lora)
 
     def extra_repr(self) -> str:
         sizes = [f"{name}={getattr(self, name)}" for name in ("hidden_size", "num_experts", "intermediate_size")]
@@ -160,3 +178,16 @@ def stacked_parameters(experts: Any, gated: bool) -> tuple[Any, Any, Any, Any]:
     if not experts.has_bias:
         return up_proj, down_proj, None, None
     return up_proj, down_proj, module_attribute(experts, f"{up}_bias"), module_attribute(experts, "down_proj_bias")
+
+
+def low_ranks(adapters: Adapters | None, gated: bool, is_transposed: bool) -> LowRanks:
+    """`is_transposed` says that the parameters are `[experts, inputs, outputs]`."""
+    if adapters is None:
+        return None, None
+    check_type("adapters", adapters, Mapping, "a dictionary")
+    names = "gate_up_proj" if gated else "up_proj", "down_proj"
+    for name in adapters:
+        check_choice("a key of adapters", name, names)
+    if is_transposed:
+        adapters = {name: LowRank(each.b.mT, each.a.mT, each.scale) for name, each in adapters.items()}
+    return adapters.get(names[0]), adapters.get(names[1])

@@ -36,12 +36,16 @@ class QuantizableExperts(nn.Module):
     Of sharded experts, it is this rank's part.
     """
 
-    is_transposed = False
-    """Whether a projection that is not quantised is `[experts, inputs, outputs]`."""
     packings: Mapping[str, Packing] = {}
     """Of the projections that are quantised, by name."""
     token_dtype: torch.dtype
     """The dtype that the quantised projections would have if they were not. Casts of the module change it."""
+    unquantized_order: tuple[str, ...] = ()
+    """The names of the parameters before any was quantised."""
+
+    def stores_transposed(self) -> bool:
+        """Whether a projection that is not quantised is `[experts, inputs, outputs]`."""
+        return vars(self).get("is_transposed", False)
 
     def stacks_halves(self, name: str) -> bool:
         """Whether the projection's outputs are the gate's and then the up projection's."""
@@ -62,7 +66,12 @@ class QuantizableExperts(nn.Module):
         experts, outputs, inputs, *_ = self.stored(name)[0].shape
         if name in self.packings:
             return experts, outputs, inputs * {"fp8": 1, "mxfp4": GROUP, "int4": 8}[self.packings[name].format]
-        return (experts, inputs, outputs) if self.is_transposed else (experts, outputs, inputs)
+        return (experts, inputs, outputs) if self.stores_transposed() else (experts, outputs, inputs)
+
+    def unquantized_shape(self, name: str) -> tuple[int, ...]:
+        """That of the projection's parameter, if it is not quantised."""
+        experts, outputs, inputs = self.projection_shape(name)
+        return (experts, inputs, outputs) if self.stores_transposed() else (experts, outputs, inputs)
 
     def layout(self, name: str, shape: tuple[int, ...]) -> Layout:
         packing = self.packings.get(name)
@@ -82,6 +91,15 @@ class QuantizableExperts(nn.Module):
             with torch.inference_mode(False):
                 view = vars(data)[_VIEW] = _View(addresses, packing.unpack(data.detach(), scales.detach()))
         return view.weight
+
+    def dequantize_(self) -> None:
+        """Makes each quantised projection a frozen parameter of `token_dtype`, which its bias then has too."""
+        for name in [each for each in PROJECTIONS if each in self.packings]:
+            floats = self.projection(name).dequantize(self.token_dtype)
+            floats = floats.mT.contiguous() if self.stores_transposed() else floats
+            setattr(self, name, nn.Parameter(sharded_like(floats, self.stored(name)[0]), requires_grad=False))
+            if (bias := getattr(self, f"{name}_bias", None)) is not None:
+                bias.data = bias.data.to(floats.dtype)
 
     def __getattr__(self, name: str) -> Any:
         return self.projection(name) if name in self.packings else super().__getattr__(name)
@@ -113,6 +131,8 @@ class QuantizableExperts(nn.Module):
     def _replace(self, name: str, packing: Packing | None, parameters: dict[str, nn.Parameter]) -> None:
         if is_fsdp_managed(self):
             raise ValueError(f"{name} cannot change its format after fully_shard: quantise the experts first")
+        if not self.unquantized_order:
+            self.unquantized_order = tuple(dict(self.named_parameters(recurse=False)))
         if name not in self.packings:
             self.token_dtype = self.stored(name)[0].dtype
         for key in self.packings[name].keys(name) if name in self.packings else (name,):
@@ -177,10 +197,8 @@ class QuantizableExperts(nn.Module):
         self._store(name, packing, [sharded_like(each, like) for each in pack(empty)])
 
     def _quantize_saved(self, name: str, key: str, saved: Tensor) -> list[Tensor]:
-        experts, outputs, inputs = self.projection_shape(name)
-        shape = (experts, inputs, outputs) if self.is_transposed else (experts, outputs, inputs)
-        if saved.shape != shape:
+        if saved.shape != (shape := self.unquantized_shape(name)):
             raise ValueError(f"{key} has shape {list(saved.shape)}, but must be {list(shape)}")
-        floats, like = local_part(saved).mT if self.is_transposed else local_part(saved), self.stored(name)[0]
+        floats, like = local_part(saved).mT if self.stores_transposed() else local_part(saved), self.stored(name)[0]
         weight = self.packings[name].empty(floats.shape, floats.device if like.is_meta else like.device)
         return [sharded_like(each, saved) for each in pack(weight.copy_(floats))]

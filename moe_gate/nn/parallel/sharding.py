@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from einops import rearrange
 from torch import Tensor, nn
 
 from moe_gate.cuda.card import HALVES
 from moe_gate.interop.bypass import WeightLoader
+from moe_gate.interop.lora import factors_in_use, is_plain_lora, take_over
 from moe_gate.interop.torch_internals import disable_compiler, fully_shard_ranks, is_fsdp_managed
-from moe_gate.interop.wrappers import is_parameter_adapter, wrapped_modules
+from moe_gate.interop.wrappers import is_parameter_adapter, unwrapped, wrapped_modules
+from moe_gate.low_rank import LowRank
 from moe_gate.nn.parallel.dtensors import call_with, is_dtensor, named_state
 from moe_gate.routing import Routing
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
 
-_LORA_LAYOUTS = {"lora_A": "(ranks held r) i -> ranks (held r) i", "lora_B": "o (r ranks held) -> ranks o (r held)"}
 _on_shards = ContextVar("on_shards", default=False)
 
 
@@ -56,8 +56,8 @@ def shard_module(
 def use_shards(experts: nn.Module, num_experts: int, mesh: "DeviceMesh", casts: bool, sums: bool) -> None:
     """Makes `experts` compute on this rank's shard from now on.
 
-    With `casts`, it computes in the dtype of its 16-bit rows. With `sums`, its gradients are the sum over the ranks'
-    losses, and not the mean.
+    `casts` is for our own experts, which compute in the dtype of their 16-bit rows and take adapters as factors. With
+    `sums`, the gradients are the sum over the ranks' losses, and not the mean.
     """
     # A checkpoint wrapper repeats only what it wraps, but an adapter reads the parameters before it calls the experts.
     while type(experts).__module__.startswith("torch.") and (inner := wrapped_modules(experts)):
@@ -110,18 +110,42 @@ class ShardedForward(WeightLoader):
         )
         if _on_shards.get():
             return run()
-        with _inside(), _lora_shards(module, self.mesh, self.divisor) as (slices, factors):
-            state = _per_expert_state(module, self.num_experts)
-            shards = {
-                name: self._local_shard(name, each, rows.dtype) for name, each in state.items() if each not in factors
-            }
-            result = call_with(module, used := shards | slices, run)
+        state, (adapters, factors) = _per_expert_state(module, self.num_experts), self._own_adapters()
+        shards = {
+            name: self._local_shard(name, each, rows.dtype) for name, each in state.items() if each not in factors
+        }
+        if adapters and self.casts:
+            run = functools.partial(run, adapters={name.rpartition(".")[2]: each for name, each in adapters.items()})
+        else:
+            shards |= {name: _adapted(shards[name], each) for name, each in adapters.items()}
+        with _inside():
+            result = call_with(module, used := dict(shards), run)
         for name, shard in shards.items():
             if used[name] is not shard:  # A buffer that the experts assigned to.
                 _assign(module, name, _as_dtensor(used[name].detach(), self.mesh))
         if not isinstance(result, Tensor):
             return result  # For the layer to refuse.
-        return _Tie.apply(result, rows, *([] if len(rows) else used.values()))
+        inputs = [*used.values(), *(factor for each in adapters.values() for factor in (each.a, each.b))]
+        return _Tie.apply(result, rows, *([] if len(rows) else inputs))
+
+    def _own_adapters(self) -> tuple[dict[str, LowRank], set[Tensor]]:
+        """This rank's part of PEFT's adapters by their parameters' names, and all the adapters' own parameters.
+
+        Those stay whole on every rank, so that PEFT saves and loads them as ever.
+        """
+        names: dict[Any, str] = {each: name for name, each in self.module.named_modules()}
+        adapters, parameters = {}, set()
+        for wrapper in filter(is_parameter_adapter, names):
+            if wrapper.get_param().ndim != 3 or not is_plain_lora(wrapper):
+                raise ValueError(
+                    f"expert_group takes plain LoRA on [experts, rows, columns], unlike {wrapper.parameter_name}'s"
+                )
+            take_over(wrapper)
+            parameters |= {*wrapper.lora_A.parameters(), *wrapper.lora_B.parameters()}
+            if (factors := factors_in_use(wrapper)) is not None:
+                a, b = (_OwnPart.apply(each, self.mesh, self.divisor) for each in factors[:2])
+                adapters[f"{names[wrapper.get_base_layer()]}.{wrapper.parameter_name}"] = LowRank(a, b, factors[2])
+        return adapters, parameters
 
     def _local_shard(self, name: str, tensor: Any, rows_dtype: torch.dtype) -> Tensor:
         if not is_dtensor(tensor):
@@ -137,7 +161,8 @@ class ShardedForward(WeightLoader):
         if shard.requires_grad and torch.is_grad_enabled():
             shard = _LocalShard.apply(shard, self.divisor)
         # The kernels read the float32 bias of a quantised projection as it is.
-        casts = self.casts and name.removesuffix("_bias") not in getattr(self.module, "packings", ())
+        projection = name.rpartition(".")[2].removesuffix("_bias")
+        casts = self.casts and projection not in getattr(unwrapped(self.module), "packings", ())
         return shard.to(rows_dtype) if casts and shard.dtype == torch.float32 and rows_dtype in HALVES else shard
 
 
@@ -151,37 +176,9 @@ def _inside() -> Iterator[None]:
         _on_shards.reset(token)
 
 
-@contextlib.contextmanager
-def _lora_shards(
-    experts: nn.Module, mesh: "DeviceMesh", divisor: int
-) -> Iterator[tuple[dict[str, Tensor], set[Tensor]]]:
-    """Makes PEFT's adapters of parameters see this rank's experts alone. Their factors stay whole, to be saved as ever.
-
-    Gives this rank's slices of the factors in use by name, and all the factors.
-    """
-    adapters: dict[str, Any] = {name: each for name, each in experts.named_modules() if is_parameter_adapter(each)}
-    ranks, rank, slices, factors = mesh.size(), mesh.get_local_rank(), {}, set()
-    for prefix, adapter in adapters.items():
-        if adapter.get_param().ndim != 3:
-            raise ValueError(
-                f"expert_group takes adapters of [experts, rows, columns], unlike {adapter.parameter_name}"
-            )
-        factors |= {*adapter.lora_A.parameters(), *adapter.lora_B.parameters()}
-        for factor, layout in _LORA_LAYOUTS.items():
-            for name, linear in getattr(adapter, factor).items():
-                if name in adapter.active_adapters and not adapter.disable_adapters:
-                    whole = _Replicated.apply(linear.weight, mesh.get_group(), divisor)
-                    by_rank = rearrange(whole, layout, ranks=ranks, r=adapter.r[name])
-                    slices[f"{prefix}.{factor}.{name}.weight".lstrip(".")] = by_rank[rank]
-    adapted = {adapter: adapter.get_param() for adapter in adapters.values()}
-    for adapter in adapted:
-        adapter.num_experts //= ranks
-    try:
-        yield slices, factors
-    finally:
-        for adapter, parameter in adapted.items():
-            adapter.num_experts *= ranks
-            setattr(adapter.get_base_layer(), adapter.parameter_name, parameter)  # PEFT took its shard for a buffer.
+def _adapted(weight: Tensor, adapter: LowRank) -> Tensor:
+    """For the user's own experts, which know nothing of factors."""
+    return weight + (adapter.scale * adapter.b @ adapter.a).to(weight.dtype)
 
 
 def _is_per_expert(tensor: Tensor, num_experts: int) -> bool:
@@ -268,19 +265,19 @@ class _LocalShard(torch.autograd.Function):
         return gradient / ctx.divisor, None
 
 
-class _Replicated(torch.autograd.Function):
-    """A tensor that is whole on every rank, with the sum of their gradients over `divisor`."""
+class _OwnPart(torch.autograd.Function):
+    """This rank's experts of a tensor that is whole on every rank. Each gets the whole gradient over `divisor`."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: "ProcessGroup", divisor: int) -> Tensor:
-        ctx.group, ctx.divisor = group, divisor
-        return whole.detach()
+    def forward(ctx: Any, whole: Tensor, mesh: "DeviceMesh", divisor: int) -> Tensor:
+        ctx.mesh, ctx.divisor = mesh, divisor
+        return whole.detach().chunk(mesh.size())[mesh.get_local_rank()]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        total = gradient.contiguous() / ctx.divisor
-        dist.all_reduce(total, group=ctx.group)
-        return total, None, None
+        whole = gradient.new_empty(ctx.mesh.size() * len(gradient), *gradient.shape[1:])
+        dist.all_gather(list(whole.chunk(ctx.mesh.size())), gradient.contiguous() / ctx.divisor, ctx.mesh.get_group())
+        return whole, None, None
 
 
 class _Tie(torch.autograd.Function):
