@@ -1,11 +1,13 @@
 """Tunes a model from the Hugging Face Hub with LoRA on a text file, balances it, and plots the load before and after.
 
-python examples/finetune_transformers.py TEXT [--model MODEL] [--balance-coeff 0] [--rate 1e-3]
+python examples/finetune_transformers.py TEXT [--model MODEL] [--quantize mxfp4] [--balance-coeff 0] [--rate 1e-3]
 """
 
 import argparse
+import statistics
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,18 @@ import torch
 from endings import deferred_interrupt, plain_errors
 from peft import LoraConfig, get_peft_model
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 import moe_gate
-from moe_gate.hf import BalancingCallback
+from moe_gate.hf import BalancingCallback, Mxfp4Config
 
 Rows = list[dict[str, torch.Tensor]]
 
@@ -32,10 +42,39 @@ class StopWhenAsked(TrainerCallback):
         control.should_training_stop |= self.asked.is_set()
 
 
+class ReportCost(TrainerCallback):
+    """Prints the median time of a step and, on a GPU, the most memory that training took."""
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        self.on_gpu, self.seconds = args.device.type == "cuda", list[float]()
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = self.now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(self.now() - self.start)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        memory = f", peak memory {torch.cuda.max_memory_allocated() / 1e6:,.0f} MB" if self.on_gpu else ""
+        print(f"step time {1e3 * statistics.median(self.seconds):,.1f} ms{memory}")
+
+    def now(self) -> float:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a UTF-8 file, of which the last tenth is held out")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="name or folder")
+    experts = parser.add_mutually_exclusive_group()
+    experts.add_argument("--quantize", choices=["fp8", "mxfp4", "int4"], help="round the experts' frozen weights")
+    experts.add_argument("--stock-experts", action="store_true", help="leave the experts to transformers and PEFT")
+    parser.add_argument("--random-layers", type=int, help="for timing: load no weights, and draw this many layers")
+    parser.add_argument("--rank", type=int, default=8, help="of the adapters")
     parser.add_argument("--balance-coeff", type=float, default=0.02, help="of each layer's balance loss")
     parser.add_argument("--rate", type=float, default=0.0, help="of the selection bias, in a family that has one")
     parser.add_argument("--steps", type=int, default=100)
@@ -44,8 +83,9 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--out", type=Path, default=Path("build/finetune"), help="for the adapter and the plots")
     args = parser.parse_args(arguments)
-    if min(args.steps, args.batch_size, args.length - 1) < 1:
-        parser.error("--steps and --batch-size must be positive, and --length at least 2")
+    counts = args.steps, args.batch_size, args.rank, args.random_layers, args.length - 1
+    if any(each is not None and each < 1 for each in counts):
+        parser.error("--steps, --batch-size, --rank and --random-layers must be positive, and --length at least 2")
     return args
 
 
@@ -61,6 +101,35 @@ def read_rows(args: argparse.Namespace) -> tuple[Rows, Rows]:
     rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, args.length, args.length)]
     held_out = max(len(rows) // 10, 1)
     return rows[:-held_out], rows[-held_out:]
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    config = AutoConfig.from_pretrained(args.model)
+    if args.random_layers:
+        config.num_hidden_layers = args.random_layers
+        vars(config).pop("quantization_config", None)
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(config, dtype=dtype)
+    # transformers would expand gpt-oss's experts, or run them on kernels that have no backward pass.
+    is_mxfp4 = getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4"
+    options = {"quantization_config": Mxfp4Config()} if is_mxfp4 and not args.stock_experts else {}
+    return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, **options)
+
+
+def adapt(model: Any, args: argparse.Namespace) -> Any:
+    """Patches the model, and gives adapters to its linear layers, its experts and its routers."""
+    routers = moe_gate.patch(model, balance_coeff=args.balance_coeff).patched
+    if not routers:
+        raise SystemExit(f"{args.model} has nothing that moe_gate can patch.")
+    moe_gate.patch(model, experts=not args.stock_experts)
+    if args.quantize:
+        moe_gate.quantize_experts(model, args.quantize)
+    # The balance loss acts on the routers first.
+    targets = [name for name, _ in model.named_parameters() if name.removesuffix(".weight") in routers]
+    targets += ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
+    adapter = LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear", target_parameters=targets)
+    return get_peft_model(model, adapter)
 
 
 def measure(trainer: Trainer, when: str, folder: Path) -> None:
@@ -100,15 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     args = parse_arguments(arguments)
     train_rows, held_out_rows = read_rows(args)
     set_seed(0)
-    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
-    routers = moe_gate.patch(model, balance_coeff=args.balance_coeff).patched
-    if not routers:
-        raise SystemExit(f"{args.model} has nothing that moe_gate can patch.")
-
-    # The routers get an adapter too, since the balance loss acts on them first.
-    weights = [name for name, _ in model.named_parameters() if name.removesuffix(".weight") in routers]
-    adapter = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", target_parameters=weights)
+    model = adapt(load_model(args), args)
     settings = TrainingArguments(
         str(args.out),
         max_steps=args.steps,
@@ -121,11 +182,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         dataloader_pin_memory=torch.cuda.is_available(),
     )
     trainer = Trainer(
-        get_peft_model(model, adapter),
+        model,
         settings,
         train_dataset=train_rows,
         eval_dataset=held_out_rows,
-        callbacks=[BalancingCallback(args.rate)],
+        callbacks=[BalancingCallback(args.rate), ReportCost()],
     )
     train_and_save(trainer, train_rows[: len(held_out_rows)], args.out)
 

@@ -19,7 +19,7 @@ def save_granite(folder):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2, ".": 3}, unk_token="?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    tiny("granitemoe").save_pretrained(folder)
+    tiny("granitemoe", intermediate_size=32).save_pretrained(folder)
 
 
 def test_the_patching_example_compares_generates_and_plots(tmp_path, monkeypatch, capsys):
@@ -46,6 +46,33 @@ def test_the_finetuning_example_learns_balances_and_plots(finetune, tmp_path, ca
     assert all(float(new) < float(old) for old, new in zip(before, after, strict=True))
     saved = {path.name for path in (tmp_path / "out").iterdir()}
     assert saved >= {"adapter_model.safetensors", "load-before.png", "load-after.png"}
+
+
+def test_the_finetuning_example_tunes_the_experts_as_stock_peft_does(finetune, tmp_path, capsys):
+    from safetensors.torch import load_file
+
+    (tmp_path / "text").write_text("the cat . a the a . . " * 10)
+    saved = {}
+    for flag in "--stock-experts", "", "--quantize mxfp4":
+        finetune(f"--length 16 --steps 2 {flag}")
+        assert re.search(r"step time \S+ ms", capsys.readouterr().out)
+        tensors = load_file(tmp_path / "out/adapter_model.safetensors")
+        saved[flag] = torch.cat([each.flatten() for key, each in tensors.items() if re.search("experts.*lora_B", key)])
+    stock, ours, quantised = saved.values()
+    assert (ours - stock).norm() < 0.02 * stock.norm() < (quantised - stock).norm()
+
+
+def test_the_finetuning_example_keeps_gpt_oss_in_mxfp4_or_draws_its_layers(finetune, tmp_path, monkeypatch):
+    from test_quantized_models import experts_of, write_gpt_oss
+
+    write_gpt_oss(tmp_path)
+    (tmp_path / "text").write_text("the cat . a the a . . " * 10)
+    models, train = [], transformers.Trainer.train
+    monkeypatch.setattr(transformers.Trainer, "train", lambda self: models.append(self.model) or train(self))
+    finetune("--length 16 --steps 1")
+    finetune("--length 16 --steps 1 --random-layers 1")
+    loaded, drawn = (experts_of(each).get_base_layer().down_proj for each in models)
+    assert loaded.format == "mxfp4" and drawn.dtype == torch.float32
 
 
 def test_a_good_adapter_outlasts_divergence_a_full_disk_and_ctrl_c(finetune, tmp_path, monkeypatch):
