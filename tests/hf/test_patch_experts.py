@@ -16,7 +16,6 @@ from torch.distributed.fsdp import fully_shard
 import moe_gate
 from moe_gate.hf.experts import activations
 
-UNSTATED = {"Inkling2Experts", "Inkling2LoopExperts"}  # They cap both halves with tanh.
 # Those with a gate or a layout of their own, and one each with SwiGLU and with GELU.
 FAMILIES = [name for name, text in SOURCES.items() if re.search(r"def _apply_gate|@use_experts_implementation\(", text)]
 FAMILIES += [name for name in ("mixtral", "gemma4") if name in SOURCES]
@@ -58,10 +57,12 @@ def test_each_activation_is_stated_and_follows_its_settings_with_no_copy_of_the_
         for module in stock, ours:
             changes = {"limit": 0.75, "swiglu_limit": 0.75, "alpha": 1.3, "swiglu_alpha": 1.3}
             vars(module).update({key: value for key, value in changes.items() if key in vars(module)})
+            for index, cap in enumerate(each for each in module.modules() if "softcap" in vars(each)):
+                cap.softcap = 0.5 + index
         calls.clear()
         assert_close(run(ours), run(stock))
         stored = ours.gate_up_proj if ours.has_gate else ours.up_proj
-        assert [each.data_ptr() for each in calls] == [stored.data_ptr()] * (name not in UNSTATED)
+        assert [each.data_ptr() for each in calls] == [stored.data_ptr()]
 
 
 @pytest.mark.parametrize("name", ["mixtral", "jetmoe", "llama4_text"])

@@ -207,7 +207,7 @@ def test_fp8_experts_keep_their_own_gate(settings):
     stock, ours = map(experts_of, fp8_pair("mxfp4", **settings))
     stock.config._experts_implementation, stock._apply_gate = "grouped_mm", ours._apply_gate
     assert moe_gate.patch(ours, experts=True).patched
-    assert not ours.is_stepwise
+    assert not ours.is_stepwise and (ours.stated_activation() is None) == ("hidden_act" in settings)
     x, (weights, indices) = torch.randn(9, 64), torch.rand(9, 8).topk(2)
     assert_near(ours(x, indices, weights), stock(x, indices, weights))
 

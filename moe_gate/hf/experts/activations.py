@@ -55,19 +55,30 @@ def _of_fp8_experts(experts: Any) -> Activation | None:
     if not experts.has_gate:
         return plain_activation(experts.act_fn, gated=False)
     if vars(experts).get("gate_softcap") is not None:
-        return None
+        return _softcapped(experts.gate_softcap, experts.up_softcap)
     if experts.swiglu_alpha is not None:
         return _clamped("silu", experts.limit, alpha=experts.swiglu_alpha, shift=1.0)
     act_fn = module_attribute(experts, "act_fn")
     return _clamped(_function(act_fn), experts.limit, after=vars(experts).get("limit_after_act", False))
 
 
+def _of_inkling(experts: Any) -> Activation | None:
+    act_fn = module_attribute(experts, "act_fn")
+    if not (type(act_fn).__name__.endswith("SoftcappedSwiGLU") and all(map(_is_stock, act_fn.modules()))):
+        return None
+    return _softcapped(act_fn.gate_softcap.softcap, act_fn.up_softcap.softcap)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(("transformers.", "torch.")) and may_bypass(module, allow=WEIGHT_LOADERS)
+
+
 def _function(act_fn: Any) -> str | None:
     if not isinstance(act_fn, nn.Module):
         return "silu" if act_fn is F.silu else None
-    kind = type(act_fn)
-    if not (kind.__module__.startswith(("transformers.", "torch.")) and may_bypass(act_fn, allow=WEIGHT_LOADERS)):
+    if not _is_stock(act_fn):
         return None
+    kind = type(act_fn)
     return "gelu_tanh" if kind is nn.GELU and act_fn.approximate == "tanh" else _FUNCTIONS.get(kind.__name__)
 
 
@@ -82,7 +93,14 @@ def _clamped(
     limit = None if limit == math.inf else limit
     if function is None or (limit is not None and limit <= 0):
         return None
-    fields = function, True, interleaved, alpha, limit, after and limit is not None, shift
+    return _activation(function, True, interleaved, alpha, limit, after and limit is not None, shift)
+
+
+def _softcapped(gate_cap: float, up_cap: float) -> Activation:
+    return _activation("silu", True, False, 1.0, None, False, 0.0, gate_cap, up_cap)
+
+
+def _activation(*fields: Any) -> Activation:
     return Activation(*static(fields)) if is_compiling() else _cached_activation(*fields)
 
 
@@ -95,6 +113,7 @@ _TABLE: dict[str, Reader] = {
     "DeepseekV4Experts": lambda m: _clamped(_function(m.act_fn), m.limit),
     "BailingHybridExperts Step3p7Experts": lambda m: _clamped(_function(m.act_fn), m.limit, after=True),
     "Glm5NextTextExperts HYV4Experts HYV4VLExperts": lambda m: _clamped("silu", m.swiglu_limit),
+    "Inkling2Experts Inkling2LoopExperts": _of_inkling,
     "GptOssExperts": lambda m: _clamped("silu", m.limit, alpha=m.alpha, shift=1.0, interleaved=True),
     "OpenAIPrivacyFilterExperts": lambda m: _clamped("silu", m.limit, alpha=m.alpha, shift=1.0),
     "MiniMaxM3VLExperts": lambda m: _clamped("silu", m.swiglu_limit, alpha=m.swiglu_alpha, shift=1.0),
