@@ -10,7 +10,8 @@ from moe_gate import cuda
 from moe_gate.cuda.card import dtype_obstacle
 from moe_gate.cuda.router import Call
 from moe_gate.hf.experts.call import fp8_weights, is_fp8_experts
-from moe_gate.hf.experts.stacked import PatchedExperts, is_stacked_experts
+from moe_gate.hf.experts.implementation import names_us
+from moe_gate.hf.experts.stacked import PatchedExperts
 from moe_gate.hf.models.jetmoe import PatchedAttention, PatchedMoA, PatchedMoE
 from moe_gate.hf.models.llama4 import PatchedLlama4Experts
 from moe_gate.hf.patching import check_router, is_router
@@ -48,7 +49,7 @@ def module_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> 
             builds += _quantized_builds(layer, model_dtype, autocast, arch)
             continue
         kinds = PatchedExperts | PatchedLlama4Experts | PatchedMoE | PatchedMoA | PatchedAttention
-        if not (isinstance(layer, kinds) or _names_us(layer)) or not (dtype := kernel_dtype(layer, autocast)):
+        if not (isinstance(layer, kinds) or names_us(layer)) or not (dtype := kernel_dtype(layer, autocast)):
             continue
         if isinstance(layer, PatchedAttention):
             builds += attention_builds(dtype, layer.head_dim, arch)
@@ -59,13 +60,9 @@ def module_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> 
     return builds
 
 
-def _names_us(layer: Any) -> bool:
-    return is_stacked_experts(layer) and layer.config._experts_implementation == "moe_gate"
-
-
 def _quantized_builds(experts: Any, dtype: torch.dtype, autocast: torch.dtype | None, arch: str) -> list[Build]:
     """`dtype` is the model's."""
-    if not (isinstance(experts, Patched) or _names_us(experts)) or getattr(experts, "backend", None) == "torch":
+    if not (isinstance(experts, Patched) or names_us(experts)) or getattr(experts, "backend", None) == "torch":
         return []
     if is_fp8_experts(experts):
         layouts = [as_projection(each).layout for each in fp8_weights(experts)]
