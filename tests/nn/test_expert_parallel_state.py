@@ -271,9 +271,9 @@ def test_lora_on_the_experts_trains_as_in_one_process(world):
         return peft.get_peft_model(layer, peft.LoraConfig(r=2, init_lora_weights=False, target_parameters=both))
 
     assert_same_step(quantised(world.mesh()), quantised(None))
-    for sharded in quantised(world.mesh()), own[0]:
+    for model in quantised(world.mesh()), own[0]:
         with pytest.raises(ValueError, match="cannot be merged into sharded experts"):
-            sharded.merge_and_unload()
+            model.merge_and_unload()
 
     with pytest.raises(ValueError, match="unlike down_proj_bias"):
         adapted(world.mesh(), ["experts.down_proj_bias"], bias=True)(tokens(world))
