@@ -130,3 +130,16 @@ for pool, local_blocks in ("max", 0), ("mean", 2):
     choose(q.flatten(0, 1), k.flatten(0, 1), cu_seqlens_q=ends.cuda(), cu_seqlens_k=5 * ends.cuda())
 torch.cuda.synchronize()
 print("route_blocks", flush=True)
+
+for head_dim, block_size in (64, 64), (64, 128), (128, 64), (120, 128):
+    shapes = (199, 6, head_dim), (333, 2, head_dim), (333, 2, head_dim)
+    q, k, v = (torch.randn(2, *shape, **BF16, requires_grad=True) for shape in shapes)
+    ids = torch.randint(-2, 8, (2, 199, 2, 3), device=CUDA)
+    attend = functools.partial(moe_gate.attend, backend="cutlass", causal=True, block_size=block_size)
+    attend(q[:, :1], k, v, blocks=ids[:, :1], seqused_k=torch.tensor([48, 300], device=CUDA)).sum().backward()
+    ends, (q, k, v, ids) = torch.tensor([0, 0, 5, 398], device=CUDA), (each.flatten(0, 1) for each in (q, k, v, ids))
+    out = attend(q, k, v, blocks=ids, cu_seqlens_q=ends, cu_seqlens_k=ends, sinks=torch.randn(6, device=CUDA))
+    with deterministic_algorithms():
+        out.sum().backward()
+torch.cuda.synchronize()
+print("attend over blocks", flush=True)

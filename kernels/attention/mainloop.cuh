@@ -5,21 +5,11 @@
 // their GEMMs in ping-pong order, so that the tensor cores work for one while the others are at their softmax.
 #pragma once
 
-#include "attention/mask.cuh"
+#include "attention/softmax.cuh"
 #include "attention/storage.cuh"
-#include "common/online_softmax.cuh"
 #include "common/wgmma_chain.cuh"
 
 namespace moe_gate::attention {
-
-// The softmax of scale * x, at one multiply-add for each term. The scale is positive, so it keeps the maximum.
-struct ScaledExponent {
-  float scale_log2;
-  MOE_DEVICE float term(float x, float max) const { return fast_exp2(__fmaf_rn(x, scale_log2, -offset(max))); }
-  MOE_DEVICE float rescale(float old_max, float max) const { return fast_exp2(offset(old_max) - offset(max)); }
-  MOE_DEVICE float scaled(float max) const { return offset(max) * (1 / kLog2E); }
-  MOE_DEVICE float offset(float max) const { return __fmul_rn(max, scale_log2); }
-};
 
 // A thread's part of two rows of the result, before the division by each softmax's sum.
 template <int ValueDim>
@@ -91,8 +81,8 @@ class Mainloop {
     start_scores(scores);
     finish_scores<0>(scores);
     mask(work().end - 1, scores);
-    exponentiate(scores, result.softmax, unused);
-    encode(scores, probabilities);
+    exponentiate(scores, result.softmax, unused, {params_.scale_log2});
+    encode_pairs<Config::kDtype>(scores, probabilities);
     at_.advance();
     clear_unused_values();
   }
@@ -130,12 +120,12 @@ class Mainloop {
     ping_pong_arrive();
     finish_scores<1>(scores);
     if constexpr (Masked) mask(block, scores);
-    exponentiate(scores, softmax, rescale);
+    exponentiate(scores, softmax, rescale, {params_.scale_log2});
     pin(scores);
     // This passes at once. Its branch keeps ptxas from lifting the wait for P V above the exponentials.
     storage_.v_ring.wait(at_.previous());
     finish_values(probabilities, result);
-    encode(scores, probabilities);
+    encode_pairs<Config::kDtype>(scores, probabilities);
     at_.advance();
   }
 
@@ -177,7 +167,7 @@ class Mainloop {
   MOE_DEVICE void start_scores(Scores& scores) {
     uint64_t q = advanced(tile_descriptor(storage_.q),
                           q_at_.stage() * int(sizeof(storage_.q[0])) + warpgroup_ * 64 * kTileRowBytes);
-    uint64_t k = advanced(tile_descriptor(storage_.k), at_.stage() * int(sizeof(storage_.k[0])));
+    uint64_t k = stage_descriptor(storage_.k, at_.stage());
     start_product<Config::kDtype, Sizes::Keys::kSlabs>(q, Sizes::Queries::kSlabBytes, k, Sizes::Keys::kSlabBytes,
                                                        scores);
   }
@@ -192,7 +182,7 @@ class Mainloop {
   // Values lag one block behind keys.
   MOE_DEVICE void start_values(Probabilities& probabilities, Result& result) {
     storage_.v_ring.wait(at_.previous());
-    uint64_t v = advanced(tile_descriptor(storage_.v), at_.previous().stage() * int(sizeof(storage_.v[0])));
+    uint64_t v = stage_descriptor(storage_.v, at_.previous().stage());
     start_chained_product<Config::kDtype>(probabilities, v, Sizes::Values::kSlabBytes, result.sums);
   }
 
@@ -201,29 +191,6 @@ class Mainloop {
     pin(result.sums);
     pin(probabilities);
     storage_.v_ring.release(at_.previous());
-  }
-
-  MOE_DEVICE void exponentiate(Scores& scores, OnlineSoftmax (&softmax)[2], float (&rescale)[2]) const {
-    ScaledExponent exponent{params_.scale_log2};
-    float rows[2][Row::kValues];
-    MOE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      MOE_UNROLL
-      for (int i = 0; i < Row::kValues; ++i) rows[half][i] = scores[value_in_accumulator(half, i)];
-      rescale[half] = softmax[half].template observe<Row>(rows[half], exponent);
-    }
-    MOE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      auto keep = [&](int i, float term) { scores[value_in_accumulator(half, i)] = term; };
-      softmax[half].accumulate(rows[half], keep, exponent);
-    }
-  }
-
-  static MOE_DEVICE void encode(Scores const& scores, Probabilities& probabilities) {
-    MOE_UNROLL
-    for (int i = 0; i < Row::kValues; ++i) {
-      probabilities[i] = encode_pair<Config::kDtype>(scores[2 * i], scores[2 * i + 1]);
-    }
   }
 
   // Each warpgroup lets the next start its GEMMs. All take the same number of steps.

@@ -3,6 +3,7 @@
 
 #include "common/dynamic_scheduler.cuh"
 #include "common/tma_4d.cuh"
+#include "common/wgmma_chain.cuh"
 
 namespace moe_gate::attention {
 
@@ -66,6 +67,18 @@ struct Operand {
     }
   }
 };
+
+template <class Stage>
+MOE_DEVICE uint64_t stage_descriptor(Stage const* stages, int stage) {
+  return advanced(tile_descriptor(stages), stage * int(sizeof(Stage)));
+}
+
+// Makes an accumulator the left operand of a chained product.
+template <Dtype kDtype, int Pairs>
+MOE_DEVICE void encode_pairs(float const (&values)[2 * Pairs], uint32_t (&pairs)[Pairs]) {
+  MOE_UNROLL
+  for (int i = 0; i < Pairs; ++i) pairs[i] = encode_pair<kDtype>(values[2 * i], values[2 * i + 1]);
+}
 
 // Every warpgroup writes the same zeros, and has a barrier of its own, so that none waits for another.
 MOE_DEVICE void publish_zeros(int barrier) {

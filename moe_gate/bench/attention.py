@@ -48,6 +48,9 @@ _DENSE = (
     _Shape(4, 4096, 16, 2, 256, 256),
 )
 _ONE_QUERY = (_Shape(8, 32768, 32, 16, 128, 128), _Shape(1, 32768, 32, 8, 128, 128))
+_ROUTED = (_Shape(1, 8192, 64, 4, 128, 128), _Shape(1, 32768, 64, 4, 128, 128))  # MiniMax-M3's heads
+_ROUTED_ONE_QUERY = (_Shape(1, 131072, 64, 4, 128, 128), _Shape(32, 32768, 64, 4, 128, 128))
+_TOP_K, _BLOCK_SIZE = 16, 128
 _RAGGED_ROWS, _RAGGED_HEADS = 32768, 16
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -75,9 +78,13 @@ def measure_forward(device: torch.device, dtype: torch.dtype) -> Iterator[Attent
     for shape in _DENSE:
         for causal in True, False:
             yield _dense(like, shape, causal)
-    yield _ragged(like, 64)
+    yield _forward(like, "varlen_attn", _ragged_work(like, 64))
     for shape in _ONE_QUERY:
         yield _one_query(like, shape)
+    for shape in _ROUTED:
+        yield _forward(like, "dense", _routed_work(like, shape))
+    for shape in _ROUTED_ONE_QUERY:
+        yield _forward(like, "dense", _routed_work(like, shape, queries=1))
 
 
 def measure_backward(device: torch.device, dtype: torch.dtype) -> Iterator[AttentionResult]:
@@ -88,6 +95,8 @@ def measure_backward(device: torch.device, dtype: torch.dtype) -> Iterator[Atten
         yield _backward("cuDNN", _Work(f"{shape}, causal", shape.operands(like), ours, cudnn, shape.pairs / 2))
     for segments in 64, 2048:
         yield _backward("varlen_attn", _ragged_work(like, segments))
+    for shape in _ROUTED:
+        yield _backward("dense", _routed_work(like, shape))
 
 
 def make_table(results: Sequence[AttentionResult]) -> Table:
@@ -113,13 +122,25 @@ def _dense(like: Tensor, shape: _Shape, causal: bool) -> AttentionResult:
     return AttentionResult(str(shape) + ", causal" * causal, times, _rate(flop, times))
 
 
-def _ragged(like: Tensor, segments: int) -> AttentionResult:
-    work, operands, ours, theirs, pairs = _ragged_work(like, segments)
-    times = {
-        "moe_gate": _clock(partial(ours, *operands), like),
-        "varlen_attn": _clock(partial(theirs, *operands), like),
-    }
-    return AttentionResult(work, times, _rate(4 * pairs * _RAGGED_HEADS * 128, times))
+def _forward(like: Tensor, peer: str, work: _Work) -> AttentionResult:
+    name, operands, ours, theirs, pairs = work
+    times = {"moe_gate": _clock(partial(ours, *operands), like), peer: _clock(partial(theirs, *operands), like)}
+    q, _, v = operands
+    return AttentionResult(name, times, _rate(2 * pairs * q.shape[-2] * (q.shape[-1] + v.shape[-1]), times))
+
+
+def _routed_work(like: Tensor, shape: _Shape, queries: int | None = None) -> _Work:
+    """Each query takes its own block and others at random. The peer is `attend` on all the keys."""
+    positions = torch.arange(shape.length - (queries or shape.length), shape.length, device=like.device)
+    scores = _random(like.float(), shape.batch, len(positions), shape.key_heads, shape.length // _BLOCK_SIZE)
+    ids, own = torch.arange(scores.shape[-1], device=scores.device), positions.to(scores.device) // _BLOCK_SIZE
+    ahead = ids - own[:, None, None]
+    blocks = scores.masked_fill_(ahead > 0, -torch.inf).masked_fill_(ahead == 0, torch.inf).topk(_TOP_K).indices.int()
+    pairs = (positions // _BLOCK_SIZE).clamp(max=_TOP_K - 1) * _BLOCK_SIZE + positions % _BLOCK_SIZE + 1
+    dense = partial(attend, causal=True, backend="cutlass")
+    name = f"{shape}, {_TOP_K} blocks of {_BLOCK_SIZE}" + (", one query" if queries else "")
+    ours = partial(dense, blocks=blocks, block_size=_BLOCK_SIZE)
+    return _Work(name, shape.operands(like, queries), ours, dense, shape.batch * int(pairs.sum()))
 
 
 def _ragged_work(like: Tensor, segments: int) -> _Work:

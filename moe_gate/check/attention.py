@@ -1,4 +1,4 @@
-"""The attention kernels, at each head size that has libraries of its own."""
+"""The attention kernels, at each size of head and of block that has libraries of its own."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,13 +9,15 @@ from torch import Tensor
 
 from moe_gate import ops
 from moe_gate.check.case import FLOAT32, Case, Gap, Target, close, equal, leaves
-from moe_gate.cuda.attention import backward, forward, limit_obstacle
+from moe_gate.cuda.attention import backward, block_builds, forward, limit_obstacle
+from moe_gate.cuda.attention.blocks import sections
 from moe_gate.cuda.attention.schedule import (
     SCHEDULERS,
     TILINGS,
     Tiling,
     deterministic_algorithms,
     force_attention_schedule,
+    tiling_for,
 )
 
 _HEADS, _KEY_HEADS = 16, 4
@@ -31,7 +33,7 @@ def cases(dtype: torch.dtype, arch: str) -> list[Case]:
         "gradients": (compare_gradients, [forward, backward]),
         "packed gradients, deterministic": (compare_packed_gradients, [forward, backward]),
     }
-    return [
+    dense = [
         Case(
             "attention",
             f"heads of {tiling.name}: {name}",
@@ -40,6 +42,15 @@ def cases(dtype: torch.dtype, arch: str) -> list[Case]:
         )
         for tiling in TILINGS
         for name, (compare, kernels) in comparisons.items()
+    ]
+    return dense + [
+        Case(
+            "attention",
+            f"heads of {tiling.head_dim}: blocks of {tiling.block_size}",
+            partial(compare_blocks, tiling=tiling),
+            tuple(block_builds(*tiling)),
+        )
+        for tiling in sections.tilings(dtype)
     ]
 
 
@@ -72,6 +83,18 @@ def compare_packed_gradients(target: Target, tiling: Tiling) -> list[Gap]:
     with deterministic_algorithms():
         (first, gaps), (second, _) = (_gradient_gaps(target, operands, causal=True, **options) for _ in range(2))
     return [*gaps, equal("a second run", second, first)]
+
+
+def compare_blocks(target: Target, tiling: sections.Tiling) -> Iterator[Gap]:
+    """Packed sequences, whose slots are sorted, and a step of decoding, whose slots are not."""
+    sizes = tiling_for(tiling.head_dim, tiling.head_dim)
+    used = torch.tensor([48, 333, 200], device=target.device)
+    for queries, keys, lengths in ((207,), (342,), _packing(target)), ((3, 1), (3, 333), {"seqused_k": used}):
+        ids = torch.randint(-1, 400 // tiling.block_size + 1, (*queries, _KEY_HEADS, 3)).to(target.device)
+        options = {"causal": True, "blocks": ids, "block_size": tiling.block_size, **lengths}
+        operands = _operands(target, queries, keys, sizes)
+        yield from _gaps(target, operands, **options)
+        yield from _gradient_gaps(target, operands, **options)[1]
 
 
 def _operands(target: Target, queries: tuple[int, ...], keys: tuple[int, ...], tiling: Tiling) -> list[Tensor]:

@@ -230,6 +230,10 @@ def test_a_graph_replays_with_new_lengths():
         ({"sinks": torch.zeros(2)}, "sinks has shape [2], but must be [4]"),
         ({"sinks": torch.zeros(4).long()}, "sinks has dtype torch.int64"),
         ({"sinks": 1.0}, "sinks is a float"),
+        ({"blocks": torch.zeros(2, 5, 4, 3).int()}, "blocks has shape [2, 5, 4, 3], but must be [2, 5, 2, top_k]"),
+        ({"blocks": torch.zeros(2, 5, 2, 0).int()}, "blocks has shape [2, 5, 2, 0]"),
+        ({"blocks": torch.zeros(2, 5, 2, 3)}, "blocks has dtype torch.float32"),
+        ({"block_size": 0}, "block_size=0"),
         ({"window": 0}, "window=0"),
         ({"scale": -1.0}, "scale=-1.0"),
         ({"seqused_k": torch.tensor([1])}, "seqused_k has shape [1]"),
@@ -253,9 +257,10 @@ def test_bad_packing(bounds, message):
 @pytest.mark.compile
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["tightest", "every"])
 def test_the_kernels_neither_spill_nor_serialize(every):
-    """Three builds are closest to running out of registers. The GPU's tests have built all the others anyway."""
+    """Four builds are closest to running out of registers. The GPU's tests have built all the others anyway."""
     tightest = (attention.forward, 256, 256), (attention.backward, 64, 64), (attention.backward, 192, 128)
     few = [kernel.build(torch.bfloat16, tiling_for(*sizes)) for kernel, *sizes in tightest]
+    few.append(attention.block_builds(torch.bfloat16, 128, 128)[1])
     for library in jit.build(attention.builds() if every else few):
         log = library.with_suffix(".log").read_text()
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}

@@ -106,6 +106,7 @@ def item(index, change):
         ("heads", "rotary, forward and backward", "rows_to_queries", wrong_gradient, "the gradient of x"),
         ("attention", "heads of 64: packed", "attend", item(0, nudged), "result"),
         ("attention", "heads of 128: split keys", "attend", item(1, nudged), "log-sum-exp"),
+        ("attention", "heads of 64: blocks of 128", "attend", item(0, wrong_gradient), QKV),
         ("attention", "heads of 192 and 128: packed gradients, deterministic", "attend", item(0, wrong_gradient), QKV),
     ],
 )

@@ -20,6 +20,7 @@ from moe_gate.cuda import attention
             {
                 "4 x 4,096, heads 32/16 of 128, causal": "550 TFLOP/s",
                 "8 x 32,768, heads 32/16 of 128, one query": "90% of copy",
+                "1 x 8,192, heads 64/4 of 128, 16 blocks of 128": "468 TFLOP/s",
             },
         ),
         (

@@ -71,7 +71,7 @@ MOE_DEVICE void load_tiles(Params const& params, Grid const& grid, Storage<Confi
         copy(storage.q_ring, Cursor<Storage<Config>::kQueryStages>{steps}, storage.q, params.q, position, head);
         copy(storage.d_out_ring, Cursor<Config::kOutStages>{steps}, storage.d_out, params.d_out, position, head);
         if (block == work.end - 1 && head == work.head) {  // The values have one stage, which is the last to be free.
-          copy(storage.v_ring, Cursor<1>{tiles}, &storage.v, params.v, work.first_key, work.key_head);
+          copy(storage.v_ring, Cursor<1>{tiles}, storage.v, params.v, work.first_key, work.key_head);
         }
       }
     }

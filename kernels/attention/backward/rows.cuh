@@ -24,29 +24,36 @@ struct QueryRow {
     return static_cast<uint16_t const*>(tensor.data) + batch * tensor.batch_stride + position * tensor.position_stride +
            head * tensor.head_stride;
   }
+
+  // The row's sum of d_out * out. A whole warp calls it together.
+  template <class Config>
+  MOE_DEVICE float delta(HeadTensor const& out, HeadTensor const& d_out, bool exists) const {
+    using Values = Pack<Codec<Config::kDtype>, true>;
+    int lane = Lanes::lane();
+    float sum = 0.f;
+    MOE_UNROLL
+    for (int first = 0; first < Config::kValueDim / 8; first += 8) {
+      bool wanted = exists && 8 * (first + lane) < out.head_dim;
+      Values result = Values::load(in(out), first + lane, wanted);
+      Values gradient = Values::load(in(d_out), first + lane, wanted);
+      // A row that sees no key is zeros, and a NaN in its gradient must not reach the sinks.
+      MOE_UNROLL
+      for (int i = 0; i < 8; ++i) sum = result[i] == 0.f ? sum : __fmaf_rn(result[i], gradient[i], sum);
+    }
+    return Lanes::sum(sum);
+  }
 };
 
 // Computes each row's two terms, and zeroes the sums and the counters.
 template <class Config>
 __global__ void __launch_bounds__(kRowThreads) prepare_kernel(__grid_constant__ Arguments const args) {
-  using Values = Pack<Codec<Config::kDtype>, true>;
   constexpr int kSlabs = Config::kHeadDim / kTileDepth;
   QueryRow row(args.q);
   int lane = QueryRow::Lanes::lane();
   bool exists = row.batch < args.q.batch;
   wait_for_previous_kernel();
 
-  float delta = 0.f;
-  MOE_UNROLL
-  for (int first = 0; first < Config::kValueDim / 8; first += 8) {
-    bool wanted = exists && 8 * (first + lane) < args.out.head_dim;
-    Values out = Values::load(row.in(args.out), first + lane, wanted);
-    Values d_out = Values::load(row.in(args.d_out), first + lane, wanted);
-    // A row that sees no key is zeros, and a NaN in its gradient must not reach the sinks.
-    MOE_UNROLL
-    for (int i = 0; i < 8; ++i) delta = out[i] == 0.f ? delta : __fmaf_rn(out[i], d_out[i], delta);
-  }
-  delta = QueryRow::Lanes::sum(delta);
+  float delta = row.delta<Config>(args.out, args.d_out, exists);
   for (int64_t i = row.thread; i < args.counter_count; i += int64_t(gridDim.x) * kRowThreads) args.counters[i] = 0;
   if (!exists) return;
 

@@ -2,31 +2,20 @@
 #pragma once
 
 #include "attention/backward/problem.cuh"
-#include "common/pipeline.cuh"
-#include "common/tile_store.cuh"
+#include "attention/backward/step.cuh"
 
 namespace moe_gate::attention::backward {
 
-constexpr int kWarpgroups = 2, kMathWarps = 4 * kWarpgroups, kThreads = 128 * (kWarpgroups + 1);
-
 // `Config` has kDtype, kHeadDim, kValueDim, kBlockKeys, kBlockQueries, kKeyStages and kOutStages.
 template <class Config>
-struct alignas(1024) Storage {
+struct alignas(1024) Storage : StepSizes<Config> {
+  using Sizes = StepSizes<Config>;
   static constexpr int kQueries = Config::kBlockQueries, kQueryStages = 2;
-  using Keys = Operand<Config::kBlockKeys, Config::kHeadDim>;
-  using Values = Operand<Config::kBlockKeys, Config::kValueDim>;
-  using Queries = Operand<kQueries, Config::kHeadDim>;
-  using Outs = Operand<kQueries, Config::kValueDim>;
 
-  // A step's gradient of the queries is made in pieces of [64, 64], which the warpgroups take in turn.
-  static constexpr int kPieces = kQueries / 64 * Queries::kSlabs;
-  static MOE_DEVICE int first_row_of(int piece) { return kQueries == 64 ? 0 : piece / Queries::kSlabs * 64; }
-  static MOE_DEVICE int slab_of(int piece) { return kQueries == 64 ? piece : piece % Queries::kSlabs; }
-
-  Keys k[Config::kKeyStages];
-  Values v;
-  Queries q[kQueryStages];
-  Outs d_out[Config::kOutStages];
+  typename Sizes::Keys k[Config::kKeyStages];
+  typename Sizes::Values v[1];
+  typename Sizes::Queries q[kQueryStages];
+  typename Sizes::Outs d_out[Config::kOutStages];
   StoreStaging d_scores[2][kQueries / 64][kMathWarps];  // transposed: each warp's 16 keys by 64 queries
   float d_q[kWarpgroups][64][kTileDepth];               // a piece on its way out, as `SumsLayout` has it
   float lse_log2[kQueryStages][kQueries], delta[kQueryStages][kQueries];  // they travel with `q`

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_gate import jit
+from moe_gate.cuda.attention import blocks
 from moe_gate.cuda.attention.operands import HeadTensor, count_sequences, padded, readable, window_field
 from moe_gate.cuda.attention.schedule import Problem, Tiling, choose_backward, tiling_for
 from moe_gate.cuda.card import HOPPER
@@ -88,6 +89,8 @@ def backward(
     if not (sequences and queries and keys):
         delta = torch.zeros_like(lse) if d_lse is None else -d_lse
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape), delta
+    if options.blocks is not None:
+        return blocks.backward.gradients(d_out, d_lse, q, k, v, out, lse, options)
 
     tiling, is_packed = tiling_for(head_dim, value_dim), cu_seqlens_q is not None
     launch, l2_bytes = _bound(q.get_device(), q.dtype, tiling)

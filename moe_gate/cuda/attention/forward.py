@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_gate import jit
+from moe_gate.cuda.attention import blocks
 from moe_gate.cuda.attention.operands import HeadTensor, count_sequences, padded, readable, window_field
 from moe_gate.cuda.attention.schedule import SCHEDULERS, Problem, Tiling, choose, tiling_for
 from moe_gate.cuda.card import HOPPER
@@ -72,6 +73,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> tuple
     if not keys:  # A tensor map needs a row, so give it one that is not in use.
         k, v = (each.new_zeros(batch, 1, *each.shape[2:]) for each in (k, v))
         keys, seqused_k = 1, q.new_zeros(sequences, dtype=torch.int32)
+    if options.blocks is not None:
+        blocks.forward.write(out, lse, q, k, v, options._replace(seqused_k=seqused_k))
+        return out, lse
 
     launch, l2_bytes = _bound(q.get_device(), q.dtype, head_dim, value_dim)
     sms = usable_sms(q.get_device())

@@ -70,7 +70,8 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
         blocks = blocks[None]
     options = AttentionOptions(*lengths, causal or window is not None, window, scale, sinks, blocks, block_size)
 
-    on_kernel = blocks is None and on_kernels(backend, kernel.obstacle, q.dtype, q.device, q.shape[-1], v.shape[-1])
+    sizes = q.shape[-1], v.shape[-1], None if blocks is None else block_size
+    on_kernel = on_kernels(backend, kernel.obstacle, q.dtype, q.device, *sizes)
     if not (on_kernel or return_lse) and _pytorch_serves(q, k, v, options):
         q, k, v = (_with_dense_heads(operand).transpose(1, 2) for operand in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)

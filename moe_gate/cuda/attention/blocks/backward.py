@@ -1,0 +1,86 @@
+"""Allocates and launches the backward pass over chosen blocks. There is one library for each tiling."""
+
+import functools
+from typing import Annotated, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gate import jit
+from moe_gate.cuda.attention.blocks.sections import Section, Tiling, cut, sections, tiling_for
+from moe_gate.cuda.attention.operands import HeadTensor, readable
+from moe_gate.cuda.card import HOPPER
+from moe_gate.cuda.green import usable_sms
+from moe_gate.cuda.kernel import Kernel, Launcher
+from moe_gate.cuda.structs import Pointer, address, contiguous
+from moe_gate.options import AttentionOptions
+
+_MATH_WARPS = 8
+_STRETCH = 4  # The arithmetic hides misses of L2, while each chunk must add to the sums of all its blocks.
+
+
+class TermsArguments(NamedTuple):
+    out: Annotated[bytes, HeadTensor]
+    d_out: Annotated[bytes, HeadTensor]
+    lse: Pointer
+    d_lse: Pointer
+    lse_log2: Pointer
+    delta: Pointer
+
+
+class BackwardArguments(NamedTuple):
+    section: Annotated[bytes, Section]
+    d_out: Annotated[bytes, HeadTensor]
+    lse_log2: Pointer
+    delta: Pointer
+    d_q: Pointer
+    d_k: Pointer
+    d_v: Pointer
+    turns: Pointer
+
+
+KERNEL = Kernel(
+    "attention/blocks/backward.cuh",
+    namespace="moe_gate::attention::blocks",
+    label=(Section,),
+    terms=(TermsArguments,),
+    backward=(BackwardArguments,),
+)
+
+
+def build(tiling: Tiling) -> jit.Build:
+    config = tiling.config(step_rows=64, query_stages=3, value_stages=1)
+    return jit.Build(f"attention's backward kernel for {tiling.name}", KERNEL.source(config, "<Config>"), HOPPER)
+
+
+def gradients(
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    options: AttentionOptions,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As the dense `backward`. No operand is empty, and each has a head size that 8 divides."""
+    device, tiling = q.get_device(), tiling_for(q.dtype, q.shape[-1], v.shape[-1], options.block_size)
+    label, find_terms, launch = _bound(device, tiling)
+    (out, out_fields), (d_out, d_out_fields) = readable(out), readable(d_out)
+    lse, d_lse, (lse_log2, delta) = lse.contiguous(), contiguous(d_lse), lse.new_empty(2, *q.shape[:3])
+    find_terms(out_fields, d_out_fields, *map(address, (lse, d_lse, lse_log2, delta)))
+
+    d_q, d_k, d_v = q.new_empty(q.shape), lse.new_zeros(k.shape), lse.new_zeros(v.shape)
+    held_bytes = 2 * lse.nbytes + k.nbytes + v.nbytes  # The other half of the sums' room is the results'.
+    cuts = cut(q, k, options, tiling, held_bytes, _STRETCH)
+    for section in sections(q, k, v, options, tiling, cuts, label, sort=True):
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        turns = q.new_zeros(usable_sms(device) * _MATH_WARPS, dtype=torch.int32) if deterministic else None
+        launch(section, d_out_fields, *map(address, (lse_log2, delta, d_q, d_k, d_v, turns)))
+    d_k = d_k.to(q.dtype)  # This frees one sum before the other is rounded.
+    return d_q, d_k, d_v.to(q.dtype), delta.mT
+
+
+@functools.cache
+def _bound(device: int, tiling: Tiling) -> list[Launcher]:
+    return [KERNEL.bind(function, build(tiling), device) for function in KERNEL.functions]
