@@ -11,8 +11,8 @@ from moe_gate.settings import check_number, check_type, store_plain
 class LowRank:
     """Adds `scale * b @ a` to a projection, without ever forming that product. It holds the given tensors themselves.
 
-    The factors may have any strides and any float dtype. They are rounded to the tokens' dtype as they are used, and
-    their gradients have their own dtype.
+    The factors may have any strides and any float dtype. They are rounded to the tokens' dtype as they are used. Their
+    gradients have the factors' dtype, with the precision and the range of the tokens', as under autocast.
 
     Args:
         a: `[experts, rank, inputs]`.

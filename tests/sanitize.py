@@ -7,7 +7,7 @@ import functools
 
 import oracle
 import torch
-from experts.expert_cases import DENSE_TILINGS, QUANTIZED_TILINGS, as_on_other_cards, make_layer, tiled
+from experts.expert_cases import DENSE_TILINGS, QUANTIZED_TILINGS, as_on_other_cards, make_layer, tiled, with_adapters
 from layers import GPU
 from problems import make_problem
 from quantized_cases import quantized_layer
@@ -104,6 +104,16 @@ for name in "fp8", "mxfp4", "int4":
 make_layer(GPU, GPU.routing(1, 3, 4), 520, 136, trained=()).run("cutlass")
 torch.cuda.synchronize()
 print("the quantised GEMMs", flush=True)
+
+routing = GPU.routing(141, 3, 3, keep=0.8)
+for plain, ranks in (
+    (make_layer(GPU, routing, 2056, 40), (3, 20)),
+    (make_layer(GPU, GPU.routing(5, 3, 4), activation="situglu", transposed=True), (80, 16)),
+    (quantized_layer(GPU, routing, "mxfp4", activation=gpt_oss, bias=True), (16, 5)),
+):
+    with_adapters(GPU, plain, *ranks, like_peft=True).run("cutlass").sum().backward()
+torch.cuda.synchronize()
+print("adapters", flush=True)
 
 for head_dim, value_dim in (64, 64), (128, 128), (192, 128), (256, 256):
     shapes = (199, 4, head_dim), (333, 2, head_dim), (333, 2, value_dim)

@@ -23,13 +23,18 @@ MOE_DEVICE void mma(float4& sum, uint4 a, uint2 b) {
 }
 
 // Four matrices of 8 lines of 16 bytes, in the layout of those words. Lane l gives the shared address of line l % 8 of
-// matrix l / 8.
+// matrix l / 8. If kTransposed, a word is two lines of one column.
+template <bool kTransposed = false>
 MOE_DEVICE uint4 load_matrices(uint32_t line) {
   uint4 words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(line)
-               : "memory");
+#define MOE_LOAD_MATRICES(order)                                                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)                \
+               : "r"(line)                                                                 \
+               : "memory")
+  if constexpr (kTransposed) MOE_LOAD_MATRICES(".trans");
+  else MOE_LOAD_MATRICES("");
+#undef MOE_LOAD_MATRICES
   return words;
 }
 

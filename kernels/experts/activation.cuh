@@ -11,11 +11,12 @@ struct Activation {
   Function function;
   int gated, interleaved, limit_after;
   float alpha, limit, shift;  // no limit is infinity
+  float softcap, up_softcap;  // none is 0
 
   bool operator==(Activation const& other) const { return memcmp(this, &other, sizeof(other)) == 0; }
 };
 
-constexpr Activation swiglu() { return {Function::kSilu, true, false, false, 1.f, INFINITY, 0.f}; }
+constexpr Activation swiglu() { return {Function::kSilu, true, false, false, 1.f, INFINITY, 0.f, 0.f, 0.f}; }
 
 struct Point {
   float value, slope;
@@ -26,12 +27,26 @@ MOE_DEVICE Point times_logistic(float x, float argument, float argument_slope) {
   return {x * s, s * (1.f + x * argument_slope * (1.f - s))};
 }
 
+// cap * tanh(x / cap). The hardware's tanh has 11 bits, as float16 has.
+MOE_DEVICE Point softcapped(float x, float cap) {
+  float t;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(x * reciprocal(cap)));
+  return {cap * t, 1.f - t * t};
+}
+
+MOE_DEVICE Point situ(float x, float alpha, float cap) {
+  Point capped = softcapped(x, cap);
+  float s = reciprocal(1.f + fast_exp(-alpha * x));
+  return {capped.value * s, s * (capped.slope + capped.value * alpha * (1.f - s))};
+}
+
 // Calls body(f), where f(x) is the function's `Point`. Put loops inside the body, so that the branch is taken once.
 template <class Body>
 MOE_DEVICE void with_function(Activation const& activation, Body body) {
   constexpr float kRootHalf = 0.70710678f, kNormalPeak = 0.39894228f, kLinear = 1.59576912f, kCubic = 0.07135482f;
   switch (activation.function) {
     case Function::kSilu:
+      if (activation.softcap) return body([&](float x) { return situ(x, activation.alpha, activation.softcap); });
       return body([&](float x) { return times_logistic(x, activation.alpha * x, activation.alpha); });
     case Function::kGelu:
       return body([](float x) {
@@ -61,7 +76,10 @@ MOE_DEVICE void activate_in_place(Activation const& activation, float (&gate)[N]
   with_function(activation, [&](auto function) { for_each([&](float x, float) { return function(x).value; }); });
   if (limited && activation.limit_after) for_each([&](float x, float) { return min_nan(x, limit); });
   if (!activation.gated) return;
-  if (limited || shift) for_each([&](float x, float up) { return x * (max_nan(min_nan(up, limit), -limit) + shift); });
+  if (float cap = activation.up_softcap)
+    for_each([&](float x, float up) { return x * (softcapped(up, cap).value + shift); });
+  else if (limited || shift)
+    for_each([&](float x, float up) { return x * (max_nan(min_nan(up, limit), -limit) + shift); });
   else for_each([](float x, float up) { return x * up; });
 }
 
@@ -92,6 +110,12 @@ struct Activated {
         if ((limit_before ? gate[i] : values[i]) > limit) by_gate[i] = 0.f;
         if (!limit_before && values[i] > limit) values[i] = by_up[i] = limit;
         if (fabsf(up[i]) > limit) factors[i] = copysignf(limit, up[i]), by_up[i] = 0.f;
+      }
+    } else if (activation.up_softcap) {
+      MOE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        Point capped = softcapped(up[i], activation.up_softcap);
+        factors[i] = capped.value, by_up[i] *= capped.slope;
       }
     }
     if (!activation.gated) return;

@@ -51,7 +51,8 @@ MOE_DEVICE void hold_for_copies(Barrier& barrier) {
 // Copies boxes of the weights by TMA.
 class WeightCopier {
  public:
-  MOE_DEVICE explicit WeightCopier(Params const& params) : map_(params.weights) {
+  MOE_DEVICE explicit WeightCopier(Params const& params) : WeightCopier(params, params.weights) {}
+  MOE_DEVICE WeightCopier(Params const& params, CUtensorMap const& map) : map_(map) {
     if (params.tiling.streaming) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy_));
   }

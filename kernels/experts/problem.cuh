@@ -86,6 +86,12 @@ struct GemmArguments {
   int scale_halves;        // fp8: the two halves of the outputs have blocks of scales of their own
   int exponent_scales;     // fp8: the scales are e8m0, and not float32
   int float32_bias;
+
+  // An adapter of 16-bit weights: `linear` adds factor[expert]^T narrow[row] to the product, as further steps of its
+  // sum.
+  int rank;            // a multiple of 16, or 0
+  void const* narrow;  // [rows, rank]
+  void const* factor;  // [experts, rank, outputs], of all experts
 };
 
 struct Tiling {
@@ -113,6 +119,7 @@ struct Params {
   int part_step, block_step;  // for quantised weights: the outputs from a part of a tile to the next, and within a part
   bool copies_activations;    // by TMA, since they need no gathering
   bool is_plain_swiglu;       // with no bias, and the weight after it
+  CUtensorMap factor, narrow;
 
   // Whether a part's first half is of the gate, and its second of the up projection below it.
   MOE_HOST_DEVICE bool has_halves() const {

@@ -13,6 +13,7 @@ from torch import Tensor
 from moe_gate.check.case import Case, Comparison, Gap, Target, close, leaves
 from moe_gate.cuda import attention
 from moe_gate.formats import FORMATS, scales_dtype
+from moe_gate.low_rank import LowRank
 from moe_gate.ops import Activation, apply_experts, dispatch
 from moe_gate.ops.attention import heads
 from moe_gate.ops.experts import plan
@@ -55,6 +56,7 @@ def _quantized_comparisons(format: str) -> dict[str, Comparison]:
         "many sorted rows": partial(compare_products, ends=_MANY_ENDS, format=format),
         **{f"SwiGLU, {tokens:,} tokens": partial(layer, tokens=tokens) for tokens in (7, 1031)},
         "gpt-oss with biases, 199 tokens": partial(layer, tokens=199, activation=_GPT_OSS, bias=True),
+        "adapters of rank 16": partial(layer, tokens=199, rank=16),
     }
 
 
@@ -68,6 +70,8 @@ def _gemm_comparisons() -> dict[str, Comparison]:
         "GELU on weighted inputs": partial(
             compare_layer, tokens=199, activation=Activation("gelu", gated=False), bias=True, weigh_inputs=True
         ),
+        "SiTU-GLU": partial(compare_layer, tokens=199, activation=Activation(softcap=4.0, up_softcap=25.0)),
+        **{f"adapters of rank {rank}": partial(compare_layer, tokens=1031, rank=rank) for rank in (7, 72)},
     }
 
 
@@ -97,6 +101,7 @@ def compare_layer(
     transposed: bool = False,
     weigh_inputs: bool = False,
     format: str | None = None,
+    rank: int = 0,
 ) -> Iterator[Gap]:
     """The pre-activation is exact in 16 bits and never a whole number, so all agree on which side of a clamp it is."""
     ids = torch.rand(tokens, _EXPERTS).topk(2).indices.to(target.device)
@@ -119,6 +124,10 @@ def compare_layer(
     if bias:
         operands["up_bias"] = target.normal(_EXPERTS, width).round() / 4 + 1 / 8
         operands["down_bias"] = target.normal(_EXPERTS, _HIDDEN)
+    adapted = {"up_lora": (width, _HIDDEN, 1 / 8), "down_lora": (_HIDDEN, _INTERMEDIATE, 1 / 128)} if rank else {}
+    for name, (outputs, inputs, step) in adapted.items():  # Sparse, which keeps the pre-activation exact.
+        operands[f"{name}.a"] = (target.normal(_EXPERTS, rank, inputs) / 3).round()
+        operands[f"{name}.b"] = (target.normal(_EXPERTS, outputs, rank) / 3).round() * step
     frozen: dict[str, Any] = {}
     if format:
         for name in "up_proj", "down_proj":
@@ -126,13 +135,14 @@ def compare_layer(
 
     def layer(x: Tensor, weights: Tensor, *rest: Tensor, backend: str) -> Tensor:
         named: dict[str, Any] = frozen | dict(zip(list(operands)[2:], rest, strict=True))
+        named |= {name: LowRank(named.pop(f"{name}.a"), named.pop(f"{name}.b"), 2.0) for name in adapted}
         routing = Routing(weights, ids, _EXPERTS, kept)
         return apply_experts(x, routing, activation=activation, weigh_inputs=weigh_inputs, backend=backend, **named)
 
     # A single sum may cancel, so it is measured against the largest of its expert's, or of all the weights'.
-    pooled = {"the routing's weights": 0, "up_proj": 1, "down_proj": 1}
+    pooled = {"the routing's weights": 0, **{name: 1 for name, each in operands.items() if each.ndim == 3}}
     # Where two activations differ in their last bit, fp8 may round them to codes that are 1/16 apart.
-    roundings = round(1 / 16 / torch.finfo(target.dtype).eps) if format == "fp8" else 8 if format else 4
+    roundings = round(1 / 16 / torch.finfo(target.dtype).eps) if format == "fp8" else 8 if format or rank else 4
     yield from _gaps(target, layer, operands, roundings, flatten_from=pooled)
 
 

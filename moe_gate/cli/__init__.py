@@ -62,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--attention", action="store_true", help="time attend beside PyTorch's kernels; with --train, its backward")
     flag("--intermediate", type=positive, metavar="N", help=f"the layer's expert size (default: {bench.INTERMEDIATE})")
     flag("--format", choices=list(FORMATS), help="with --layer: quantise the experts to this format")
+    flag("--lora", type=positive, metavar="RANK", help="with --layer: time frozen experts with and without adapters")
     flag("--cpu", action="store_true", help="time on the CPU even if there is a GPU")
     flag("--json", type=output_file, metavar="FILE", help="write the measurements here")
     flag("--plot", type=output_file, metavar="FILE", help="draw time against tokens here; needs the [plot] extra")

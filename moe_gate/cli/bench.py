@@ -49,7 +49,7 @@ def _bench_gates(args: argparse.Namespace) -> None:
         device, dtype, args.train, args.batch_invariant, args.host, args.compile, weight_dtype(args), args.back_to_back
     )
     only_for_routers = "batch_invariant", "compile", "plot", "float32_weight", "back_to_back"
-    for flag in only_for_routers if args.layer else ("intermediate", "format"):
+    for flag in only_for_routers if args.layer else ("intermediate", "format", "lora"):
         if getattr(args, flag):
             raise ValueError(f"--{flag.replace('_', '-')} has no meaning {'with' if args.layer else 'without'} --layer")
     if args.plot:
@@ -62,11 +62,11 @@ def _bench_gates(args: argparse.Namespace) -> None:
 
 
 def _bench_layers(args: argparse.Namespace, gates: dict[str, Preset], token_counts: list[int], method: Method) -> None:
-    results, description = [], layer.describe_layer_method(method, args.format)
+    results, description = [], layer.describe_layer_method(method, args.format, args.lora)
     print(description)
     for name, gate in gates.items():
         intermediate = args.intermediate or INTERMEDIATE
-        measured = list(layer.measure_layer(name, gate, intermediate, token_counts, method, args.format))
+        measured = list(layer.measure_layer(name, gate, intermediate, token_counts, method, args.format, args.lora))
         Console().print(layer.make_layer_table(measured))
         results += measured
     if args.json:

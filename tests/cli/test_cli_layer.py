@@ -48,6 +48,16 @@ def test_bench_times_quantised_experts(name, flags, where, tmp_path, capsys, mon
     assert f"frozen {name} experts" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("flags", ["", "--format mxfp4"])
+def test_bench_times_frozen_experts_with_and_without_adapters(flags, tmp_path, monkeypatch):
+    trained, grad = set(), torch.autograd.grad
+    monkeypatch.setattr(torch.autograd, "grad", lambda y, leaves, d_y: trained.add(len(leaves)) or grad(y, leaves, d_y))
+    sizes = "--hidden 32 --experts 4 --top-k 2 --tokens 3 --intermediate 32"
+    (result,) = bench(f"--cpu {sizes} --train --lora 3 {flags}", tmp_path)
+    assert list(result["microseconds"]) == ["moe_gate", "with LoRA"]
+    assert trained == {1, 5}  # x alone, and x with four factors
+
+
 @pytest.mark.gpu
 @pytest.mark.hopper
 def test_bench_on_the_kernels(tmp_path, capsys):
@@ -56,6 +66,8 @@ def test_bench_on_the_kernels(tmp_path, capsys):
     kept = bench(f"{small} --intermediate 64 --train", tmp_path)[0]["kept_megabytes"]["moe_gate"]
     pre_activation = 700 * 8 * 128 * 2 / 1e6
     assert pre_activation < kept < 2 * pre_activation  # A sorted copy of the tokens alone would be twice as large.
+    adapted = bench(f"{small} --intermediate 256 --train --lora 16", tmp_path)[0]["kept_megabytes"]
+    assert adapted["moe_gate"] < adapted["with LoRA"] < 1.15 * adapted["moe_gate"]
     assert cli.main(f"bench --layer {small} --intermediate 100".split()) == 1
     assert "use --host" in capsys.readouterr().err
     assert list(bench(f"{small} --intermediate 100 --host", tmp_path)[0]["microseconds"]) == ["moe_gate"]
@@ -67,6 +79,7 @@ def test_bench_on_the_kernels(tmp_path, capsys):
         ("bench --layer --compile", "--compile has no meaning with"),
         ("bench --intermediate 8", "without --layer"),
         ("bench --format fp8", "without --layer"),
+        ("bench --lora 16", "without --layer"),
     ],
 )
 def test_a_flag_that_would_be_ignored_is_refused(line, cause, capsys):

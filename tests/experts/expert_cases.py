@@ -61,7 +61,7 @@ def without_cached_launches():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gemm, "launcher", gemm.launcher.__wrapped__)
         patch.setattr(forward, "_launches", LaunchCache())
-        patch.setattr(verbs, "_checked", LaunchCache())
+        patch.setattr(verbs, "_checked", LaunchCache(with_gradients=True))
         yield patch
 
 
@@ -173,6 +173,22 @@ def make_layer(
         if tensors[index] is not None:
             tensors[index].requires_grad_()
     return Layer(*tensors, routing, activation, weigh_inputs)
+
+
+def make_lora(place, shape, rank, dtype=torch.float32, like_peft=False):
+    """It changes the projection by about half of its size. In PEFT's `b`, the experts lie innermost."""
+    experts, outputs, inputs = shape
+    a = (place.normal(experts, rank, inputs, seed=6) * 4).round() / 32
+    b = (place.normal(experts, outputs, rank, seed=7) * 4).round() / 32
+    b = b.permute(1, 2, 0).contiguous().permute(2, 0, 1) if like_peft else b
+    return LowRank(a.to(dtype).requires_grad_(), b.to(dtype).requires_grad_(), 4 / rank**0.5)
+
+
+def with_adapters(place, layer, up_rank, down_rank, **options):
+    """A rank of 0 is for none."""
+    ranks = {"up_lora": (layer.up_proj, up_rank), "down_lora": (layer.down_proj, down_rank)}
+    adapters = {name: make_lora(place, weight.shape, rank, **options) for name, (weight, rank) in ranks.items() if rank}
+    return layer._replace(**adapters)
 
 
 def check_layer(place, layer, roundings=4, **options):

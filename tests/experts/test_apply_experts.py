@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from expert_cases import DENSE_TILINGS, as_on_other_cards, check_layer, make_layer, tiled
+from expert_cases import DENSE_TILINGS, as_on_other_cards, check_layer, make_layer, tiled, with_adapters
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import CPU, GPU, assert_rows_close
@@ -17,7 +17,7 @@ from moe_gate.cuda.experts import gemm
 GPT_OSS = Activation(alpha=1.702, limit=1.5, shift=1.0, interleaved=True)
 ACTIVATIONS = [
     "swiglu", "geglu", "gelu", "relu2", GPT_OSS, Activation(limit=0.75, limit_after=True), Activation("relu"),
-    Activation(gated=False, limit=1.0),
+    Activation(gated=False, limit=1.0), "situglu", Activation(alpha=1.5, softcap=0.5, up_softcap=1.5, shift=0.5),
 ]  # fmt: skip
 FUSED = pytest.mark.gpu, pytest.mark.hopper
 
@@ -259,8 +259,9 @@ def test_one_compiled_graph_takes_any_token_count():
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_operator_matches_its_fake(transposed):
     layer = make_layer(GPU, GPU.routing(5, 2, 4), bias=True, transposed=transposed)
-    operands = *layer[:6], None, None, layer.routing.indices, None, None, None
-    arguments = *operands, 10, Activation().code, False, False, False, True
+    factors = with_adapters(GPU, layer, 3, 16, like_peft=True).factors if transposed else [None] * 4
+    operands = *layer[:6], None, None, layer.routing.indices, None, None, None, *factors
+    arguments = *operands, 10, Activation().code, False, False, False, 0.5, 2.0, True
     assert set(torch.library.opcheck(torch.ops.moe_gate.experts, arguments).values()) == {"SUCCESS"}
 
 
@@ -282,6 +283,18 @@ def test_a_repeated_call_without_gradients_skips_the_checks_and_keeps_its_bits(t
     monkeypatch.delattr("moe_gate.ops.experts.verbs.check_routing")
     with torch.no_grad():
         assert torch.equal(layer.run("cutlass"), expected)
+
+
+@fused
+def test_a_repeated_call_with_gradients_skips_the_checks_unless_an_operand_has_changed(monkeypatch):
+    layer = make_layer(GPU, GPU.routing(37, 4, 16))
+    expected = check_layer(GPU, layer)
+    with pytest.raises(ValueError, match="up_proj has dtype"):
+        layer._replace(up_proj=layer.up_proj.half()).run("cutlass")
+    with pytest.raises(ValueError, match="out cannot be given"):
+        layer.run("cutlass", out=torch.empty_like(expected))
+    monkeypatch.delattr("moe_gate.ops.experts.verbs.check_routing")
+    assert torch.equal(check_layer(GPU, layer), expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 37, 1031])

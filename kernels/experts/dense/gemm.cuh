@@ -1,4 +1,5 @@
-// The library for 16-bit weights: both GEMMs, the decode kernels and the gradient of a bias. `Config` has Format.
+// The library for 16-bit weights: both GEMMs, the decode kernels, the gradient of a bias and the adapters' kernels.
+// `Config` has Format.
 #pragma once
 
 #include "experts/decode.cuh"
@@ -6,6 +7,8 @@
 #include "experts/dense/mainloop.cuh"
 #include "experts/dense/producer.cuh"
 #include "experts/gemm.cuh"
+#include "experts/lora/narrow.cuh"
+#include "experts/lora/rows.cuh"
 
 namespace moe_gate::experts {
 
@@ -44,6 +47,7 @@ cudaError_t launch_dense(Queue queue, GemmArguments const& args, Tiling const& t
   params.copies_activations = kForm == Form::kWide && !args.order;
   if (params.copies_activations)
     MOE_TRY(encode_tiles(params.activations, {args.activations, args.rows, args.inputs, args.inputs}, tiling.rows));
+  if (args.rank) MOE_TRY(dense::encode_adapter(params));
   // Only the light epilogues empty the staging quickly enough to do with one.
   bool is_light = args.epilogue == Epilogue::kStore || (params.is_plain_swiglu && args.epilogue == Epilogue::kActivate);
   params.stagings = is_light || kForm == Form::kNarrow ? 1 : 2;

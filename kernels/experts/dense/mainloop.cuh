@@ -17,15 +17,24 @@ class Mainloop {
 
   template <int Blocks, int Values>
   MOE_DEVICE void run(float (&sums)[Blocks][Values], Work const&, int rows) {
-    if constexpr (kForm == Form::kWeightGradient) multiply<true, true>(sums, rows);
-    else if (args_.transposed) multiply<true, false>(sums, args_.inputs);
-    else multiply<false, false>(sums, args_.inputs);
+    int previous = -1;
+    if constexpr (kForm == Form::kWeightGradient) {
+      multiply<true, true, true>(sums, rows, previous);
+    } else {
+      if (args_.transposed) multiply<true, false, false>(sums, args_.inputs, previous);
+      else multiply<false, false, false>(sums, args_.inputs, previous);
+      multiply<true, false, true>(sums, args_.rank, previous);
+    }
+    wgmma_wait<0>();
+    pin_all(sums);
+    stages_.release(previous);
   }
 
  private:
-  // An operand is transposed if the sum runs down the lines of its stage, and not along them.
-  template <bool kTransposedWeights, bool kTransposedActivations, int Blocks, int Values>
-  MOE_DEVICE void multiply(float (&sums)[Blocks][Values], int depth) {
+  // An operand is transposed if the sum runs down the lines of its stage, and not along them. With kEndsEarly, the last
+  // stage is not filled up with zeros. `previous` is the stage that the tensor cores may still be reading.
+  template <bool kTransposedWeights, bool kTransposedActivations, bool kEndsEarly, int Blocks, int Values>
+  MOE_DEVICE void multiply(float (&sums)[Blocks][Values], int depth, int& previous) {
     auto issue = [&](uint64_t stage, int k) {
       auto start = [&](bool transposed) { return k * (transposed ? 16 * kTileRowBytes : 32); };
       uint64_t activations = advanced(stage, kBlocks<kForm> * kBlockBytes + start(kTransposedActivations));
@@ -35,7 +44,6 @@ class Mainloop {
         Wgmma<kDtype, 2 * Values, kTransposedActivations, kTransposedWeights>::issue(weights, activations, sums[block]);
       }
     };
-    int previous = -1;
     MOE_NO_UNROLL
     for (; depth > 0; depth -= kTileDepth) {
       uint64_t stage = tile_descriptor(stages_.data()) | uint64_t(kBlockBytes / 16) << 16;
@@ -49,14 +57,11 @@ class Mainloop {
       stages_.release(previous);
       MOE_UNROLL
       for (int k = 1; k < kTileDepth / 16; ++k) {
-        if (kForm != Form::kWeightGradient || 16 * k < depth) issue(stage, k);
+        if (!kEndsEarly || 16 * k < depth) issue(stage, k);
       }
       wgmma_commit();
       previous = stages_.advance();
     }
-    wgmma_wait<0>();
-    pin_all(sums);
-    stages_.release(previous);
   }
 
   GemmArguments const& args_;

@@ -21,7 +21,17 @@ cudaError_t encode_weights(CUtensorMap& map, GemmArguments const& args) {
   return encode_map(map, args.weights, shape, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
-// One warp.
+// A block of the factor lies in a stage as one of transposed weights does, but has only as many lines as the rank.
+inline cudaError_t encode_adapter(Params& params) {
+  GemmArguments const& args = params.args;
+  cuuint64_t outputs = args.outputs, rank = args.rank;
+  cuuint64_t shape[] = {outputs, rank, cuuint64_t(args.experts)}, strides[] = {2 * outputs, 2 * outputs * rank};
+  cuuint32_t box[] = {kBlock, cuuint32_t(least(args.rank, kTileDepth)), 1};
+  MOE_TRY(encode_map(params.factor, args.factor, shape, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
+  return encode_tiles(params.narrow, {args.narrow, args.rows, args.rank, args.rank}, params.tiling.rows);
+}
+
+// One warp. In an adapter's steps it copies both operands.
 template <Form kForm>
 class WeightLoader {
  public:
@@ -39,25 +49,42 @@ class WeightLoader {
     int depth = kWeightGradient ? uniform(work.first_row) : 0,
         expert = kWeightGradient ? 0 : uniform(work.expert) - args.first_expert;
     int steps = uniform(kWeightGradient ? work.rows / kTileDepth : work.steps);
-    auto run = [&](auto transposed, auto paired) {
-      int rank = paired ? blockIdx.x % 2 : 0;
-      MOE_NO_UNROLL
-      for (; steps > 0; --steps, depth += kTileDepth, at_.advance(params_.stages)) {
-        uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + rank * 2 * kBlockBytes;
-        Barrier& full = storage_.operands.acquire(at_);
-        if (!elect_one()) continue;
-        MOE_UNROLL
-        for (int block = 0; block < (paired ? 2 : kBlocks<kForm>); ++block) {
-          int output = first + (rank + block / 2) * part_step + block % 2 * block_step;
-          int3 corner = transposed ? int3{output, depth, expert} : int3{depth, output, expert};
-          if (block == 0 || !is_lone) copier_.template start<paired>(stage + block * kBlockBytes, corner, full);
-        }
-        full.arrive_expecting((is_lone ? 1 : kBlocks<kForm>)*kBlockBytes);
+    auto copy_blocks = [&](WeightCopier const& copier, auto paired, Barrier& full, auto corner) {
+      int cta = paired ? blockIdx.x % 2 : 0;
+      uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + cta * 2 * kBlockBytes;
+      MOE_UNROLL
+      for (int block = 0; block < (paired ? 2 : kBlocks<kForm>); ++block) {
+        int output = first + (cta + block / 2) * part_step + block % 2 * block_step;
+        if (block == 0 || !is_lone) copier.template start<paired>(stage + block * kBlockBytes, corner(output), full);
       }
     };
-    with_constant(kWeightGradient || args.transposed, [&](auto transposed) {
-      with_constant(kForm != Form::kNarrow && params_.tiling.cluster > 1,
-                    [&](auto paired) { run(transposed, paired); });
+    int blocks = is_lone ? 1 : kBlocks<kForm>;
+    auto run = [&](auto transposed, auto paired) {
+      MOE_NO_UNROLL
+      for (; steps > 0; --steps, depth += kTileDepth, at_.advance(params_.stages)) {
+        Barrier& full = storage_.operands.acquire(at_);
+        if (!elect_one()) continue;
+        copy_blocks(copier_, paired, full,
+                    [&](int output) { return transposed ? int3{output, depth, expert} : int3{depth, output, expert}; });
+        full.arrive_expecting(blocks * kBlockBytes);
+      }
+    };
+    auto run_adapter = [&](auto paired) {
+      int first_row = uniform(work.first_row);
+      MOE_NO_UNROLL
+      for (int rank = 0; rank < args.rank; rank += kTileDepth, at_.advance(params_.stages)) {
+        Barrier& full = storage_.operands.acquire(at_);
+        if (!elect_one()) continue;
+        copy_blocks(WeightCopier(params_, params_.factor), paired, full,
+                    [&](int output) { return int3{output, rank, expert + args.first_expert}; });
+        char* lines = storage_.stage(params_, at_.stage()) + kBlocks<kForm> * kBlockBytes;
+        load_tile(lines, params_.narrow, first_row, rank, full);
+        full.arrive_expecting((blocks * least(args.rank, kTileDepth) + params_.tiling.rows) * kTileRowBytes);
+      }
+    };
+    with_constant(kForm != Form::kNarrow && params_.tiling.cluster > 1, [&](auto paired) {
+      with_constant(kWeightGradient || args.transposed, [&](auto transposed) { run(transposed, paired); });
+      if constexpr (!kWeightGradient) run_adapter(paired);
     });
     __syncwarp();
     if (kWeightGradient && work.rows % kTileDepth) load_last_rows(first, depth, work.rows % kTileDepth);
@@ -109,9 +136,21 @@ class ActivationLoader {
     if constexpr (kForm == Form::kWeightGradient) load_for_gradient(work, slots);
     else if (kForm == Form::kWide && params_.copies_activations) copy_rows(work);
     else load_linear<kRowGroup>(work, slots);
+    if constexpr (kForm != Form::kWeightGradient) pass_adapter();
   }
 
  private:
+  // The threads that a stage waits for must also arrive in the steps where they copy nothing.
+  MOE_DEVICE void pass_adapter() {
+    bool is_by_tma = kForm == Form::kWide && params_.copies_activations;
+    if (is_by_tma && threadIdx.x % kGatherThreads >= 32) return;
+    MOE_NO_UNROLL
+    for (int rank = 0; rank < params_.args.rank; rank += kTileDepth, at_.advance(params_.stages)) {
+      Barrier& full = storage_.operands.acquire(at_);
+      if (!is_by_tma || elect_one()) full.arrive();
+    }
+  }
+
   // The box may reach into the next tile's rows, whose products nobody reads.
   MOE_DEVICE void copy_rows(Work const& work) {
     if (threadIdx.x % kGatherThreads >= 32) return;

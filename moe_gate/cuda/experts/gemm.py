@@ -12,7 +12,7 @@ from moe_gate.cuda.experts import tiling
 from moe_gate.cuda.experts.tiling import Epilogue, Tiling
 from moe_gate.cuda.integers import ceil_div
 from moe_gate.cuda.kernel import Kernel, Launcher, config_struct, with_defaults
-from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Pointer, pack
+from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Int64, Pointer, pack
 from moe_gate.formats import BLOCK
 from moe_gate.projection import Layout
 
@@ -35,6 +35,8 @@ class Activation(NamedTuple):
     alpha: Float = 0
     limit: Float = 0
     shift: Float = 0
+    softcap: Float = 0
+    up_softcap: Float = 0
 
 
 class GemmArguments(NamedTuple):
@@ -78,6 +80,9 @@ class GemmArguments(NamedTuple):
     scale_halves: Int
     exponent_scales: Int
     float32_bias: Int
+    rank: Int
+    narrow: Pointer
+    factor: Pointer
 
 
 class DecodeArguments(NamedTuple):
@@ -116,13 +121,63 @@ class DecodeArguments(NamedTuple):
     down_tiles: Int
 
 
+class Factor(NamedTuple):
+    values: Pointer = 0
+    packed: Pointer = 0
+    expert_stride: Int64 = 0
+    rank_stride: Int64 = 0
+    width_stride: Int64 = 0
+    rank: Int = 0
+    width: Int = 0
+    dtype: Int = 0
+    scale: Float = 0
+    piece_rows: Int = 0
+
+
+class FactorsArguments(NamedTuple):
+    up_a: Annotated[bytes, Factor]
+    up_b: Annotated[bytes, Factor]
+    down_a: Annotated[bytes, Factor]
+    down_b: Annotated[bytes, Factor]
+    offsets: Pointer
+    experts: Int
+    rows: Int
+
+
+class NarrowArguments(NamedTuple):
+    activations: Pointer
+    offsets: Pointer
+    order: Pointer
+    factor: Pointer
+    product: Pointer
+    slab_products: Pointer
+    narrow: Pointer
+    gradient: Pointer
+    rows: Int
+    experts: Int
+    top_k: Int
+    width: Int
+    rank: Int
+    piece_rows: Int
+    slabs: Int
+
+
 def _kernel(header: str, **functions: tuple[type, ...]) -> Kernel:
     functions["decode"] = (DecodeArguments,)
     return Kernel(f"experts/{header}", namespace="moe_gate::experts", linear=(GemmArguments, Tiling), **functions)
 
 
 _KERNELS = {
-    None: _kernel("dense/gemm.cuh", weight_gradient=(GemmArguments, Tiling), bias_gradient=(GemmArguments,)),
+    None: _kernel(
+        "dense/gemm.cuh",
+        weight_gradient=(GemmArguments, Tiling),
+        bias_gradient=(GemmArguments,),
+        pack_factors=(FactorsArguments,),
+        unpack_gradients=(FactorsArguments,),
+        narrow=(NarrowArguments,),
+        weigh_rows=(GemmArguments,),
+        add_and_activate=(GemmArguments,),
+    ),
     "fp8": _kernel("quantized/fp8.cuh", expand=(GemmArguments,)),
     "mxfp4": _kernel("quantized/codes.cuh", expand=(GemmArguments,)),
     "int4": _kernel("quantized/codes.cuh", expand=(GemmArguments,)),
@@ -185,8 +240,8 @@ def launcher(function: str, gemm: Gemm) -> Launcher:
 @functools.cache
 def packed_activation(code: str) -> bytes:
     """From an `Activation`'s `code`."""
-    *flags, alpha, limit, shift = code.split()
-    return pack(Activation._make([*map(int, flags), float(alpha), float(limit), float(shift)]))
+    fields = code.split()
+    return pack(Activation._make([*map(int, fields[:4]), *map(float, fields[4:])]))
 
 
 def library(dtype: torch.dtype, layout: Layout) -> jit.Build:

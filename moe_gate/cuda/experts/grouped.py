@@ -95,7 +95,7 @@ class GroupedLaunches(Launches):
         tokens, activated, rows, results, positions, offsets, order, counts = map(scratch.__add__, self._starts)
         pre_activation = 0
         if saved is not None:
-            pre_activation, positions, offsets, order = (each.data_ptr() for each in saved)
+            pre_activation, positions, offsets, order = [each.data_ptr() for each in saved[:4]]
         if not self._combine:
             results, offsets, order = y, at.offsets, 0
         if self._sort:

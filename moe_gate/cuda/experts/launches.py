@@ -17,7 +17,9 @@ class Launches:
         self._scratch = (scratch_bytes,), (1,), torch.uint8
         self._result = tuple(x.shape), x.new_empty(x.shape, device="meta").stride(), x.dtype
 
-    def try_call(self, operands: Sequence[Tensor | None], out: Tensor | None) -> Tensor | None:
+    def try_call(
+        self, operands: Sequence[Tensor | None], out: Tensor | None, saved: Saved | None = None
+    ) -> Tensor | None:
         """Returns None if an operand does not start on 16 bytes, or another device is current."""
         at = [0 if each is None else each.data_ptr() for each in operands]
         x, _, up_proj, down_proj, up_bias, down_bias, up_scales, down_scales = at[:_ALIGNED]
@@ -27,7 +29,7 @@ class Launches:
             return None
         y = empty_on_current_device(*self._result) if out is None else out
         scratch = empty_on_current_device(*self._scratch)
-        self.launch(at, scratch.data_ptr(), y.data_ptr(), None)
+        self.launch(at, scratch.data_ptr(), y.data_ptr(), saved)
         if out is not None:
             torch.autograd.graph.increment_version(out)  # So that autograd refuses a graph that saved its old values.
         return y

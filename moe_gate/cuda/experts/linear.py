@@ -22,23 +22,9 @@ def forward(
 ) -> Tensor:
     """`rows @ weight[e].T + bias[e]` for the rows of each expert `e`."""
     projection = readable_projection(Projection(weight, bias, scales, halves))
-    problem = gemm_like(rows, len(rows), projection.layout)
-    result = rows.new_empty(len(rows), problem.layout.outputs)
+    result = rows.new_empty(len(rows), projection.layout.outputs)
     if len(rows):
-        rows, offsets = aligned(rows), offsets.contiguous()
-        size = problem.prepared_bytes(len(rows))
-        prepared = rows.new_empty(size, dtype=torch.uint8) if size else None
-        gemm.launcher("linear", problem)(
-            activations=address(prepared) or rows.data_ptr(),
-            unprepared=rows.data_ptr() if size else 0,
-            weights=projection.weight.data_ptr(),
-            scales=address(projection.scales),
-            bias=address(projection.bias),
-            result=result.data_ptr(),
-            offsets=offsets.data_ptr(),
-            zeroes_tail=True,
-            **settings_of(projection),
-        )
+        multiply(aligned(rows), len(rows), offsets.contiguous(), projection, result=result.data_ptr(), zeroes_tail=True)
     return result
 
 
@@ -75,6 +61,31 @@ def bias_gradient(d_result: Tensor, offsets: Tensor, rows: int | None = None, **
     return result
 
 
+def multiply(
+    activations: Tensor,
+    rows: int,
+    offsets: Tensor,
+    projection: Projection,
+    routed_experts: int = 0,
+    epilogue: Epilogue = Epilogue.STORE,
+    **fields: Any,
+) -> None:
+    """Launches a readable projection. With an `order` among the `fields`, `rows` are gathered from `activations`."""
+    problem = gemm_like(activations, rows, projection.layout, epilogue, routed_experts)
+    size = problem.prepared_bytes(activations.numel() // problem.layout.inputs)
+    prepared = activations.new_empty(size, dtype=torch.uint8) if size else None
+    gemm.launcher("linear", problem)(
+        activations=address(prepared) or activations.data_ptr(),
+        unprepared=activations.data_ptr() if size else 0,
+        weights=projection.weight.data_ptr(),
+        scales=address(projection.scales),
+        bias=address(projection.bias),
+        offsets=offsets.data_ptr(),
+        **settings_of(projection),
+        **fields,
+    )
+
+
 def multiply_backward(
     d_result: Tensor,
     rows: int,
@@ -99,9 +110,11 @@ def multiply_backward(
         )
 
 
-def gemm_like(like: Tensor, rows: int, layout: Layout, epilogue: Epilogue = Epilogue.STORE) -> Gemm:
+def gemm_like(
+    like: Tensor, rows: int, layout: Layout, epilogue: Epilogue = Epilogue.STORE, routed_experts: int = 0
+) -> Gemm:
     device = like.get_device()
-    return Gemm(like.dtype, device, usable_sms(device), rows, layout, epilogue)
+    return Gemm(like.dtype, device, usable_sms(device), rows, layout, epilogue, routed_experts)
 
 
 def readable_projection(projection: Projection) -> Projection:

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from moe_gate.cuda.experts.linear import readable_projection
-from moe_gate.cuda.structs import aligned, contiguous
+from moe_gate.cuda.integers import round_up
+from moe_gate.cuda.structs import DTYPE_CODES, aligned, contiguous
 from moe_gate.projection import Projection
+
+RANK_STEP = 16
 
 
 class Operands(NamedTuple):
@@ -28,6 +31,15 @@ class Operands(NamedTuple):
     offsets: Tensor | None
 
 
+class Factors(NamedTuple):
+    """Of the adapters, in any strides."""
+
+    up_a: Tensor | None = None
+    up_b: Tensor | None = None
+    down_a: Tensor | None = None
+    down_b: Tensor | None = None
+
+
 class Settings(NamedTuple):
     rows: int
     """Room for the kept slots at least."""
@@ -35,6 +47,8 @@ class Settings(NamedTuple):
     weigh_inputs: bool
     up_halves: bool
     down_halves: bool
+    up_scale: float = 1.0
+    down_scale: float = 1.0
 
 
 class Saved(NamedTuple):
@@ -44,13 +58,36 @@ class Saved(NamedTuple):
     positions: Tensor
     offsets: Tensor
     order: Tensor
+    narrow: Tensor | None
+    """Each row times an adapter's `a`: first all of the up projection's, and then all of the down projection's."""
 
 
-def allocate_saved(operands: Operands, settings: Settings, save: bool) -> Saved:
-    x, indices, (experts, width) = operands.x, operands.indices, operands.up_proj.shape[:2]
-    shapes = (indices.shape, experts, indices.numel()) if save and indices is not None else (0, 0, 0)
-    sort = (x.new_empty(shape, dtype=torch.int32) for shape in shapes)
-    return Saved(x.new_empty(settings.rows if save else 0, width), *sort)
+def allocate_saved(operands: Operands, factors: Factors, settings: Settings, save: bool) -> Saved:
+    x, indices, (experts, width, *_) = operands.x, operands.indices, operands.up_proj.shape
+    rows, ranks = settings.rows if save else 0, narrow_width(factors)
+    shapes = (indices.shape, (experts,), (indices.numel(),)) if save and indices is not None else [(0,)] * 3
+    positions, offsets, order = [x.new_empty(shape, dtype=torch.int32) for shape in shapes]
+    return Saved(x.new_empty((rows, width)), positions, offsets, order, x.new_empty(rows * ranks) if ranks else None)
+
+
+def padded_rank(rank: int) -> int:
+    return round_up(rank, RANK_STEP)
+
+
+def narrow_width(factors: Factors) -> int:
+    return sum([padded_rank(each.shape[1]) for each in (factors.up_a, factors.down_a) if each is not None])
+
+
+def token_fields(operands: Operands, saved: Saved) -> dict[str, int]:
+    """The kernels' arguments that lead from a row to its token. There are none if the rows came sorted."""
+    return {"order": saved.order.data_ptr(), "top_k": saved.positions.shape[-1]} if operands.offsets is None else {}
+
+
+def weighing_fields(weights: Tensor | None) -> dict[str, int]:
+    """The kernels' arguments for contiguous routing weights."""
+    return (
+        {} if weights is None else {"routing_weights": weights.data_ptr(), "routing_dtype": DTYPE_CODES[weights.dtype]}
+    )
 
 
 def projections(operands: Operands, settings: Settings) -> tuple[Projection, Projection]:

@@ -100,7 +100,8 @@ looped_quantized_linear = define(
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     rows, offsets, weight, bias, scales, ctx.halves = inputs
     ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, offsets, weight, scales)
+    _, _, need_weight, *_ = ctx.needs_input_grad
+    ctx.save_for_backward(rows if need_weight else None, offsets, weight, scales)
 
 
 def _grouped_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:

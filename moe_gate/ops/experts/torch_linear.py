@@ -7,7 +7,7 @@ from torch.compiler import is_compiling
 
 from moe_gate.interop.torch_internals import assume_constant_result
 from moe_gate.ops.experts.operators import looped_linear, looped_quantized_linear
-from moe_gate.projection import Projection
+from moe_gate.projection import Layout, Projection
 from moe_gate.reference.experts import add_bias, is_capturing, zero_tail
 
 _MOST_GROUPS = 1023  # of grouped_mm's CUDA kernel
@@ -36,8 +36,14 @@ def has_native_grouped_mm(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
+def grouped_mm_takes(layout: Layout, dtype: torch.dtype) -> bool:
+    """The rows of the operands, of the result and of their gradients must all start on 16 bytes."""
+    step = 16 // dtype.itemsize
+    return not layout.format and layout.experts <= _MOST_GROUPS and layout.outputs % step == layout.inputs % step == 0
+
+
 def _grouped_mm_serves(rows: Tensor, weight: Tensor) -> bool:
-    if rows.shape[0] == 0 or weight.shape[0] > _MOST_GROUPS or not (rows.is_cuda or rows.is_cpu):
+    if rows.shape[0] == 0 or not (rows.is_cuda or rows.is_cpu):
         return False
     waits = rows.is_cuda and not has_native_grouped_mm(rows.dtype, rows.device)
     if is_compiling():  # Its shape function knows only bfloat16, and a compiled graph may be captured later.
@@ -50,6 +56,6 @@ def _grouped_mm_serves(rows: Tensor, weight: Tensor) -> bool:
         or (waits and is_capturing(rows))
     ):
         return False
-    # The rows of the operands, of the result and of their gradients must all start on 16 bytes.
-    step, is_dense = 16 // weight.element_size(), weight.is_contiguous() or weight.mT.is_contiguous()
-    return is_dense and weight.shape[1] % step == 0 and weight.shape[2] % step == 0
+    return (weight.is_contiguous() or weight.mT.is_contiguous()) and grouped_mm_takes(
+        Layout(*weight.shape), weight.dtype
+    )

@@ -8,15 +8,15 @@ from torch.compiler import is_compiling
 
 from moe_gate.cuda.experts.forward import launches_for
 from moe_gate.cuda.experts.launches import Launches
-from moe_gate.cuda.experts.operands import Operands, Settings, is_readable
+from moe_gate.cuda.experts.operands import Factors, Operands, Settings, is_readable
 from moe_gate.cuda.green import usable_sms
-from moe_gate.interop.torch_internals import may_autocast
+from moe_gate.interop.torch_internals import any_requires_grad, may_autocast
 from moe_gate.launch_cache import LaunchCache
 from moe_gate.low_rank import LowRank
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.experts import checks, stepwise
-from moe_gate.ops.experts.fused import fused_experts
-from moe_gate.ops.experts.plan import choose, start_builds
+from moe_gate.ops.experts.fused import PlainExperts, fused_experts
+from moe_gate.ops.experts.plan import Implementation, choose, start_builds
 from moe_gate.ops.permute.verbs import check_routing, combine_rows, dispatch_rows
 from moe_gate.projection import Projection, Weight, as_projection
 from moe_gate.reference.experts import NAMED, Activation, as_activation
@@ -26,8 +26,8 @@ from moe_gate.settings import check_flag
 Parameters = tuple[Weight, Weight, Tensor | None, Tensor | None]
 """The up and down projections, and their biases."""
 
-_checked: LaunchCache[Launches] = LaunchCache()
-"""Calls without gradients that the fused kernels served."""
+_checked: LaunchCache[Launches | Settings] = LaunchCache(with_gradients=True)
+"""Calls that the fused kernels served: their launches, or if they need gradients, their settings."""
 
 
 def apply_experts(
@@ -56,7 +56,8 @@ def apply_experts(
             with the gate's half first. Either projection may be the `.mT` of a contiguous tensor, or a
             `QuantizedWeight`.
         down_proj: `[experts, hidden, intermediate]`.
-        activation: "swiglu" or "geglu" (tanh GELU), which are gated, "gelu" or "relu2", or any `Activation`.
+        activation: "swiglu", "geglu" (tanh GELU) or "situglu" (Kimi K3's), which are gated, "gelu" or "relu2", or any
+            `Activation`.
         up_bias: `[experts, outputs]`, as is `down_bias`. Beside a quantised weight it may be float32.
         up_lora: An adapter that is added to `up_proj`, as `down_lora` is to `down_proj`.
         weigh_inputs: Multiply a slot's input by its weight, in place of its output.
@@ -69,12 +70,14 @@ def apply_experts(
     activation = as_activation(activation)
     x, up, down = _cast(x, (up_proj, down_proj, up_bias, down_bias), activation, up_lora, down_lora)
     signature, is_adapted = None, up_lora is not None or down_lora is not None
-    if not is_adapted and max_kept is None and isinstance(routing, Routing) and not is_compiling():
+    factors, scales = _adapters(up_lora, down_lora) if is_adapted else ((), ())
+    if max_kept is None and isinstance(routing, Routing) and not is_compiling():
         tensors = _tensors(x, up, down, routing, expert_map)
-        choices = activation.code, weigh_inputs, up.halves, down.halves, routing.num_experts, backend
-        signature, launches = _checked.find((*tensors, out), *choices)
-        is_current = launches and launches.sms == usable_sms(launches.device)
-        if launches and is_current and (y := launches.try_call(tensors, out)) is not None:
+        choices = activation.code, weigh_inputs, up.halves, down.halves, routing.num_experts, backend, scales
+        signature, known = _checked.find((*tensors, out, *factors), *choices)
+        if isinstance(known, Settings):
+            return PlainExperts.apply(*tensors, *Factors(*factors), known)
+        if known and known.sms == usable_sms(known.device) and (y := known.try_call(tensors, out)) is not None:
             return y
 
     check_routing(x, routing)
@@ -86,18 +89,25 @@ def apply_experts(
     operands = Operands(*_tensors(x, up, down, routing, expert_map))
     rows = routing.indices.numel() if row_count is None else row_count
     if out is not None:
-        factors = [factor for each in (up_lora, down_lora) if each for factor in (each.a, each.b)]
         checks.check_out(out, x, (*operands, *factors))
     start_builds(x, layouts, backend)
     chosen = choose(backend, x, rows, up, down)
 
-    if not is_adapted and chosen.runs_whole_layer and activation.code and routing.weights.dtype != torch.float64:
-        settings = Settings(rows, activation.code, weigh_inputs, up.halves, down.halves)
-        if signature and rows and (out is None or out.is_contiguous()) and is_readable(operands, settings):
+    if _fuses(chosen, activation, routing.weights, *factors):
+        settings = Settings(rows, activation.code, weigh_inputs, up.halves, down.halves, *scales)
+        if signature and torch.is_grad_enabled() and any_requires_grad(*operands, *factors):
+            _checked.add(signature, settings)
+        elif (
+            signature
+            and rows
+            and not is_adapted
+            and (out is None or out.is_contiguous())
+            and is_readable(operands, settings)
+        ):
             _checked.add(signature, launches := launches_for(operands, settings, save=False))
             if (y := launches.try_call(operands, out)) is not None:
                 return y
-        y = fused_experts(operands, settings)
+        y = fused_experts(operands, Factors(*factors), settings)
     else:
         if expert_map is not None:
             routing = stepwise.localize(routing, expert_map, down.layout.experts)
@@ -137,14 +147,16 @@ def sorted_experts(
 ) -> Tensor:
     """`swiglu_experts` for any activation, biases and adapters."""
     rows, up, down = _cast(rows, parameters, activation, up_lora, down_lora)
+    factors, scales = _adapters(up_lora, down_lora)
     checks.check_sorted_rows(rows, offsets)
     up_name = "gate_up_proj" if activation.gated else "up_proj"
     checks.check_projections(up_name, up, down, rows, offsets.shape[0], activation)
     chosen = choose(backend, rows, rows.shape[0], up, down)
-    if up_lora or down_lora or not (chosen.runs_whole_layer and activation.code):
+    if not _fuses(chosen, activation, *factors):
         return stepwise.run_on_rows(chosen, rows, offsets, up, down, activation)
     operands = Operands(*_tensors(rows, up, down, None, None, offsets))
-    return fused_experts(operands, Settings(rows.shape[0], activation.code, False, up.halves, down.halves))
+    settings = Settings(rows.shape[0], activation.code, False, up.halves, down.halves, *scales)
+    return fused_experts(operands, Factors(*factors), settings)
 
 
 def grouped_linear(
@@ -176,6 +188,12 @@ def grouped_linear(
     return stepwise.project(choose(backend, rows, rows.shape[0], projection), rows, offsets, projection, True)
 
 
+def _fuses(chosen: Implementation, activation: Activation, *floats: Tensor | None) -> bool:
+    """Whether one operator runs the layer. `floats` are the operands that need not have the tokens' dtype."""
+    are_narrow = all(each is None or each.dtype != torch.float64 for each in floats)
+    return chosen.runs_whole_layer and bool(activation.code) and are_narrow
+
+
 def _cast(
     x: Tensor, parameters: Parameters, activation: Activation, up_lora: LowRank | None, down_lora: LowRank | None
 ) -> tuple[Tensor, Projection, Projection]:
@@ -184,6 +202,15 @@ def _cast(
     up = as_projection(up_proj, up_bias, activation.gated and not activation.interleaved, up_lora)
     down = as_projection(down_proj, down_bias, False, down_lora)
     return (autocast(x), _autocast(up), _autocast(down)) if may_autocast() else (x, up, down)
+
+
+def _adapters(up_lora: LowRank | None, down_lora: LowRank | None) -> tuple[tuple[Any, ...], tuple[float, ...]]:
+    """The fields of `Factors`, and the two scales. What is no `LowRank` is left for the checks to refuse."""
+    up, down = [
+        (each.a, each.b, each.scale) if isinstance(each, LowRank) else (each, each, 1.0)
+        for each in (up_lora, down_lora)
+    ]
+    return (*up[:2], *down[:2]), (up[2], down[2])
 
 
 def _autocast(projection: Projection) -> Projection:

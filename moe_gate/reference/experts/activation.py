@@ -59,8 +59,8 @@ class Activation:
         flags = list(FUNCTIONS).index(self.function), self.gated, self.interleaved, self.limit_after
         numbers = self.alpha, math.inf if self.limit is None else self.limit, self.shift
         caps = self.softcap or 0, self.up_softcap or 0
-        code = " ".join([f"{int(n)}" for n in flags] + [f"{float(n)}" for n in numbers])
-        object.__setattr__(self, "code", code if type(self).__call__ is Activation.__call__ and not any(caps) else "")
+        code = " ".join([f"{int(n)}" for n in flags] + [f"{float(n)}" for n in (*numbers, *caps)])
+        object.__setattr__(self, "code", code if type(self).__call__ is Activation.__call__ else "")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle's `code` is that of the release that saved it, so it is worked out again.
