@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layers import CPU, GPU, assert_rows_close
 from quantized_cases import FORMATS, quantized_layer
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from moe_gate import Activation, LowRank, Routing, combine, dispatch, grouped_linear
+from moe_gate import Activation, LowRank, Routing, apply_experts, combine, dispatch, grouped_linear
 from moe_gate.ops.experts.verbs import sorted_experts
 
 GPT_OSS = Activation(alpha=1.702, shift=1.0, interleaved=True)  # without the clamp, whose side a rounding can change
@@ -203,3 +205,29 @@ def test_a_compiled_call_has_one_graph(place):
     results = [each() for each in (run, torch.compile(run, fullgraph=True, backend="aot_eager"))]
     eager, compiled = ((y, *torch.autograd.grad(y, layer.leaves, torch.ones_like(y))) for y in results)
     torch.testing.assert_close(compiled, eager, rtol=0, atol=0)
+
+
+@fused
+def test_one_compiled_graph_takes_any_token_count():
+    def run(x, routing, up_proj, down_proj, up_a, up_b, down_a, down_b):
+        adapters = {"up_lora": LowRank(up_a, up_b, 0.5), "down_lora": LowRank(down_a, down_b, 2.0)}
+        return apply_experts(x, routing, up_proj, down_proj, backend="cutlass", **adapters)
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True)
+    for tokens in 5, 199:
+        layer = with_adapters(GPU, make_layer(GPU, GPU.routing(tokens, 3, 4), trained=[0]), 16, 7, like_peft=True)
+        arguments = layer.x, layer.routing, *layer[2:4], *layer.factors
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            y = compiled(*arguments)
+        results = ((each, *torch.autograd.grad(each.sum(), layer.leaves)) for each in (y, run(*arguments)))
+        assert all(map(torch.equal, *results))
+
+
+@fused
+def test_a_checkpoint_may_repeat_a_cached_call_as_the_operator():
+    layer = with_adapters(GPU, make_layer(GPU, GPU.routing(37, 3, 4), trained=[0]), 16, 0)
+    for each in layer, layer._replace(up_lora=None):
+        expected = torch.autograd.grad(each.run("cutlass").sum(), each.leaves)
+        counter = FlopCounterMode(display=False)  # A dispatch mode, under which the operator must be called.
+        y = checkpoint(each.run, "cutlass", use_reentrant=False, context_fn=lambda mode=counter: (nullcontext(), mode))
+        assert all(map(torch.equal, torch.autograd.grad(y.sum(), each.leaves), expected))
