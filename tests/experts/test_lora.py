@@ -193,31 +193,18 @@ def test_bad_adapters_are_named():
         frozen._replace(up_lora=LowRank(a.requires_grad_(), b)).run("torch", out=frozen.x)
 
 
-def test_a_compiled_call_has_one_graph(place):
-    layer = with_adapters(place, make_layer(place, place.routing(37, 2, 4), trained=[0, 1]), 16, 3, like_peft=True)
-
-    def run():
-        adapters = {
-            name: LowRank(each.a, each.b, each.scale) for name, each in zip(layer._fields[-2:], layer[-2:], strict=True)
-        }
-        return layer._replace(**adapters).run(place.backend)
-
-    results = [each() for each in (run, torch.compile(run, fullgraph=True, backend="aot_eager"))]
-    eager, compiled = ((y, *torch.autograd.grad(y, layer.leaves, torch.ones_like(y))) for y in results)
-    torch.testing.assert_close(compiled, eager, rtol=0, atol=0)
-
-
-@fused
-def test_one_compiled_graph_takes_any_token_count():
+def test_one_compiled_graph_takes_any_token_count(place):
     def run(x, routing, up_proj, down_proj, up_a, up_b, down_a, down_b):
         adapters = {"up_lora": LowRank(up_a, up_b, 0.5), "down_lora": LowRank(down_a, down_b, 2.0)}
-        return apply_experts(x, routing, up_proj, down_proj, backend="cutlass", **adapters)
+        return apply_experts(x, routing, up_proj, down_proj, backend=place.backend, **adapters)
 
-    compiled = torch.compile(run, fullgraph=True, dynamic=True)
-    for tokens in 5, 199:
-        layer = with_adapters(GPU, make_layer(GPU, GPU.routing(tokens, 3, 4), trained=[0]), 16, 7, like_peft=True)
+    torch.compiler.reset()
+    compiler = "inductor" if place.backend == "cutlass" else "aot_eager"  # Inductor would round the steps differently.
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend=compiler)
+    for tokens in 37, 199:
+        layer = with_adapters(place, make_layer(place, place.routing(tokens, 3, 4), trained=[0]), 16, 7, like_peft=True)
         arguments = layer.x, layer.routing, *layer[2:4], *layer.factors
-        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+        with torch.compiler.set_stance("default" if tokens == 37 else "fail_on_recompile"):
             y = compiled(*arguments)
         results = ((each, *torch.autograd.grad(each.sum(), layer.leaves)) for each in (y, run(*arguments)))
         assert all(map(torch.equal, *results))

@@ -28,10 +28,11 @@ def project(chosen: Implementation, rows: Tensor, offsets: Tensor, each: Project
     result = chosen.linear(rows, offsets, each, zeroes_tail)
     if each.lora is None:
         return result
-    padding, b = -each.lora.rank % 8, each.lora.scale * each.lora.b
-    a, b = F.pad(each.lora.a.to(rows.dtype), (0, 0, 0, padding)), F.pad(b.to(rows.dtype), (0, padding))
-    narrow = chosen.linear(rows, offsets, Projection(a.contiguous()), zeroes_tail)
-    return result + chosen.linear(narrow, offsets, Projection(b.contiguous()), zeroes_tail)
+    # Made contiguous first: with dynamic shapes, the compiler takes any result of `F.pad` for contiguous.
+    a, b = (factor.to(rows.dtype).contiguous() for factor in (each.lora.a, each.lora.scale * each.lora.b))
+    padding = -each.lora.rank % 8
+    narrow = chosen.linear(rows, offsets, Projection(F.pad(a, (0, 0, 0, padding))), zeroes_tail)
+    return result + chosen.linear(narrow, offsets, Projection(F.pad(b, (0, padding))), zeroes_tail)
 
 
 def weigh_rows(rows: Tensor, plan: DispatchPlan) -> tuple[Tensor, DispatchPlan]:
