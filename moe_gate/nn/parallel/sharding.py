@@ -59,7 +59,7 @@ def use_shards(experts: nn.Module, num_experts: int, mesh: "DeviceMesh", casts: 
     `casts` is for our own experts, which compute in the dtype of their 16-bit rows and take adapters as factors. With
     `sums`, the gradients are the sum over the ranks' losses, and not the mean.
     """
-    # A checkpoint wrapper repeats only what it wraps, but an adapter reads the parameters before it calls the experts.
+    # A checkpoint wrapper repeats only what it wraps, but the wrappers of PEFT hold factors that we need.
     while type(experts).__module__.startswith("torch.") and (inner := wrapped_modules(experts)):
         experts = inner[0]
     if not isinstance(replaced := vars(experts).get("forward"), ShardedForward):
