@@ -271,7 +271,7 @@ def test_lora_on_the_experts_trains_as_in_one_process(world):
         return peft.get_peft_model(layer, peft.LoraConfig(r=2, init_lora_weights=False, target_parameters=both))
 
     assert_same_step(quantised(world.mesh()), quantised(None))
-    for model in quantised(world.mesh()), own[0]:
+    for model in quantised(world.mesh()), adapted(world.mesh(), both), own[0]:
         with pytest.raises(ValueError, match="cannot be merged into sharded experts"):
             model.merge_and_unload()
 

@@ -124,7 +124,7 @@ def _merge(stock: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) 
     """Rounding to a quantised format would erase most of an update, so such experts are expanded first."""
     wrappers: list[Any] = [each for each in tuner.modules() if is_parameter_adapter(each)]
     adapted = [each.get_base_layer() for each in wrappers if _is_quantised(each.get_base_layer(), each.parameter_name)]
-    is_sharded = any(map(is_taken_over, wrappers)) or any(is_dtensor(p) for each in adapted for p in each.parameters())
+    is_sharded = any(map(_is_sharded, wrappers))
     if is_sharded or any(map(is_fp8_experts, adapted)):
         raise ValueError(
             f"an adapter cannot be merged into {'sharded experts' if is_sharded else 'FP8Experts'}: "
@@ -137,3 +137,12 @@ def _merge(stock: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) 
             experts.dequantize_()
         allow_save_pretrained(tuner)
     return stock(tuner, *args, **kwargs)
+
+
+def _is_sharded(wrapper: Any) -> bool:
+    """In a way that rules out a merge. PEFT itself looks after floats that FSDP has sharded along with the factors."""
+    experts = wrapper.get_base_layer()
+    if not any(map(is_dtensor, experts.parameters(recurse=False))):
+        return False
+    has_expert_group = is_taken_over(wrapper) or not all(map(is_dtensor, wrapper.lora_A.parameters()))
+    return has_expert_group or _is_quantised(experts, wrapper.parameter_name)
