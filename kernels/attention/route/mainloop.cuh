@@ -1,7 +1,7 @@
 // One warpgroup's 128 queries against each step's keys: two products, their pooling, and a running top K.
 //
 // The four lanes of a quad share four rows of the products. Pooling leaves each lane the scores of one of those rows,
-// so every thread keeps the list of one query. The two warpgroups multiply in turns, and each selects meanwhile.
+// so every thread keeps the list of one query. One warpgroup selects while the other multiplies.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -15,13 +15,11 @@ class Mainloop {
   using Sizes = Storage<Config>;
   using Product = float[kStepRows / 2];
   using List = RunningTopK<Choice, Config::kRoom>;
-  static constexpr int kStepBlocks = kStepRows / Config::kBlockRows, kTurnBarriers = 1;
+  static constexpr int kStepBlocks = kStepRows / Config::kBlockRows;
 
  public:
   MOE_DEVICE Mainloop(Params const& params, Sizes& storage, int warpgroup)
-      : params_(params), storage_(storage), warpgroup_(warpgroup) {
-    if (warpgroup == 1) end_turn();
-  }
+      : params_(params), storage_(storage), warpgroup_(warpgroup) {}
 
   MOE_DEVICE void run() {
     for (Cursor<1> q_at;; q_at.advance()) {
@@ -37,6 +35,12 @@ class Mainloop {
         list.best[i] = Choice::forced(scored + i, work.split == 0 && scored + i < seen);
 
       int step = work.begin;
+      // A warpgroup without queries, as in decoding, leaves the tensor cores to the other.
+      for (; agreed(step < work.end && 128 * warpgroup_ >= work.queries * params_.args.pack); ++step) {
+        storage_.k_ring.wait(k_at_);
+        __syncwarp();
+        release_keys();
+      }
       MOE_NO_UNROLL
       for (; agreed(step < work.clear_end); ++step) score<false>(work, step, scored, list);
       MOE_NO_UNROLL
@@ -67,16 +71,18 @@ class Mainloop {
   MOE_DEVICE void multiply(Product (&products)[2]) {
     uint64_t k = advanced(tile_descriptor(storage_.k), k_at_.stage() * int(sizeof(storage_.k[0])));
     storage_.k_ring.wait(k_at_);
-    await_turn();
     MOE_UNROLL
     for (int i = 0; i < 2; ++i) {
       uint64_t q = advanced(tile_descriptor(&storage_.q), (2 * warpgroup_ + i) * 64 * kTileRowBytes);
       start_product<Config::kDtype, Sizes::Keys::kSlabs>(q, Sizes::Queries::kSlabBytes, k, Sizes::Keys::kSlabBytes,
                                                          products[i]);
     }
-    end_turn();
     wgmma_wait<0>();
     pin(products[0]), pin(products[1]);
+    release_keys();
+  }
+
+  MOE_DEVICE void release_keys() {
     storage_.k_ring.release(k_at_);
     k_at_.advance();
   }
@@ -117,14 +123,6 @@ class Mainloop {
     return 128 * warpgroup_ + 64 * (i / 2) + threadIdx.x / 32 % 4 * 16 + 8 * (i % 2) + threadIdx.x % 32 / 4;
   }
   MOE_DEVICE int position(int i) const { return row(i) / params_.pack; }
-
-  MOE_DEVICE void await_turn() const {
-    asm volatile("bar.sync %0, 256;" ::"r"(kTurnBarriers + warpgroup_) : "memory");
-  }
-
-  MOE_DEVICE void end_turn() const {
-    asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarriers + 1 - warpgroup_) : "memory");
-  }
 
   Params const& params_;
   Sizes& storage_;

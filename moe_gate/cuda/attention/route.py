@@ -92,10 +92,10 @@ def route_blocks(q: Tensor, k: Tensor, options: BlockRouterOptions) -> Tensor:
     launch, l2_bytes = _bound(q.get_device(), q.dtype, head_dim, top_k, block_size, pool)
     sms, group, rows = usable_sms(q.get_device()), heads // key_heads, means.shape[1]
     pack = next(pack for pack in range(min(group, 64), 0, -1) if group % pack == 0)
+    is_decoding = keys > 2 * queries  # Otherwise the tiles differ in length, and the scheduler balances them.
     if cu_seqlens_q is not None:  # Only the device knows the lengths, so go by their mean.
         batch, queries, rows = min(sequences, queries), ceil_div(queries, sequences), ceil_div(rows, sequences)
-    tiles = batch * heads // pack * ceil_div(queries, _TILE_ROWS // pack)
-    splits = count_splits(tiles, ceil_div(rows, _STEP_ROWS), sms)
+    splits = count_splits(batch * heads // pack, queries * pack, ceil_div(rows, _STEP_ROWS), sms) if is_decoding else 1
     partial = blocks.new_empty((blocks.numel(), splits), dtype=torch.int64) if splits > 1 else None
     cached_heads = max(1, l2_bytes // 3 // (2 * rows * head_dim))  # Both halves of the L2 may hold a copy of a line.
     cu_seqlens_q, cu_seqlens_k, seqused_k = contiguous(cu_seqlens_q), contiguous(cu_seqlens_k), contiguous(seqused_k)
@@ -120,9 +120,11 @@ def route_blocks(q: Tensor, k: Tensor, options: BlockRouterOptions) -> Tensor:
     return blocks
 
 
-def count_splits(tiles: int, steps: int, sms: int) -> int:
-    """Into how many parts the keys are cut where the tiles alone are too few to fill the card, as in decoding."""
-    return max(1, min(sms // tiles, steps // 2, _MAX_SPLITS))
+@functools.lru_cache(maxsize=1024)
+def count_splits(packs: int, rows: int, steps: int, sms: int) -> int:
+    """Into how many parts the keys are cut so that few queries fill the card. Each pack of heads has `rows` of them."""
+    tiles, overhead = packs * ceil_div(rows, _TILE_ROWS), 2 + min(rows, _TILE_ROWS) // 32  # A tile's, in steps.
+    return min(range(1, _MAX_SPLITS + 1), key=lambda n: ceil_div(tiles * n, sms) * (ceil_div(steps, n) + overhead))
 
 
 @functools.cache

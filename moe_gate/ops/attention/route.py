@@ -50,8 +50,7 @@ def route_blocks(
     top_k, block_size, local_blocks = checked_choice(top_k, block_size, local_blocks, pool)
     lengths = checked_lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_k)
     options = BlockRouterOptions(*lengths, top_k, block_size, local_blocks, pool)
-    facts = q.dtype, q.device, q.shape[-1], top_k, block_size, pool
-    on_kernel = backend != "auto" and on_kernels(backend, kernel.obstacle, *facts)
+    on_kernel = on_kernels(backend, kernel.obstacle, q.dtype, q.device, q.shape[-1], top_k, block_size, pool)
     if is_packed:
         return _operator(q[None], k[None], on_kernel, *options).squeeze(0)
     return _operator(q, k, on_kernel, *options)
