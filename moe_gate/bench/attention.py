@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moe_gate.bench.timing import Call, copy_time, graph_time, wall_time
 from moe_gate.cuda.attention.schedule import SCHEDULERS, deterministic_algorithms, force_attention_schedule
-from moe_gate.ops import attend
+from moe_gate.ops import attend, route_blocks
 
 
 class _Shape(NamedTuple):
@@ -85,6 +85,8 @@ def measure_forward(device: torch.device, dtype: torch.dtype) -> Iterator[Attent
         yield _forward(like, "dense", _routed_work(like, shape))
     for shape in _ROUTED_ONE_QUERY:
         yield _forward(like, "dense", _routed_work(like, shape, queries=1))
+    for shape in _ROUTED:
+        yield _routing(like, shape)
 
 
 def measure_backward(device: torch.device, dtype: torch.dtype) -> Iterator[AttentionResult]:
@@ -127,6 +129,15 @@ def _forward(like: Tensor, peer: str, work: _Work) -> AttentionResult:
     times = {"moe_gate": _clock(partial(ours, *operands), like), peer: _clock(partial(theirs, *operands), like)}
     q, _, v = operands
     return AttentionResult(name, times, _rate(2 * pairs * q.shape[-2] * (q.shape[-1] + v.shape[-1]), times))
+
+
+def _routing(like: Tensor, shape: _Shape) -> AttentionResult:
+    """MiniMax-M3's indexer, which has a query for each key head and one key."""
+    q, k = (_random(like, shape.batch, shape.length, heads, shape.head_dim) for heads in (shape.key_heads, 1))
+    ours = partial(route_blocks, q, k, _TOP_K, block_size=_BLOCK_SIZE, backend="cutlass")
+    times = {"moe_gate": _clock(ours, like), "mean pool": _clock(partial(ours, pool="mean"), like)}
+    name = f"route_blocks, {shape.batch} x {shape.length:,}, heads {shape.key_heads}/1 of {shape.head_dim}"
+    return AttentionResult(name, times, _rate(shape.pairs * shape.key_heads * shape.head_dim, times))
 
 
 def _routed_work(like: Tensor, shape: _Shape, queries: int | None = None) -> _Work:

@@ -48,7 +48,7 @@ def _gate_builds(args: argparse.Namespace, arch: str) -> list[jit.Build]:
     if args.attention:
         if reason := attention.limit_obstacle(arch, dtype):
             raise ValueError(f"--attention has nothing to build: {reason}")
-        builds += attention.builds([dtype]) + attention.heads.builds(arch)
+        builds += attention.builds([dtype]) + attention.route.builds(dtype) + attention.heads.builds(arch)
     if args.check:
         builds += check.builds(check.cases(gates, dtype, arch, weight_dtype(args)))
     return builds

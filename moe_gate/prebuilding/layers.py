@@ -14,6 +14,7 @@ from moe_gate.cuda.router.support import rule_obstacle
 from moe_gate.interop.bypass import WEIGHT_LOADERS, may_bypass
 from moe_gate.jit import Build
 from moe_gate.nn.attention.base import ExpertAttention
+from moe_gate.nn.attention.blocks import MixtureOfBlockAttention
 from moe_gate.nn.gates.gate import Gate
 from moe_gate.nn.gates.router import Router
 from moe_gate.nn.gates.top_k import TopKGate
@@ -87,6 +88,9 @@ def layer_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> l
             builds += plan.builds(arch, dtype, [Layout(1, 8, layer.in_features)])
         elif isinstance(layer, ExpertAttention) and (dtype := kernel_dtype(layer, autocast)):
             builds += projection_builds(layer, dtype, arch) + attention_builds(dtype, layer.head_dim, arch)
+        elif isinstance(layer, MixtureOfBlockAttention) and (dtype := kernel_dtype(layer, autocast)):
+            builds += attention_builds(dtype, layer.head_dim, arch, layer.block_size)
+            builds += block_router_builds(dtype, layer.head_dim, layer.top_k, layer.block_size, "mean", arch)
     return builds
 
 
@@ -102,7 +106,16 @@ def projection_builds(layer: nn.Module, dtype: torch.dtype, arch: str) -> list[B
     return [build for layout in layouts for build in plan.builds(arch, dtype, [layout])]
 
 
-def attention_builds(dtype: torch.dtype, head_dim: int, arch: str) -> list[Build]:
-    """For `attend`, and for arranging and rotating heads."""
+def attention_builds(dtype: torch.dtype, head_dim: int, arch: str, block_size: int | None = None) -> list[Build]:
+    """For `attend`, with blocks if there is a `block_size`, and for arranging and rotating heads."""
     heads = [] if head_dim % 2 else cuda.attention.heads.builds(arch)
+    if block_size:
+        return heads + cuda.attention.block_builds(dtype, head_dim, block_size, arch)
     return heads + cuda.attention.builds([dtype], head_dim, arch)
+
+
+def block_router_builds(
+    dtype: torch.dtype, head_dim: int, top_k: int, block_size: int, pool: str, arch: str
+) -> list[Build]:
+    route, config = cuda.attention.route, (dtype, head_dim, top_k, block_size)
+    return [] if route.limit_obstacle(arch, *config) else [route.build(*config, pool)]

@@ -14,6 +14,7 @@ from moe_gate.hf.experts.implementation import names_us
 from moe_gate.hf.experts.stacked import PatchedExperts
 from moe_gate.hf.models.jetmoe import PatchedAttention, PatchedMoA, PatchedMoE
 from moe_gate.hf.models.llama4 import PatchedLlama4Experts
+from moe_gate.hf.models.minimax import PatchedSparseAttention
 from moe_gate.hf.patching import check_router, is_router
 from moe_gate.hf.routers.families import RECIPES
 from moe_gate.hf.routers.patched import PatchedDbrx, RecipeRouter, must_be_called, router_mixin
@@ -24,6 +25,7 @@ from moe_gate.nn.moe.quantizable import QuantizableExperts
 from moe_gate.ops.experts import plan
 from moe_gate.prebuilding.layers import (
     attention_builds,
+    block_router_builds,
     kernel_dtype,
     linear_call,
     projection_builds,
@@ -48,11 +50,17 @@ def module_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> 
         if isinstance(layer, QuantizableExperts) or is_fp8_experts(layer):
             builds += _quantized_builds(layer, model_dtype, autocast, arch)
             continue
-        kinds = PatchedExperts | PatchedLlama4Experts | PatchedMoE | PatchedMoA | PatchedAttention
+        kinds = (
+            PatchedExperts | PatchedLlama4Experts | PatchedMoE | PatchedMoA | PatchedAttention | PatchedSparseAttention
+        )
         if not (isinstance(layer, kinds) or names_us(layer)) or not (dtype := kernel_dtype(layer, autocast)):
             continue
         if isinstance(layer, PatchedAttention):
             builds += attention_builds(dtype, layer.head_dim, arch)
+        elif isinstance(layer, PatchedSparseAttention):
+            indexer, size = layer.indexer, layer.indexer.block_size
+            builds += cuda.attention.block_builds(dtype, layer.head_dim, size, arch)
+            builds += block_router_builds(dtype, indexer.head_dim, indexer.topk_blocks, size, "max", arch)
         elif isinstance(layer, PatchedMoA):
             builds += projection_builds(layer, dtype, arch) + cuda.attention.heads.builds(arch)
         else:

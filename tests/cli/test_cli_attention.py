@@ -21,6 +21,7 @@ from moe_gate.cuda import attention
                 "4 x 4,096, heads 32/16 of 128, causal": "550 TFLOP/s",
                 "8 x 32,768, heads 32/16 of 128, one query": "90% of copy",
                 "1 x 8,192, heads 64/4 of 128, 16 blocks of 128": "468 TFLOP/s",
+                "route_blocks, 1 x 32,768, heads 4/1 of 128": "611 TFLOP/s",
             },
         ),
         (
@@ -64,3 +65,4 @@ def test_build_includes_the_kernels(monkeypatch):
     monkeypatch.setattr(jit, "build", lambda builds, on_done: asked.extend(builds) or [each.name for each in builds])
     assert cli.main(["build", "--attention", "--arch", "sm_90a", "--dtype", "float16"]) == 0
     assert set(asked) & set(attention.builds()) == set(attention.builds([torch.float16]))
+    assert attention.route.build(torch.float16, 96, 20, 64, "max") in asked

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lookups import looked_up, prebuilt
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_gate
@@ -148,6 +149,13 @@ def test_a_hooked_indexer_is_called():
     ours.model.layers[1].self_attn.indexer.register_forward_hook(lambda *_: seen.append(1))
     assert_trains_alike(stock, ours, None)
     assert seen
+
+
+def test_prebuild_builds_what_the_model_looks_up():
+    model = pair(index_block_size=64)[1].bfloat16()
+    wanted = looked_up(lambda: model(IDS))
+    assert prebuilt(model) == wanted
+    assert any("16 blocks of 64" in build.name for build in wanted)
 
 
 @pytest.mark.gpu

@@ -32,6 +32,7 @@ MODELS = {
     "all but the gate on kernels": lambda: MoE(gate(backend="torch"), 16, backend="auto"),
     "mixture of attention": lambda: MixtureOfAttention(gate(), 2, 16),
     "attention of odd size": lambda: MixtureOfAttention(gate(), 1, 6),
+    "block attention": lambda: moe_gate.MixtureOfBlockAttention(HIDDEN, 2, 96, 20, block_size=64),
     "routed attention": lambda: RoutedAttention(gate(), 1, 96),
 }
 

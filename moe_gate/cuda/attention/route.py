@@ -1,6 +1,7 @@
 """Allocates and launches the kernel of `route_blocks`. There is one library for each `Config`."""
 
 import functools
+import itertools
 from typing import Annotated, NamedTuple
 
 import torch
@@ -51,8 +52,15 @@ def build(dtype: torch.dtype, head_dim: int, top_k: int, block_size: int, pool: 
         kMean=pool == "mean",
         kBlockRows=_MEAN_ROWS if pool == "mean" else block_size,
     )
-    name = f"the kernel that chooses up to {room} blocks by their {pool}, for {dtype} heads of up to {head_dim}"
+    blocks = "by their means" if pool == "mean" else f"of {block_size}"
+    name = f"the kernel that chooses up to {room} blocks {blocks}, for {dtype} heads of up to {head_dim}"
     return jit.Build(name, KERNEL.source(config, "<Config>"), HOPPER)
+
+
+def builds(dtype: torch.dtype) -> list[jit.Build]:
+    """Everything that `route_blocks` can need."""
+    configs = itertools.product((64, MAX_HEAD_DIM), (16, MAX_TOP_K), BLOCK_SIZES, ("max", "mean"))
+    return list(dict.fromkeys(build(dtype, *config) for config in configs))
 
 
 def limit_obstacle(arch: str, dtype: torch.dtype, head_dim: int, top_k: int, block_size: int) -> str | None:
