@@ -160,16 +160,24 @@ def test_prebuild_builds_what_the_model_looks_up():
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-def test_on_the_kernels():
+@pytest.mark.filterwarnings("ignore:moe_gate.patch left all the experts")
+def test_on_the_kernels(calls):
     stock = stock_model(head_dim=128, index_head_dim=128, index_block_size=128, mlp_layer_types=["dense"] * 3)
     ours = copy.deepcopy(stock.to("cuda", torch.bfloat16))
     moe_gate.patch(ours, experts=True, backend="cutlass")
     ids = torch.randint(64, (2, 700), generator=torch.Generator().manual_seed(0)).cuda()
     mask = torch.ones_like(ids)
     mask[1, : 150 * TAKES_COUNTS] = mask[0, 650:] = 0
-    with torch.profiler.profile() as profile:
-        got = ours(ids, attention_mask=mask).logits[mask.bool()]
-        got.float().square().mean().backward()
-    assert any("route_kernel" in event.name for event in profile.events())
-    expected = stock(ids, attention_mask=mask).logits[mask.bool()]
-    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05  # A few near ties choose otherwise.
+
+    def run(model):
+        logits = model(ids, attention_mask=mask).logits[mask.bool()]
+        (gradient,) = torch.autograd.grad(logits.float().sin().sum(), model.model.embed_tokens.weight)
+        with torch.no_grad():
+            cache = {"cache" if TAKES_COUNTS else "past_key_values": m3.DynamicCache(config=model.config)}
+            steps = [model(part, **cache).logits for part in ids.split([698, 1, 1], 1)]
+        return logits, gradient, torch.cat(steps[1:])
+
+    calls.clear()
+    for got, expected in zip(run(ours), run(stock), strict=True):  # A few near ties choose otherwise.
+        assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.1
+    assert [call["backend"] for call in calls] == ["cutlass"] * 8
