@@ -98,7 +98,8 @@ class PatchedSparseAttention(Patched):
         own = rows.filled[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
         seen = (slots >= rows.first[:, None])[:, None] & (slots[:, None] <= own[..., None])
         hidden = ~(seen[:, :, None, None] & is_first.any(-1)[..., None, None])
-        k, v = (_take(each, slots.clamp(max=k.shape[1] - 1)) for each in (k, v))
+        slots = slots.clamp(rows.first[:, None], own[:, -1:])  # A weight of zero would not hide a NaN in the others.
+        k, v = _take(k, slots), _take(v, slots)
         scores = torch.einsum("bqhgd,bkhd->bqhgk", q.unflatten(2, (k.shape[2], -1)), k).to(lse.dtype) * self.scaling
         scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
         weights = (
