@@ -7,6 +7,7 @@
 
 #include "attention/softmax.cuh"
 #include "attention/storage.cuh"
+#include "common/ping_pong.cuh"
 #include "common/wgmma_chain.cuh"
 
 namespace moe_gate::attention {
@@ -29,9 +30,7 @@ class Mainloop {
 
  public:
   MOE_DEVICE Mainloop(Params const& params, Sizes& storage, int warpgroup)
-      : params_(params), storage_(storage), warpgroup_(warpgroup) {
-    if (warpgroup == Config::kWarpgroups - 1) ping_pong_arrive();
-  }
+      : params_(params), storage_(storage), warpgroup_(warpgroup), turns_(warpgroup) {}
 
   // Calls store(work, result) for each of the CTA's tiles.
   template <class Store>
@@ -114,10 +113,10 @@ class Mainloop {
                           float (&rescale)[2]) {
     Scores scores;
     storage_.k_ring.wait(at_);
-    ping_pong_wait();
+    turns_.await_turn();
     start_scores(scores);
     start_values(probabilities, result);
-    ping_pong_arrive();
+    turns_.end_turn();
     finish_scores<1>(scores);
     if constexpr (Masked) mask(block, scores);
     exponentiate(scores, softmax, rescale, {params_.scale_log2});
@@ -193,19 +192,10 @@ class Mainloop {
     storage_.v_ring.release(at_.previous());
   }
 
-  // Each warpgroup lets the next start its GEMMs. All take the same number of steps.
-  MOE_DEVICE void ping_pong_wait() const {
-    asm volatile("bar.sync %0, 256;" ::"r"(kPingPongBarriers + warpgroup_) : "memory");
-  }
-
-  MOE_DEVICE void ping_pong_arrive() const {
-    int next = warpgroup_ + 1 == Config::kWarpgroups ? 0 : warpgroup_ + 1;
-    asm volatile("bar.arrive %0, 256;" ::"r"(kPingPongBarriers + next) : "memory");
-  }
-
   Params const& params_;
   Sizes& storage_;
   int warpgroup_;
+  PingPong<Config::kWarpgroups, kPingPongBarriers> turns_;
   Cursor<2> work_at_;
   Cursor<Config::kQueryStages> q_at_;
   Cursor<Config::kStages> at_;

@@ -42,6 +42,17 @@ struct Sequence {
   }
 };
 
+// The number of the packed sequence that holds `row`, as `Sequence` takes it.
+MOE_DEVICE int find_sequence(int const* cu_seqlens, int sequences, int row) {
+  int low = 0;
+  for (int high = sequences + 1; low < high;) {
+    int middle = (low + high) / 2;
+    if (cu_seqlens[middle] <= row) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
 // An operand in shared memory: a slab of [Rows, kTileDepth] for every 64 elements of the head.
 template <int Rows, int HeadDim>
 struct Operand {

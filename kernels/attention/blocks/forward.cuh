@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kRowThreads)
 
   Place query = sum.query();
   OnlineSoftmax softmax;
-  if (args.sinks && Sequence(section, sequence_of(section, query)).exists) softmax = {args.sinks[sum.head()], 1.f};
+  if (args.sinks && sequence_of(section, query).exists) softmax = {args.sinks[sum.head()], 1.f};
   sum.add_all([&](auto const& rows, auto& weights) {
     float lse[PartSum<Config>::kBatch];
     MOE_UNROLL

@@ -6,16 +6,9 @@
 
 namespace moe_gate::attention::blocks {
 
-// The number that `Sequence` takes.
-MOE_DEVICE int sequence_of(Section const& section, Place query) {
-  if (!section.cu_seqlens_q) return query.batch;
-  int low = 0, high = section.sequences + 1;
-  while (low < high) {
-    int middle = (low + high) / 2;
-    if (section.cu_seqlens_q[middle] <= query.position) low = middle + 1;
-    else high = middle;
-  }
-  return low;
+MOE_DEVICE Sequence sequence_of(Section const& section, Place query) {
+  int const* bounds = section.cu_seqlens_q;
+  return {section, bounds ? find_sequence(bounds, section.sequences, query.position) : query.batch};
 }
 
 // A thread for each slot. Its label is its block's, plus `no_block() + 1` for each earlier chunk. A slot that sees no
@@ -26,7 +19,7 @@ __global__ void __launch_bounds__(kRowThreads) label_kernel(__grid_constant__ Ch
   wait_for_previous_kernel();
   if (number >= section.queries) return;
   Place query = whole.query(number);
-  Sequence sequence(section, sequence_of(section, query));
+  Sequence sequence = sequence_of(section, query);
 
   int const* ids = section.blocks + int64_t(whole.row(query, 0) / whole.group) * section.top_k;
   int choice = slot - number * section.top_k, id = ids[choice];
