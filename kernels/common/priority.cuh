@@ -23,18 +23,19 @@ struct alignas(8) Priority {
   // -1 for an empty place.
   MOE_DEVICE int id() const { return high ? kLastId - int(low & kLastId) : -1; }
 
-  // The word is also a positive double, which Hopper compares in one instruction on an otherwise idle pipe.
-  MOE_DEVICE double as_double() const { return __hiloint2double(high, low); }
-  MOE_DEVICE bool precedes(Priority other) const { return as_double() > other.as_double(); }
+  MOE_DEVICE bool precedes(Priority other) const {
+    return (uint64_t(high) << 32 | low) > (uint64_t(other.high) << 32 | other.low);
+  }
 
   // Adds 1 to `rank` if `other` comes first.
   MOE_DEVICE void count(Priority other, int& rank) const {
 #if __CUDA_ARCH__ == 900
+    // The word is also a positive double, which Hopper compares in one instruction on an otherwise idle pipe.
     asm("{ .reg .pred p; setp.gt.f64 p, %1, %2; @p add.s32 %0, %0, 1; }"
         : "+r"(rank)
-        : "d"(other.as_double()), "d"(as_double()));
+        : "d"(__hiloint2double(other.high, other.low)), "d"(__hiloint2double(high, low)));
 #else
-    rank += (uint64_t(other.high) << 32 | other.low) > (uint64_t(high) << 32 | low);
+    rank += other.precedes(*this);
 #endif
   }
 };
