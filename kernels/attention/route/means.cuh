@@ -15,17 +15,6 @@ constexpr int kMeanRows = 8, kMeanThreads = 128;
 template <Dtype kDtype>
 constexpr float kSmallTermScale = kDtype == Dtype::kFloat16 ? 1 << 20 : 1;
 
-// The number of the packed sequence that holds `key`.
-MOE_DEVICE int sequence_of(Arguments const& args, int key) {
-  int low = 0;
-  for (int high = args.sequences + 1; low < high;) {
-    int middle = (low + high) / 2;
-    if (args.cu_seqlens_k[middle] <= key) low = middle + 1;
-    else high = middle;
-  }
-  return low;
-}
-
 // A CTA takes one place of one head. Each half warp sums every eighth key, and then a thread finishes each element.
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kMeanThreads, 8) means_kernel(__grid_constant__ Arguments const args) {
@@ -35,7 +24,8 @@ __global__ void __launch_bounds__(kMeanThreads, 8) means_kernel(__grid_constant_
   int places = means.length / kMeanRows, size = args.block_size;
   int head = blockIdx.x % k.heads, place = blockIdx.x / k.heads % places, batch = blockIdx.x / k.heads / places;
   wait_for_previous_kernel();
-  Sequence sequence(args, args.cu_seqlens_k ? sequence_of(args, (place + 1) * size - 1) : batch);
+  int last = (place + 1) * size - 1;  // the block that has this place holds this key
+  Sequence sequence(args, args.cu_seqlens_k ? find_sequence(args.cu_seqlens_k, args.sequences, last) : batch);
   int first = place * size + sequence.first_key % size;
   if (first + size > sequence.first_key + sequence.keys) return;
 
