@@ -48,7 +48,15 @@ class Consumer {
           return stage_product<true>(zeros);
         }
       }
-      linear<8, kForm == Form::kNarrow ? kRowGroup : Format::kMostRows>(work, rows);
+      if constexpr (Format::kHasRowsOnM) {
+        with_constant(rows > kBlock, [&](auto has_two) {
+          float sums[1 + has_two][kPartOutputs / 2] = {};
+          mainloop_.run(sums, work, rows);
+          stage_product<false>(sums);
+        });
+      } else {
+        linear<8, kForm == Form::kNarrow ? kRowGroup : Format::kMostRows>(work, rows);
+      }
     }
   }
 
@@ -71,16 +79,16 @@ class Consumer {
     }
   }
 
-  // A staging gets a row for each of wgmma's columns if kByColumn, and else one for each output.
-  template <bool kByColumn, int Values>
-  MOE_DEVICE void stage_product(float (&sums)[kOwn][Values]) {
+  // A staging gets a row for each of wgmma's columns if kByColumn, and else one for each of its rows.
+  template <bool kByColumn, int Blocks, int Values>
+  MOE_DEVICE void stage_product(float (&sums)[Blocks][Values]) {
     Staging staging = storage_.staging(params_, staged_);
     Cursor<2> last{staged_.count - params_.stagings};  // to lie in this staging
     storage_.parts.empty[last.stage()].wait(last.parity());
     // Each store is four 8 by 8 matrices, 16 outputs by 16 columns, and a lane names one line of one of them.
     int line = threadIdx.x % 8, later_columns = threadIdx.x / 16 % 2;
     MOE_UNROLL
-    for (int block = 0; block < kOwn; ++block) {
+    for (int block = 0; block < Blocks; ++block) {
       int eighth = threadIdx.x / 32 % 4 * 2 + threadIdx.x / 8 % 2;  // of the block, and then of the part
       eighth =
           Mainloop::kInterleavesBlocks ? 2 * eighth + block : (kOwn == 1 ? warpgroup_ : block) * kBlock / 8 + eighth;

@@ -3,6 +3,7 @@
 // A `Format` has:
 //   kDtype                 of the activations and the result
 //   kIsQuantized
+//   kHasRowsOnM            whether the rows lie on wgmma's M and the weights on its N, which is the exception
 //   kDepth                 the inputs in one stage
 //   kBlockBytes            of a block of weights in a stage
 //   kRowBytes              of a row of activations in a stage
@@ -33,11 +34,11 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
   extern __shared__ __align__(1024) char shared[];
   auto& storage = *reinterpret_cast<Storage*>(shared);
   int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  bool paired = params.tiling.cluster > 1;
+  bool paired = params.tiling.cluster > 1, starts_early = params.args.only_activations_are_new;
   if (warp == 0 && elect_one()) storage.initialize<Format>(params, kParts<kForm>);
   if (threadIdx.x == 32) prefetch_map(params.weights);
   if (paired) cluster::arrive(), cluster::wait();
-  if (params.starts_early()) __threadfence();  // empties L1 of what an earlier call had at the ids' addresses
+  if (starts_early) __threadfence();  // empties L1 of what an earlier call had at the routing's addresses
   else wait_for_previous_kernel();
   if (params.args.sort != Sort::kGiven) sort_slots(params.args, storage.extra<OwnSort>(params));
   __syncthreads();
@@ -47,12 +48,12 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
     if (warp == 0) {
       TileAnnouncer announcer(params, storage);
       if constexpr (kForm == Form::kWeightGradient) announcer.weight_gradient();
-      else announcer.linear(ceil_div(params.args.inputs, Format::kDepth));
+      else announcer.linear<Format::kHasRowsOnM ? kBlock : 8>(ceil_div(params.args.inputs, Format::kDepth));
     } else if (warp == 1) {
       typename Format::template WeightLoader<kForm> loader(params, storage);
       for (Tiles tiles(storage); tiles.valid(); tiles.advance()) loader.load(tiles.work);
     } else {
-      if (params.starts_early()) wait_for_previous_kernel();  // No result is stored before its activations have come.
+      if (starts_early) wait_for_previous_kernel();  // No result is stored before its activations have come.
       typename Format::template ActivationLoader<kForm> loader(params, storage);
       for (Tiles tiles(storage); tiles.valid(); tiles.advance()) loader.load(tiles.work, tiles.slots());
     }
@@ -69,8 +70,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
   }
 }
 
-// Settles what every format shares, and launches. The format has filled in its tensor maps, the number of stagings, and
-// the size of a stage of scales if it has any.
+// Settles what every format shares, and launches. The format has filled in its tensor maps and the number of stagings.
 template <class Format, Form kForm>
 cudaError_t launch_gemm(Queue queue, Params& params) {
   constexpr int kSharedBytes = 227 * 1024;
@@ -84,7 +84,7 @@ cudaError_t launch_gemm(Queue queue, Params& params) {
   int fixed_bytes = sizeof(Storage) + params.stagings * params.staging_bytes + extra_bytes;
   params.stage_bytes = kBlocks<kForm> * Format::kBlockBytes + tiling.rows * Format::kRowBytes;
   for (params.stages = least(kMostStages, tiling.stages);; --params.stages) {
-    if constexpr (Format::kIsQuantized) params.scale_stages = Format::scale_stages(params.stages, args.inputs);
+    if constexpr (Format::kIsQuantized) Format::size_scales(params);
     params.scales_start = fixed_bytes + params.stages * params.stage_bytes;
     if (params.scales_start + params.scale_stages * params.scale_bytes <= kSharedBytes) break;
   }

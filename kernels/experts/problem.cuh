@@ -21,7 +21,7 @@ constexpr int kBlock = 64;                      // outputs of one wgmma
 constexpr int kPartOutputs = 2 * kBlock;        // the epilogue takes a tile in parts of two blocks
 
 // A kernel is one of these. Narrow and wide are both `linear`. Narrow is for a few rows an expert, where memory is the
-// limit: its small tiles spread over more SMs. Quantised weights have only the wide form.
+// limit: its small tiles spread over more SMs. fp8 weights have only the wide form.
 enum class Form { kNarrow, kWide, kWeightGradient };
 
 template <Form kForm>
@@ -33,7 +33,7 @@ constexpr int kBlocks = 2 * kParts<kForm>;
 enum class Sort : int {
   kGiven,   // It reads `offsets` and `order`.
   kOwn,     // It sorts `ids`, and writes `offsets`, `order` and `positions`.
-  kRepeat,  // It follows a launch of kOwn and sorts `ids` again, so that it can load weights before that one has ended.
+  kRepeat,  // It sorts `ids` again, since the launch of kOwn before it may not have ended.
 };
 
 // What `linear` does with a product.
@@ -56,6 +56,9 @@ struct GemmArguments {
   // `weights` holds only the experts from `first_expert` up to `end_expert`, and the others' rows are left alone.
   int first_expert, end_expert;
   int zeroes_tail;  // kStore also writes zeros to the rows past the last offset
+
+  // The launch before is ours and writes only `activations`, so the routing and the weights are read while it runs.
+  int only_activations_are_new;
 
   Sort sort;
   int int64_ids;
@@ -82,6 +85,7 @@ struct GemmArguments {
   // For quantised weights. quantized/operands.cuh says what it is to prepare activations.
   void const* scales;
   void const* unprepared;  // if not null, the launch first prepares these 16-bit activations into `activations`
+  int follows_sort;        // the launch before is our sort, and `unprepared` is older than that
   int prepares_result;     // kActivate writes its result prepared, for the same format
   int scale_halves;        // fp8: the two halves of the outputs have blocks of scales of their own
   int exponent_scales;     // fp8: the scales are e8m0, and not float32
@@ -98,11 +102,12 @@ struct Tiling {
   int ctas;
   int cluster;    // 2: neighbouring tiles of rows share the copies of their weights
   int blocks;     // 4, or 2 for the narrow form, or 1 if that leaves its second warpgroup idle
-  int rows;       // in a tile, at most: a multiple of 8, and for 16-bit weights of kRowGroup
+  int rows;       // in a tile, at most: a multiple of 8, of 16 above 96, and for 16-bit weights of kRowGroup
   int band;       // clusters' tiles of rows that meet all of an expert's weights before the next ones do, to stay in L2
   int streaming;  // the weights are read about once, and should leave L2 first
   int stages;     // at most
   int stagings;   // of a quantised tile whose result is not prepared: 1 leaves room for another stage
+  int chunk;      // 4-bit weights: the most bytes of an output's scales in one copy. A multiple of 16, up to 96
 };
 
 struct Params {
@@ -114,7 +119,7 @@ struct Params {
   Divisor top_k;
   int stages, stage_bytes;
   int stagings, staging_bytes;
-  int scale_stages, scale_bytes, scales_start;
+  int scale_stages, scale_bytes, scales_start, chunk_steps;
   int activation_rows;
   int part_step, block_step;  // for quantised weights: the outputs from a part of a tile to the next, and within a part
   bool copies_activations;    // by TMA, since they need no gathering
@@ -129,7 +134,6 @@ struct Params {
   MOE_DEVICE bool has_lone_block() const {
     return kForm == Form::kNarrow && tiling.blocks == 1;
   }
-  MOE_HOST_DEVICE bool starts_early() const { return args.sort == Sort::kRepeat; }
 };
 
 // The registers that a thread of each kind of warp keeps. Together they are four times the 128 of the launch.

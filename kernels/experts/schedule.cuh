@@ -65,7 +65,8 @@ class TileAnnouncer {
         segments_{sorts_ ? own_.ends : args_.offsets, sorts_ ? args_.slots : args_.experts, args_.rows},
         paired_(params.tiling.cluster - 1) {}
 
-  // An expert's rows are shared out evenly, in eights, over as few tiles as hold them.
+  // An expert's rows are shared out evenly, `Unit` at a time, over as few tiles as hold them.
+  template <int Unit>
   MOE_DEVICE void linear(int steps) {
     RaggedGrid grid = params_.ragged;
     grid.segments = segments_;
@@ -80,9 +81,9 @@ class TileAnnouncer {
       if (int parts = columns << paired_; parts > 1) {
         Tile tile = banded(ragged.column * rows + work.output_tile, rows, columns, params_.tiling.band);
         int part = tile.column << paired_ | blockIdx.x & paired_;
-        int eights = ceil_div(work.rows, 8);
+        int units = ceil_div(work.rows, Unit);
         auto start = [&](int part) {
-          return least(work.rows, 8 * (eights / parts * part + least(part, eights % parts)));
+          return least(work.rows, Unit * (units / parts * part + least(part, units % parts)));
         };
         work = {expert, tile.row, work.first_row + start(part), start(part + 1) - start(part), 0, work.steps};
       }

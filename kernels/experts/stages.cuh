@@ -34,6 +34,14 @@ class Stages {
     if (stage >= 0 && lane < params_.tiling.cluster) cluster::arrive_on(storage_.operands.empty[stage], lane);
   }
 
+  // The same, for a stage that threads have read from themselves and not only through wgmma. Each answers for its own.
+  MOE_DEVICE void release_by_all(int stage) const {
+    if (stage < 0) return;
+    storage_.operands.empty[stage].arrive();
+    if (threadIdx.x % 32 == 0 && params_.tiling.cluster > 1)
+      cluster::arrive_on(storage_.operands.empty[stage], ~blockIdx.x & 1);
+  }
+
  private:
   Params const& params_;
   Storage& storage_;

@@ -62,13 +62,14 @@ struct alignas(1024) Storage {
   template <class Format>
   MOE_DEVICE void initialize(Params const& params, int parts_per_tile) {
     int producers = 1 + (params.copies_activations && !Format::kIsQuantized ? 1 : kGatherThreads);
-    operands.initialize_first(params.stages, kMathWarps * params.tiling.cluster, producers);
+    int consumers = kMathWarps * (params.tiling.cluster + (Format::kIsQuantized ? 31 : 0));  // as `Stages` releases
+    operands.initialize_first(params.stages, consumers, producers);
     work_ring.initialize_first(kWorkStages, kThreads - 32, 32);
     for (int part = 0; part < 2; ++part)
       parts.initialize_stage(part, kEpilogueThreads, 32 * kMathWarps / parts_per_tile);
     if constexpr (Format::kIsQuantized) {
       MOE_UNROLL
-      for (Barrier& each : scales_read) each.initialize(kMathWarps);
+      for (Barrier& each : scales_read) each.initialize(32 * kMathWarps);
     }
     Barrier::publish();
   }

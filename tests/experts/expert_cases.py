@@ -26,11 +26,12 @@ TILINGS = {
     "long": (85, 0),
     "short pair": (100, 0),
     "middle pair": (120, 0),
+    "wide pair": (300, 0),
     "paired": (1000, 0),
 }
 """A mean number of rows, and a number of SMs, for which each is chosen."""
 DENSE_TILINGS = ["lone block", "narrow", "short pair", "middle pair", "paired"]
-QUANTIZED_TILINGS = ["short", "middle", "long", "paired"]
+QUANTIZED_TILINGS = ["narrow", "short", "middle", "long", "wide pair", "paired"]
 
 
 @contextmanager

@@ -11,120 +11,154 @@ namespace four_bit {
 constexpr int kMostMmaRows = 32;
 constexpr int kLineBytes = kDepth / 2, kBlockBytes = kBlock * kLineBytes;
 
-// An output's scales start wherever the last one's end, which TMA cannot follow. So they come in chunks of 16 bytes,
-// each inside an aligned window of 32. A stage of scales has such a window for each of the tile's outputs.
-constexpr int kChunkBytes = 16, kWindowBytes = 32;
-
+// An output's scales start wherever the last one's end, which TMA cannot follow. So they come in chunks of a few steps,
+// each inside an aligned window that is 16 bytes longer. A stage of scales has such a window for each of the tile's
+// outputs. The chunks are long where there is room, since a line that waits in L2 for its next chunk may be read twice.
 template <class Codes>
 struct ScaleLayout {
   static constexpr int kBytes = sizeof(typename Codes::Scale), kStepBytes = 4 * kBytes;
-  static constexpr int kChunkSteps = kChunkBytes / kStepBytes;
+  int row_bytes, chunk_bytes;
 
-  static MOE_HOST_DEVICE int row_bytes(int inputs) { return inputs / 32 * kBytes; }
+  MOE_HOST_DEVICE explicit ScaleLayout(Params const& params)
+      : row_bytes(params.args.inputs / 32 * kBytes), chunk_bytes(params.chunk_steps * kStepBytes) {}
+
+  MOE_HOST_DEVICE int window_bytes() const { return chunk_bytes + 16; }
   // Where the chunks of a tile's `output`-th start in their windows. Any 16 outputs have a multiple of 16 bytes.
-  static MOE_DEVICE int lead(int inputs, int output) { return output * row_bytes(inputs) & 15; }
+  MOE_DEVICE int lead(int output) const { return output * row_bytes & 15; }
 };
 
-// Part of the two warps that gather. Two threads copy a window, and what lies past the output's last scale becomes
-// zero.
-template <class Codes>
+// Part of the two warps that gather. Two, four or eight threads copy a window, and what lies past the output's last
+// scale becomes zero.
+template <class Codes, Form kForm>
 class ScaleLoader {
  public:
-  static constexpr int kChunkSteps = ScaleLayout<Codes>::kChunkSteps;
-
   MOE_DEVICE ScaleLoader(Params const& params, Storage& storage) : params_(params), storage_(storage) {}
 
   MOE_DEVICE void begin(Work const& work, int const*) {
-    GemmArguments const& args = params_.args;
-    int thread = threadIdx.x % kGatherThreads, own = thread / 2, lead = Layout::lead(args.inputs, own);
-    int row_bytes = Layout::row_bytes(args.inputs), start = thread % 2 * 16 - lead;
-    int first = BlockPlaces(params_).first_output(work.output_tile, 0);
-    source_ =
-        static_cast<char const*>(args.scales) + (int64_t(work.expert) * args.outputs + first + own) * row_bytes + start;
-    bytes_left_ = row_bytes - start;
-    outputs_left_ = thread % 2 && !lead ? 0 : args.outputs - first;
+    int first = BlockPlaces<kForm>(params_).first_output(work.output_tile, 0), outputs = params_.args.outputs;
+    source_ = static_cast<char const*>(params_.args.scales) +
+              (int64_t(work.expert) * outputs + first) * ScaleLayout<Codes>(params_).row_bytes;
+    outputs_left_ = outputs - first, next_ = 0;
   }
 
-  MOE_DEVICE void load(int, int) {
-    uint32_t target = shared_address(storage_.scales(params_, at_.stage())) + threadIdx.x % kGatherThreads * 16;
-    int row_bytes = Layout::row_bytes(params_.args.inputs), bytes = least(most(bytes_left_, 0), 16);
+  MOE_DEVICE void load(int step, int) {
+    if (step < next_) return;
+    ScaleLayout<Codes> layout(params_);
+    int thread = threadIdx.x % kGatherThreads, shift = 32 - __clz(layout.chunk_bytes / 16);
+    int byte = 16 * (thread & (1 << shift) - 1);
+    uint32_t target = shared_address(storage_.scales(params_, at_.stage())) + byte;
     storage_.scales_read[at_.stage()].wait(at_.parity() ^ 1);
     at_.advance(params_.scale_stages);
-    MOE_UNROLL
-    for (int group = 0; group < 8; ++group) {
-      unsigned output = BlockPlaces(params_).first_output(0, group / 2) + group % 2 * kOutputGroup;
-      if (output < outputs_left_)
-        copy_bytes(target + group * kOutputGroup * kWindowBytes, source_ + output * row_bytes, bytes);
+    MOE_NO_UNROLL
+    for (int row = thread >> shift; row < kBlock; row += kGatherThreads >> shift) {
+      int lead = layout.lead(row), start = step * layout.kStepBytes + byte - lead;
+      int bytes = least(most(layout.row_bytes - start, 0), 16);
+      MOE_UNROLL
+      for (int block = 0; block < kBlocks<kForm>; ++block) {
+        int output = BlockPlaces<kForm>(params_).first_output(0, block) + row;
+        if (output < outputs_left_ && byte - lead < layout.chunk_bytes) {
+          copy_bytes(target + (block * kBlock + row) * layout.window_bytes(),
+                     source_ + unsigned(output * layout.row_bytes + start), bytes);
+        }
+      }
     }
-    source_ += kChunkBytes, bytes_left_ -= kChunkBytes;
+    next_ += params_.chunk_steps;
   }
 
  private:
-  using Layout = ScaleLayout<Codes>;
-
   Params const& params_;
   Storage& storage_;
-  char const* source_;
-  int bytes_left_;
-  unsigned outputs_left_;
+  char const* source_;  // of the tile's first output
+  int outputs_left_;
+  int next_;  // the first step of the next chunk
   RuntimeCursor at_;
 };
 
-template <class Codes>
+template <class Codes, Form kForm>
 class Mainloop {
  public:
   static constexpr bool kInterleavesBlocks = false;
 
   MOE_DEVICE Mainloop(Params const& params, Storage& storage, int warpgroup)
       : params_(params), storage_(storage), stages_(params, storage), warpgroup_(warpgroup) {
-    int lane = threadIdx.x % 4, first = warpgroup * 2 * kBlock + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-    code_place_ = first * kLineBytes + 16 * lane;
+    int lane = threadIdx.x % 4, first = warpgroup * kOwn * kBlock + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    code_place_ = (kIsNarrow ? first % kBlock : first) * kPitch + 16 * lane;
     MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
       int output = first + 8 * half;
-      scale_places_[half] = output * kWindowBytes + Layout::lead(params.args.inputs, output) + lane * Layout::kBytes;
+      scale_places_[half] =
+          output * Layout(params).window_bytes() + Layout(params).lead(output) + lane * Layout::kBytes;
     }
   }
 
   // Passes the tile's stages on if this warpgroup has no part in it.
   MOE_DEVICE bool skips(Work const& work) {
-    if (!BlockPlaces(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), warpgroup_)) return false;
+    if (!BlockPlaces<kForm>(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), warpgroup_)) return false;
     MOE_NO_UNROLL
-    for (int step = 0; step * kDepth < params_.args.inputs; ++step) {
+    for (int step = 0; step < round_up(ceil_div(params_.args.inputs, kDepth), kJoinedSteps<kForm>); ++step) {
       stages_.wait();
-      finish_scales(step);
-      stages_.release(stages_.advance());
+      if (step * kDepth < params_.args.inputs) finish_scales(step);
+      stages_.release_by_all(stages_.advance());
     }
     return true;
   }
 
   // A wgmma takes 32 cycles or more however few its columns, so small tiles run on mma. Both give the same bits.
-  template <int Values>
-  MOE_DEVICE void run(float (&sums)[2][Values], Work const&, int) {
-    if constexpr (2 * Values <= kMostMmaRows) on_mma(sums);
+  template <int Blocks, int Values>
+  MOE_DEVICE void run(float (&sums)[Blocks][Values], Work const&, int) {
+    if constexpr (kIsNarrow) in_pairs(sums);
+    else if constexpr (2 * Values <= kMostMmaRows) on_mma(sums);
     else on_wgmma(sums);
   }
 
  private:
   using Layout = ScaleLayout<Codes>;
+  static constexpr bool kIsNarrow = kForm == Form::kNarrow;
+  static constexpr int kOwn = kParts<kForm>;                       // a warpgroup's blocks
+  static constexpr int kPitch = kJoinedSteps<kForm> * kLineBytes;  // from an output's codes to the next one's
 
   MOE_DEVICE int tile_bytes() const { return params_.tiling.rows * kTileRowBytes; }
 
+  template <bool kAnyScale, int Values>
+  MOE_DEVICE void multiply(float (&sums)[kOwn][Values], Step<Codes, kOwn> const& codes, int stage) const {
+    int line = threadIdx.x % 8, pack = threadIdx.x % 32 / 8;
+    uint32_t lines =
+        shared_address(storage_.stage(params_, stage)) + kBlocks<kForm> * kBlockBytes + line * kTileRowBytes;
+    codes.template multiply<kAnyScale>(sums, [&](int quarter, int eight) {
+      return load_matrices(lines + quarter / 2 * tile_bytes() + eight * kPassBytes +
+                           (quarter % 2 * 4 + pack ^ line) * 16);
+    });
+  }
+
   template <int Values>
   MOE_DEVICE void on_mma(float (&sums)[2][Values]) {
-    int line = threadIdx.x % 8, pack = threadIdx.x % 32 / 8;
     MOE_NO_UNROLL
     for (int step = 0; step * kDepth < params_.args.inputs; ++step) {
-      uint32_t lines = shared_address(stages_.data()) + 4 * kBlockBytes + line * kTileRowBytes;
-      auto rows = [&](int quarter, int eight) {
-        return load_matrices(lines + quarter / 2 * tile_bytes() + eight * kPassBytes +
-                             (quarter % 2 * 4 + pack ^ line) * 16);
-      };
-      Step<Codes, 2> codes = read(step);
+      Step<Codes, 2> codes = wait_and_read();
       with_constant(__any_sync(kWholeWarp, codes.has_unusual_scale()),
-                    [&](auto any_scale) { codes.template multiply<any_scale>(sums, rows); });
+                    [&](auto any_scale) { multiply<any_scale>(sums, codes, stages_.index()); });
       finish_scales(step);
-      stages_.release(stages_.advance());
+      stages_.release_by_all(stages_.advance());
+    }
+  }
+
+  // A chunk of scales has whole pairs of steps.
+  template <int Values>
+  MOE_DEVICE void in_pairs(float (&sums)[1][Values]) {
+    MOE_NO_UNROLL
+    for (int step = 0; step * kDepth < params_.args.inputs; step += 2) {
+      int stages[2];
+      for (int& each : stages) stages_.wait(), each = stages_.advance();
+      char const* lines = storage_.stage(params_, warpgroup_ ? stages[1] : stages[0]);
+      Step<Codes, 1> first = read(lines, chunk_step_), second = read(lines + kLineBytes, chunk_step_ + 1);
+      bool has_second = (step + 1) * kDepth < params_.args.inputs;
+      bool is_unusual = first.has_unusual_scale() | has_second & second.has_unusual_scale();
+      with_constant(__any_sync(kWholeWarp, is_unusual), [&](auto any_scale) {
+        multiply<any_scale>(sums, first, stages[0]);
+        if (has_second) multiply<any_scale>(sums, second, stages[1]);
+      });
+      ++chunk_step_, finish_scales(step + 1);
+      for (int each : stages) stages_.release_by_all(each);
     }
   }
 
@@ -135,7 +169,7 @@ class Mainloop {
     // Slices of 16 inputs in a batch. Small tiles have the registers for more, and so wait less often.
     constexpr int kSlices = Values <= 24 ? 4 : Values <= 52 ? 2 : 1, kBatches = kDepth / 16 / kSlices;
     uint32_t widened[2][2][4 * kSlices];
-    Step<Codes, 2> codes = read(0);
+    Step<Codes, 2> codes = wait_and_read();
     bool is_unusual = __any_sync(kWholeWarp, codes.has_unusual_scale());
     auto widen = [&](int batch) {
       if (__builtin_expect(is_unusual, false)) codes.template widen<true>(batch, widened[batch % 2]);
@@ -165,40 +199,44 @@ class Mainloop {
       int finished = stages_.advance();
       if ((step + 1) * kDepth < params_.args.inputs) {
         // If the loads are behind, they get this stage back before the wait for the next.
-        if (!__all_sync(kWholeWarp, stages_.is_full())) wgmma_wait<0>(), stages_.release(finished), finished = -1;
-        codes = read(step + 1);
+        if (!__all_sync(kWholeWarp, stages_.is_full()))
+          wgmma_wait<0>(), stages_.release_by_all(finished), finished = -1;
+        codes = wait_and_read();
         is_unusual = __any_sync(kWholeWarp, codes.has_unusual_scale());
         widen(0);
       }
       wgmma_wait<0>();
-      stages_.release(finished);
+      stages_.release_by_all(finished);
     }
     pin_all(sums);
   }
 
-  MOE_DEVICE Step<Codes, 2> read(int step) const {
-    char const* lines = stages_.data() + code_place_;
-    char const* windows =
-        storage_.scales(params_, scales_at_.stage()) + unsigned(step) % Layout::kChunkSteps * Layout::kStepBytes;
+  MOE_DEVICE Step<Codes, kOwn> wait_and_read() const {
+    char const* lines = stages_.data();
     stages_.wait();
-    Step<Codes, 2> result;
+    return read(lines, chunk_step_);
+  }
+
+  MOE_DEVICE Step<Codes, kOwn> read(char const* lines, int chunk_step) const {
+    char const* windows = storage_.scales(params_, scales_at_.stage()) + chunk_step * Layout::kStepBytes;
+    Step<Codes, kOwn> result;
     MOE_UNROLL
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 2 * kOwn; ++i) {
       int block = i / 2, half = i % 2;
-      auto* scale =
-          reinterpret_cast<typename Codes::Scale const*>(windows + scale_places_[half] + block * kBlock * kWindowBytes);
+      auto* scale = reinterpret_cast<typename Codes::Scale const*>(windows + scale_places_[half] +
+                                                                   block * kBlock * Layout(params_).window_bytes());
       result.scaled[block][half] = Codes(*scale);
       result.words[block][half] =
-          *reinterpret_cast<Vector<4, uint32_t> const*>(lines + (block * kBlock + 8 * half) * kLineBytes);
+          *reinterpret_cast<Vector<4, uint32_t> const*>(lines + code_place_ + (block * kBlock + 8 * half) * kPitch);
     }
     return result;
   }
 
   // Gives a chunk of scales back after its last step.
   MOE_DEVICE void finish_scales(int step) {
-    if (unsigned(step + 1) % Layout::kChunkSteps && (step + 1) * kDepth < params_.args.inputs) return;
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) storage_.scales_read[scales_at_.stage()].arrive();
+    if (++chunk_step_ < params_.chunk_steps && (step + 1) * kDepth < params_.args.inputs) return;
+    chunk_step_ = 0;
+    storage_.scales_read[scales_at_.stage()].arrive();
     scales_at_.advance(params_.scale_stages);
   }
 
@@ -208,6 +246,7 @@ class Mainloop {
   int warpgroup_;
   uint32_t code_place_, scale_places_[2];
   RuntimeCursor scales_at_;
+  int chunk_step_ = 0;
 };
 
 }  // namespace four_bit
@@ -221,17 +260,27 @@ struct FourBit : quantized::Shared<FourBit<Codes>> {
   static constexpr int kMostRows = experts::kMostRows;
   static constexpr Registers kRegisters{64, 184};
 
-  using ScaleLoader = four_bit::ScaleLoader<Codes>;
-  template <Form>
-  using Mainloop = four_bit::Mainloop<Codes>;
+  template <Form kForm>
+  using ScaleLoader = four_bit::ScaleLoader<Codes, kForm>;
+  template <Form kForm>
+  using Mainloop = four_bit::Mainloop<Codes, kForm>;
   using Decoder = four_bit::Decoder<Codes>;
 
-  static int scale_bytes(Tiling const& tiling) { return tiling.blocks * kBlock * four_bit::kWindowBytes; }
-  // Enough chunks of scales for all the steps in flight. If a tile ends with a short chunk, the loader may have to wait
-  // for a free one, which costs only time.
-  static int scale_stages(int stages, int inputs) {
-    int steps = least(four_bit::ScaleLayout<Codes>::kChunkSteps, ceil_div(inputs, quantized::kDepth));
-    return ceil_div(stages - 1, steps) + 1;
+  // Even chunks, and enough of them for all the steps in flight. If a tile ends with a short chunk, the loader may have
+  // to wait for a free one, which costs only time.
+  static void size_scales(Params& params) {
+    using Layout = four_bit::ScaleLayout<Codes>;
+    int row_bytes = Layout(params).row_bytes, steps = ceil_div(params.args.inputs, quantized::kDepth);
+    params.chunk_steps =
+        round_up(ceil_div(row_bytes, ceil_div(row_bytes, params.tiling.chunk)), 16) / Layout::kStepBytes;
+    params.scale_stages = ceil_div(params.stages - 1, least(params.chunk_steps, steps)) + 1;
+    params.scale_bytes = params.tiling.blocks * kBlock * Layout(params).window_bytes();
+  }
+
+  static cudaError_t launch(Queue queue, Params& params) {
+    if (params.tiling.blocks == kBlocks<Form::kNarrow>)
+      return quantized::launch_form<FourBit, Form::kNarrow>(queue, params);
+    return quantized::launch_form<FourBit, Form::kWide>(queue, params);
   }
 
   struct Ready {

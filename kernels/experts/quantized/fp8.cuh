@@ -37,64 +37,76 @@ struct ScaleTable {
   }
 };
 
-// Part of the two warps that gather. A thread has two of the tile's rows, and the last few a group of its outputs too.
+// Part of the two warps that gather. A thread has two of the tile's rows, and eight threads a group of its outputs too.
 template <class Format>
 class ScaleLoader {
  public:
-  static constexpr int kChunkSteps = 1;
-
-  MOE_DEVICE ScaleLoader(Params const& params, Storage& storage) : params_(params), storage_(storage) {}
+  MOE_DEVICE ScaleLoader(Params const& params, Storage& storage)
+      : params_(params), storage_(storage), place_(unshared(scale_place(threadIdx.x % kGatherThreads))) {}
 
   MOE_DEVICE void begin(Work const& work, int const* slots) {
-    int thread = threadIdx.x % kGatherThreads, group = thread % kGroups;
     MOE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      int row = thread + i * kGatherThreads;
+      int row = threadIdx.x % kGatherThreads + i * kGatherThreads;
       rows_[i] = row < work.rows ? slots[row] / params_.top_k : -1;
     }
-    int output = BlockPlaces(params_).first_output(work.output_tile, group / 2) + group % 2 * kOutputGroup;
+    int group = place_ % kGroups;
+    int output = BlockPlaces<Form::kWide>(params_).first_output(work.output_tile, group / 2) + group % 2 * kOutputGroup;
     first_ = ScaleTable(params_.args).first_of(work.expert, output);
   }
 
   MOE_DEVICE void load(int step, int stage) const {
-    int thread = threadIdx.x % kGatherThreads;
-    auto* target = reinterpret_cast<float*>(storage_.scales(params_, stage));
+    auto* target = reinterpret_cast<float*>(storage_.scales(params_, stage)) + place_;
     float const* of_rows =
         PreparedRows<Format>(params_.args.activations, params_.activation_rows, params_.args.inputs).scales(step);
     MOE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (rows_[i] >= 0) copy_word(target + kGroups + i * kGatherThreads + scale_place(thread), of_rows + rows_[i]);
+      if (rows_[i] >= 0) copy_word(target + kGroups + i * kGatherThreads, of_rows + unshared(rows_[i]));
     }
-    if (thread < kGatherThreads - kGroups) return;
+    if (place_ >= kGroups) return;
     ScaleTable table(params_.args);
-    if (table.are_exponents) target[thread % kGroups] = table.at(first_ + step), __threadfence_block();
-    else copy_word(target + thread % kGroups, table.floats() + first_ + step);
+    if (table.are_exponents) *target = table.at(first_ + step), __threadfence_block();
+    else copy_word(target, table.floats() + unsigned(first_ + step));
   }
 
  private:
   Params const& params_;
   Storage& storage_;
+  unsigned place_;
   int rows_[2], first_;
+};
+
+// What both mainloops share.
+class StagePasser {
+ public:
+  MOE_DEVICE StagePasser(Params const& params, Storage& storage, int warpgroup)
+      : params_(params), storage_(storage), stages_(params, storage), warpgroup_(warpgroup) {}
+
+  // Passes the tile's stages on if this warpgroup has no part in it.
+  MOE_DEVICE bool skips(Work const& work) {
+    if (!BlockPlaces<Form::kWide>(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), warpgroup_))
+      return false;
+    MOE_NO_UNROLL
+    for (int left = params_.args.inputs; left > 0; left -= kDepth)
+      stages_.wait(), stages_.release_by_all(stages_.advance());
+    return true;
+  }
+
+ protected:
+  Params const& params_;
+  Storage& storage_;
+  Stages stages_;
+  int warpgroup_;
 };
 
 // wgmma sums e4m3 products in about 14 bits. So each step of a block gets a fresh accumulator, which is then scaled and
 // added to the float32 sums. That leaves the tensor cores to the other warpgroup for some 300 cycles, which one block
 // would not fill. So both blocks start together where there are registers for two accumulators.
-class Mainloop {
+class Mainloop : public StagePasser {
  public:
   // A warpgroup's two blocks take eights of its outputs in turn. So each warp has one group of 32, and one scale.
   static constexpr bool kInterleavesBlocks = true;
-
-  MOE_DEVICE Mainloop(Params const& params, Storage& storage, int warpgroup)
-      : params_(params), storage_(storage), stages_(params, storage), warpgroup_(warpgroup) {}
-
-  // Passes the tile's stages on if this warpgroup has no part in it.
-  MOE_DEVICE bool skips(Work const& work) {
-    if (!BlockPlaces(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), warpgroup_)) return false;
-    MOE_NO_UNROLL
-    for (int left = params_.args.inputs; left > 0; left -= kDepth) stages_.wait(), stages_.release(stages_.advance());
-    return true;
-  }
+  using StagePasser::StagePasser;
 
   template <int Values>
   MOE_DEVICE void run(float (&sums)[2][Values], Work const&, int) {
@@ -131,7 +143,7 @@ class Mainloop {
       add(0);
       if (kPartials == 1) start(1);
       wgmma_wait<0>();
-      stages_.release(stages_.index());
+      stages_.release_by_all(stages_.index());
       add(1);
     }
   }
@@ -150,11 +162,48 @@ class Mainloop {
     }
     pin(scales);
   }
+};
 
-  Params const& params_;
-  Storage& storage_;
-  Stages stages_;
-  int warpgroup_;
+// For experts with many rows, where the mainloop above is bound by shared memory: each thread reads a scale for every
+// column of its sums. Here the rows lie on wgmma's M, so a thread needs two rows' scales for a block, and wgmma reads
+// less for each product. In return rows come in blocks of 64. The bits are the same.
+class LongMainloop : public StagePasser {
+ public:
+  static constexpr bool kInterleavesBlocks = false;
+  using StagePasser::StagePasser;
+
+  template <int Blocks>
+  MOE_DEVICE void run(float (&sums)[Blocks][kPartOutputs / 2], Work const&, int) {
+    int own_row = unshared(kGroups + scale_place(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4));
+    float partial[kPartOutputs / 2];
+    MOE_NO_UNROLL
+    for (int left = params_.args.inputs; left > 0; left -= kDepth, stages_.advance()) {
+      uint64_t stage = tile_descriptor(stages_.data());
+      auto* scales = reinterpret_cast<float const*>(storage_.scales(params_, stages_.index()));
+      stages_.wait();
+      MOE_UNROLL
+      for (int block = 0; block < Blocks; ++block) {
+        pin(partial);
+        wgmma_fence();
+        MOE_UNROLL
+        for (int k = 0; k < kDepth / 32; ++k) {
+          WgmmaFp8<kPartOutputs>::issue(advanced(stage, (4 + block) * kBlockBytes + 32 * k),
+                                        advanced(stage, warpgroup_ * 2 * kBlockBytes + 32 * k), partial, k > 0);
+        }
+        wgmma_commit();
+        Vector<4> of_weights = reinterpret_cast<Vector<4> const*>(scales)[warpgroup_];
+        float of_rows[] = {scales[own_row + block * kBlock], scales[own_row + block * kBlock + scale_place(8)]};
+        pin(of_weights.at), pin(of_rows);
+        wgmma_wait<0>();
+        if (block == Blocks - 1) stages_.release_by_all(stages_.index());
+        pin(partial);
+        MOE_UNROLL
+        for (int i = 0; i < kPartOutputs / 2; ++i)
+          sums[block][i] = fmaf(of_weights.at[i / (kOutputGroup / 2)] * of_rows[i / 2 % 2], partial[i], sums[block][i]);
+        pin(sums[block]);
+      }
+    }
+  }
 };
 
 // A warp's product in the decode kernel. It has to be a wgmma, whose sums have other bits than those of mma. The
@@ -231,14 +280,23 @@ struct Fp8 : quantized::Shared<Fp8<kOperands>> {
   static constexpr int kMostRows = 96;  // A row takes a sum for each block, a partial sum and a scale.
   static constexpr Registers kRegisters{64, 184};
 
+  template <Form>
   using ScaleLoader = fp8::ScaleLoader<Fp8>;
   template <Form>
   using Mainloop = fp8::Mainloop;
   using Decoder = fp8::Decoder;
 
+  struct Long;
+
   // Each stage has scales of its own.
-  static int scale_bytes(Tiling const& tiling) { return 4 * (fp8::kGroups + round_up(tiling.rows, 16)); }
-  static int scale_stages(int stages, int /*inputs*/) { return stages; }
+  static void size_scales(Params& params) {
+    params.scale_stages = params.stages, params.scale_bytes = 4 * (fp8::kGroups + round_up(params.tiling.rows, 16));
+  }
+
+  static cudaError_t launch(Queue queue, Params& params) {
+    if (params.tiling.rows == Long::kMostRows) return quantized::launch_form<Long, Form::kWide>(queue, params);
+    return quantized::launch_form<Fp8, Form::kWide>(queue, params);
+  }
 
   struct Ready {
     uint2 codes;
@@ -297,6 +355,19 @@ struct Fp8 : quantized::Shared<Fp8<kOperands>> {
     float r = reciprocal(b), q = __fmul_rn(a, r);
     return fmaf(fmaf(-b, q, a), r, q);
   }
+};
+
+// The same weights, for tiles of more rows. It has a kernel of its own, since it shares out the registers differently.
+template <Dtype kOperands>
+struct Fp8<kOperands>::Long : Fp8 {
+  static constexpr bool kHasRowsOnM = true;
+  static constexpr int kMostRows = experts::kMostRows;
+  static constexpr Registers kRegisters{40, 208};
+
+  template <Form kForm>
+  using ActivationLoader = quantized::ActivationLoader<Long, kForm>;
+  template <Form>
+  using Mainloop = fp8::LongMainloop;
 };
 
 }  // namespace moe_gate::experts

@@ -12,14 +12,14 @@ namespace quantized {
 // The part of a `Format` that all quantised ones share.
 template <class Derived>
 struct Shared {
-  static constexpr bool kIsQuantized = true;
+  static constexpr bool kIsQuantized = true, kHasRowsOnM = false;
   static constexpr int kDepth = quantized::kDepth;
 
   using Prepared = PreparedRows<Derived>;
-  template <Form>
-  using WeightLoader = quantized::WeightLoader<Derived>;
-  template <Form>
-  using ActivationLoader = quantized::ActivationLoader<Derived>;
+  template <Form kForm>
+  using WeightLoader = quantized::WeightLoader<Derived, kForm>;
+  template <Form kForm>
+  using ActivationLoader = quantized::ActivationLoader<Derived, kForm>;
 };
 
 // An e8m0 scale.
@@ -27,10 +27,17 @@ MOE_DEVICE float power_of_two(unsigned exponent) {
   return __uint_as_float(exponent == 255 ? 0x7fffffff : max(exponent << 23, 1u << 22));
 }
 
+template <class Format, Form kForm>
+cudaError_t launch_form(Queue queue, Params& params) {
+  MOE_TRY((encode_weights<Format, kForm>(params.weights, params.args)));
+  return launch_gemm<Format, kForm>(queue, params);
+}
+
 struct PrepareArguments {
   uint4 const* values;
   void const* prepared;
   int rows, inputs;
+  bool starts_early;  // The launch before is our sort, which touches neither array, so the two run side by side.
 };
 
 constexpr int kPrepareRows = 4;  // that a thread has in flight
@@ -41,12 +48,12 @@ __global__ void __launch_bounds__(kRowThreads) prepare_kernel(__grid_constant__ 
   PreparedRows<Format> result(args.prepared, args.rows, args.inputs);
   Cell cell(result.steps * kStepPacks);
   int64_t first_row = cell.row * kPrepareRows, packs = args.inputs / 8;
-  wait_for_previous_kernel();
+  if (!args.starts_early) wait_for_previous_kernel();
   uint4 values[kPrepareRows] = {};
   MOE_UNROLL
   for (int i = 0; i < kPrepareRows; ++i) {
     if (first_row + i < args.rows && cell.column < packs)
-      values[i] = args.values[(first_row + i) * packs + cell.column];
+      values[i] = __ldcg(args.values + (first_row + i) * packs + cell.column);
   }
   MOE_UNROLL
   for (int i = 0; i < kPrepareRows; ++i) {
@@ -54,6 +61,7 @@ __global__ void __launch_bounds__(kRowThreads) prepare_kernel(__grid_constant__ 
     if (first_row + i < args.rows)
       result.store(first_row + i, cell.column / kStepPacks, cell.column % kStepPacks, ready);
   }
+  if (args.starts_early && blockIdx.x == 0) wait_for_previous_kernel();  // The GEMM waits for this kernel alone.
 }
 
 constexpr int kExpandRows = 8;  // that a thread has in flight
@@ -82,14 +90,13 @@ cudaError_t launch_linear(Queue queue, GemmArguments const& args, Tiling const& 
   using namespace quantized;
   using Format = typename Config::Format;
   Params params = make_params(args, tiling);
-  MOE_TRY(encode_weights<Format>(params.weights, args));
   params.part_step = params.has_halves() ? kBlock : kPartOutputs;
   params.block_step = params.has_halves() ? args.outputs / 2 : kBlock;
   params.activation_rows = args.order ? args.slots / args.top_k : args.rows;
   int steps = ceil_div(args.inputs, kDepth);
   if (args.unprepared) {
     PrepareArguments prepare{static_cast<uint4 const*>(args.unprepared), args.activations, params.activation_rows,
-                             args.inputs};
+                             args.inputs, args.follows_sort != 0};
     Geometry geometry = Cell::geometry(ceil_div(prepare.rows, kPrepareRows), steps * kStepPacks);
     MOE_TRY(launch<prepare_kernel<Format>>(geometry, queue, prepare));
   }
@@ -99,8 +106,7 @@ cudaError_t launch_linear(Queue queue, GemmArguments const& args, Tiling const& 
     MOE_TRY(encode_tiles(params.activations, {args.activations, args.rows, columns, columns}, tiling.rows));
   }
   params.stagings = args.prepares_result ? 2 : tiling.stagings;
-  params.scale_bytes = Format::scale_bytes(tiling);
-  return launch_gemm<Format, Form::kWide>(queue, params);
+  return Format::launch(queue, params);
 }
 
 // Dequantises the experts from `first_expert` up to `end_expert` into `result`.

@@ -13,18 +13,30 @@ namespace moe_gate::experts::quantized {
 constexpr int kDepth = 128, kStepPacks = kDepth / 8;
 constexpr int kOutputGroup = 32;  // consecutive outputs, which every size is a multiple of
 
-// Where the four blocks of a tile start among the outputs. A block may lie past the last output.
+// A narrow tile's steps go in pairs, and the last may be left without inputs. TMA has only so many requests in flight,
+// which lines of 64 bytes would half waste. So the first stage of a pair has both steps of one block of weights, and
+// the second stage those of the other.
+template <Form kForm>
+constexpr int kJoinedSteps = kForm == Form::kNarrow ? 2 : 1;
+
+// Where the blocks of a tile start among the outputs. A block may lie past the last output.
+template <Form kForm>
 struct BlockPlaces {
-  int part_step, block_step, end;  // `end` is that of the outputs, or of the gate's half
+  int part_step, block_step, halves, end;  // `end` is that of the outputs, or of the gate's half
 
   MOE_DEVICE explicit BlockPlaces(Params const& params)
-      : part_step(params.part_step), block_step(params.block_step), end(params.args.outputs >> params.has_halves()) {}
+      : part_step(params.part_step),
+        block_step(params.block_step),
+        halves(params.has_halves()),
+        end(params.args.outputs >> halves) {}
 
   MOE_DEVICE int first_output(int tile, int block) const {
-    return (2 * tile + block / 2) * part_step + block % 2 * block_step;
+    return (kParts<kForm> * tile + block / 2) * part_step + block % 2 * block_step;
   }
-  // Whether a warpgroup's part of a tile holds no output.
-  MOE_DEVICE bool is_idle(int tile, int warpgroup) const { return first_output(tile, 2 * warpgroup) >= end; }
+  // Whether a warpgroup's blocks of a tile hold no output.
+  MOE_DEVICE bool is_idle(int tile, int warpgroup) const {
+    return !(kForm == Form::kNarrow && halves) && first_output(tile, kParts<kForm> * warpgroup) >= end;
+  }
 };
 
 // Prepared activations in global memory: [rows, steps] lines of `Format::kRowBytes`, with zeros past the last input.

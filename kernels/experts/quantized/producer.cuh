@@ -7,13 +7,13 @@
 
 namespace moe_gate::experts::quantized {
 
-// A box is one step of a block. The map counts pairs of bytes.
-template <class Format>
+// A box is one step of a block, or two in a narrow tile. The map counts pairs of bytes.
+template <class Format, Form kForm>
 cudaError_t encode_weights(CUtensorMap& map, GemmArguments const& args) {
   constexpr int kLineBytes = Format::kBlockBytes / kBlock;
   cuuint64_t bytes = cuuint64_t(args.inputs) * kLineBytes / kDepth, outputs = args.outputs;
   cuuint64_t shape[] = {bytes / 2, outputs, cuuint64_t(args.experts)}, strides[] = {bytes, bytes * outputs};
-  cuuint32_t box[] = {kLineBytes / 2, kBlock, 1};
+  cuuint32_t box[] = {kJoinedSteps<kForm> * kLineBytes / 2, kBlock, 1};
   auto swizzle = kLineBytes == kTileRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   // L2 fetches the next step's line with this one. Lines that wait any longer for their step may be read twice.
   auto fetch = kLineBytes == kTileRowBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
@@ -21,47 +21,51 @@ cudaError_t encode_weights(CUtensorMap& map, GemmArguments const& args) {
 }
 
 // One warp.
-template <class Format>
+template <class Format, Form kForm>
 class WeightLoader {
  public:
   MOE_DEVICE WeightLoader(Params const& params, Storage& storage)
       : params_(params), storage_(storage), places_(params), copier_(params) {}
 
   MOE_DEVICE void load(Work const& work) {
-    with_constant(params_.tiling.cluster > 1, [&](auto paired) { load<paired>(work); });
+    if constexpr (kForm == Form::kNarrow) load<false>(work);
+    else with_constant(params_.tiling.cluster > 1, [&](auto paired) { load<paired>(work); });
   }
 
  private:
-  // Each CTA of a pair copies half of the four blocks, to both.
+  // Each CTA of a pair copies half of the blocks, to both.
   template <bool kPaired>
   MOE_DEVICE void load(Work const& work) {
-    constexpr int kOwn = kPaired ? 2 : 4, kBlockBytes = Format::kBlockBytes, kStepColumns = kBlockBytes / kBlock / 2;
+    constexpr int kJoined = kJoinedSteps<kForm>, kOwn = kBlocks<kForm> / kJoined >> kPaired;
+    constexpr int kBlockBytes = Format::kBlockBytes, kStepColumns = kBlockBytes / kBlock / 2;
     auto uniform = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
-    int tile = uniform(work.output_tile), expert = uniform(work.expert), end = uniform(work.steps) * kStepColumns;
+    int tile = uniform(work.output_tile), expert = uniform(work.expert), steps = round_up(uniform(work.steps), kJoined);
     int first = kPaired ? blockIdx.x % 2 * kOwn : 0;
     MOE_NO_UNROLL
-    for (int column = 0; column < end; column += kStepColumns, at_.advance(params_.stages)) {
+    for (int step = 0; step < steps; ++step, at_.advance(params_.stages)) {
       uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + first * kBlockBytes;
+      int later = step & (kJoined - 1);
       Barrier& full = storage_.operands.acquire(at_);
       if (!elect_one()) continue;
       MOE_UNROLL
-      for (int i = 0; i < kOwn; ++i)
-        copier_.template start<kPaired>(stage + i * kBlockBytes,
-                                        {column, places_.first_output(tile, first + i), expert}, full);
-      full.arrive_expecting(4 * kBlockBytes);
+      for (int i = 0; i < kOwn; ++i) {
+        int3 corner{(step - later) * kStepColumns, places_.first_output(tile, first + later + i), expert};
+        copier_.template start<kPaired>(stage + i * kBlockBytes, corner, full);
+      }
+      full.arrive_expecting(kBlocks<kForm> * kBlockBytes);
     }
   }
 
   Params const& params_;
   Storage& storage_;
-  BlockPlaces places_;
+  BlockPlaces<kForm> places_;
   WeightCopier copier_;
   RuntimeCursor at_;
 };
 
 // Two warps, which also copy the scales. A stage holds a row of activations as one or two lines of 128 bytes, each in a
 // swizzled tile of its own.
-template <class Format>
+template <class Format, Form kForm>
 class ActivationLoader {
  public:
   MOE_DEVICE ActivationLoader(Params const& params, Storage& storage)
@@ -73,10 +77,12 @@ class ActivationLoader {
     scales_.begin(work, slots);
     if (params_.copies_activations) copy(work);
     else gather<kRowGroup>(work, slots);
+    if (work.steps % kJoinedSteps<kForm>) finish_stage(storage_.operands.acquire(at_));
   }
 
  private:
   static constexpr int kLines = Format::kRowBytes / kTileRowBytes;
+  static constexpr int kMostRows = kForm == Form::kNarrow ? kRowGroup : Format::kMostRows;
 
   // Rows that are already sorted come by TMA. The box may reach into the next tile's rows, whose products nobody reads.
   MOE_DEVICE void copy(Work const& work) {
@@ -91,42 +97,44 @@ class ActivationLoader {
           load_tile(lines() + i * tile_bytes, params_.activations, work.first_row, (step * kLines + i) * kTileDepth,
                     full);
       }
-      if (step % Format::ScaleLoader::kChunkSteps == 0) scales_.load(step, at_.stage());
+      scales_.load(step, at_.stage());
       finish_stage(full);
     }
   }
 
-  // Eight threads copy a line, so a pass of both warps takes eight rows. Finds the least `Rows` that holds the tile.
+  // Finds the least `Rows` that holds the tile. A copy holds on to the registers of its address for a while, so each
+  // row keeps its own. Eight threads copy a line, or four if the addresses would take half of the registers.
+  // A pass of both warps then takes 16 rows, so the tiling's rows must be a multiple of that.
   template <int Rows>
   MOE_DEVICE void gather(Work const& work, int const* slots) {
-    if constexpr (Rows < Format::kMostRows) {
-      if (work.rows > Rows) return gather<least(Rows + kRowGroup, Format::kMostRows)>(work, slots);
+    if constexpr (Rows < kMostRows) {
+      if (work.rows > Rows) return gather<least(Rows + kRowGroup, kMostRows)>(work, slots);
     }
-    constexpr int kSteps = 4;  // that share their addresses
+    constexpr int kLanes = Rows / 2 >= Format::kRegisters.producer ? 4 : 8, kPassRows = kGatherThreads / kLanes;
     PreparedRows<Format> source(params_.args.activations, params_.activation_rows, params_.args.inputs);
-    int line = thread_ / 8, pack = thread_ % 8, tile_bytes = params_.tiling.rows * kTileRowBytes;
+    int line = thread_ / kLanes, pack = thread_ % kLanes, tile_bytes = params_.tiling.rows * kTileRowBytes;
+    if (kLanes == 4) line = (line & 8) | (line & 1) << 2 | (line & 6) >> 1;  // so that neighbours write to other banks
+    char const* packs[Rows / kPassRows];
+    MOE_UNROLL
+    for (int pass = 0; pass < Rows / kPassRows; ++pass)
+      packs[pass] = source.line(slots[kPassRows * pass + line] / params_.top_k, 0) + 16 * pack;
     MOE_NO_UNROLL
-    for (int first = 0; first < work.steps; first += kSteps) {
-      char const* packs[Rows / 8];
+    for (int step = 0; step < work.steps; ++step) {
+      uint32_t target = shared_address(lines()) + line * kTileRowBytes + (pack ^ line % 8) * 16;
+      Barrier& full = storage_.operands.acquire(at_);
       MOE_UNROLL
-      for (int pass = 0; pass < Rows / 8; ++pass)
-        packs[pass] = source.line(slots[8 * pass + line] / params_.top_k, first) + 16 * pack;
-      MOE_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        if (first + step >= work.steps) break;
-        uint32_t target = shared_address(lines()) + line * kTileRowBytes + (pack ^ line) * 16;
-        Barrier& full = storage_.operands.acquire(at_);
+      for (int row = 0; row < Rows; row += kPassRows) {
+        if (row >= Rows - kRowGroup && row >= work.rows) continue;
         MOE_UNROLL
-        for (int pass = 0; pass < Rows / 8; ++pass) {
-          if (8 * pass >= Rows - kRowGroup && 8 * pass >= work.rows) continue;
-          MOE_UNROLL
-          for (int i = 0; i < kLines; ++i)
-            copy_pack(target + i * tile_bytes + pass * kPassBytes, packs[pass] + (step * kLines + i) * kTileRowBytes,
-                      true);
+        for (int byte = 0; byte < Format::kRowBytes; byte += 16 * kLanes) {
+          copy_pack((target ^ byte % kTileRowBytes) + byte / kTileRowBytes * tile_bytes + row * kTileRowBytes,
+                    packs[row / kPassRows] + byte, true);
         }
-        if (step % Format::ScaleLoader::kChunkSteps == 0) scales_.load(first + step, at_.stage());
-        finish_stage(full);
       }
+      scales_.load(step, at_.stage());
+      finish_stage(full);
+      MOE_UNROLL
+      for (char const*& each : packs) asm volatile("add.s64 %0, %0, %1;" : "+l"(each) : "n"(Format::kRowBytes));
     }
   }
 
@@ -136,11 +144,11 @@ class ActivationLoader {
     at_.advance(params_.stages);
   }
 
-  MOE_DEVICE char* lines() const { return storage_.stage(params_, at_.stage()) + 4 * Format::kBlockBytes; }
+  MOE_DEVICE char* lines() const { return storage_.stage(params_, at_.stage()) + kBlocks<kForm> * Format::kBlockBytes; }
 
   Params const& params_;
   Storage& storage_;
-  typename Format::ScaleLoader scales_;
+  typename Format::template ScaleLoader<kForm> scales_;
   int thread_;
   RuntimeCursor at_;
 };

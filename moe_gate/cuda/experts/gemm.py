@@ -55,6 +55,7 @@ class GemmArguments(NamedTuple):
     first_expert: Int
     end_expert: Int
     zeroes_tail: Int
+    only_activations_are_new: Int
     sort: Int
     int64_ids: Int
     ids: Pointer
@@ -76,6 +77,7 @@ class GemmArguments(NamedTuple):
     d_routing_weights: Pointer
     scales: Pointer
     unprepared: Pointer
+    follows_sort: Int
     prepares_result: Int
     scale_halves: Int
     exponent_scales: Int

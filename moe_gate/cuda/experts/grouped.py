@@ -76,9 +76,16 @@ class GroupedLaunches(Launches):
             weigh_inputs=settings.weigh_inputs,
             routing_dtype=routing_dtype,
             prepares_result=prepares_result,
+            follows_sort=self._sort is not None,
         )
         down_sort = int(Sort.REPEAT if sorts_itself else Sort.GIVEN)
-        self._down = with_defaults(gemm.launcher("linear", down_gemm), **ids, **settings_of(down), sort=down_sort)
+        self._down = with_defaults(
+            gemm.launcher("linear", down_gemm),
+            **ids,
+            **settings_of(down),
+            sort=down_sort,
+            only_activations_are_new=True,
+        )
         if slots:
             self._combine = with_defaults(
                 combine.KERNEL.launcher("combine", device),

@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
     streaming: Int = False
     stages: Int = 12
     stagings: Int = 2
+    chunk: Int = 16
 
 
 def for_weight_gradient(sms: int) -> Tiling:
@@ -38,7 +39,7 @@ def for_weight_gradient(sms: int) -> Tiling:
 
 def for_linear(layout: Layout, epilogue: Epilogue, mean_rows: float, sms: int) -> Tiling:
     if layout.format:
-        return _quantized(layout, mean_rows, sms)
+        return (_fp8 if layout.format == "fp8" else _four_bit)(layout, mean_rows, sms)
     if mean_rows <= 24:
         busy_experts = min(round(mean_rows * layout.experts), layout.experts)
         leaves_half_idle = 2 * busy_experts * ceil_div(layout.outputs, 128) <= sms
@@ -53,15 +54,26 @@ def for_linear(layout: Layout, epilogue: Epilogue, mean_rows: float, sms: int) -
     return Tiling(sms, stages=3 if layout.inputs >= 4096 and mean_rows * layout.inputs >= 2**23 else 12)
 
 
-def _quantized(layout: Layout, mean_rows: float, sms: int) -> Tiling:
-    """The shorter a tile is, the more stages fit. So it is no longer than nearly every expert needs."""
-    rows = max(round_up(math.ceil(mean_rows + 2.5 * math.sqrt(mean_rows)), 8), 32)
-    # Where most experts are busy and memory is the limit, four stages measure 2 to 5% faster than more.
-    stages = 4 if mean_rows >= 2 and (layout.format == "fp8" or rows == 32) else 12
-    if layout.format != "fp8":  # A step takes half of a line of L2, so weights that left first would be read twice.
-        return Tiling(sms, cluster=1, rows=min(rows, 128), stages=stages)
-    if rows <= 88:
-        return Tiling(sms, cluster=1, rows=rows, streaming=True, stages=stages)
+def _rows_needed(mean_rows: float, step: int) -> int:
+    """The shorter a quantised tile is, the more stages fit. So it is no longer than nearly every expert needs."""
+    return max(round_up(math.ceil(mean_rows + 2.5 * math.sqrt(mean_rows)), step), 32)
+
+
+def _fp8(layout: Layout, mean_rows: float, sms: int) -> Tiling:
+    if (rows := _rows_needed(mean_rows, 8)) <= 88:
+        # Where most experts are busy and memory is the limit, four stages measure 2 to 5% faster than more.
+        return Tiling(sms, cluster=1, rows=rows, streaming=True, stages=4 if mean_rows >= 2 else 12)
     if mean_rows <= 160:  # One pair of tiles holds most experts' rows.
         return Tiling(sms, rows=88, streaming=True)
-    return Tiling(sms, rows=96, stagings=1)
+    # Tiles of 128 rows are faster, but waste some 100 of each expert's.
+    return Tiling(sms, rows=128 if mean_rows >= 768 and layout.inputs > 512 else 96, stagings=1)
+
+
+def _four_bit(layout: Layout, mean_rows: float, sms: int) -> Tiling:
+    """Steps share lines of L2, so the weights never stream: lines that left first would be read twice."""
+    if mean_rows <= 12 and layout.inputs > 512:
+        return Tiling(sms, cluster=1, blocks=2, rows=32, stages=10, chunk=96)
+    rows = min(_rows_needed(mean_rows, 8 if mean_rows <= 64 else 16), 128)
+    if rows <= 64:
+        return Tiling(sms, cluster=1, rows=rows, stages=6, chunk=64 if rows <= 48 else 32)
+    return Tiling(sms, cluster=2 if mean_rows >= 768 else 1, rows=rows)
