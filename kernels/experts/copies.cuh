@@ -1,22 +1,14 @@
 // The copies to shared memory that the producers of every format start.
 #pragma once
 
+#include "common/async_copy.cuh"
 #include "experts/problem.cuh"
 
 namespace moe_gate::experts {
 
 constexpr int kPassBytes = 8 * kTileRowBytes;  // the lines after which the swizzle repeats
 
-// Starts a copy of 16 bytes, or of zeros unless they exist.
-MOE_DEVICE void copy_pack(uint32_t target, void const* source, bool exists) {
-  asm volatile(
-      "{ .reg .pred zeros; setp.eq.s32 zeros, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(
-          target),
-      "l"(source), "r"(int(exists))
-      : "memory");
-}
-
-// The same, or nothing unless `wanted`, with no branch.
+// `copy_pack`, or nothing unless `wanted`, with no branch.
 MOE_DEVICE void copy_pack_if(bool wanted, uint32_t target, void const* source, bool exists) {
   asm volatile(
       "{ .reg .pred zeros, p; setp.eq.s32 zeros, %2, 0; setp.ne.s32 p, %3, 0; "
@@ -36,11 +28,6 @@ template <class Word>
 MOE_DEVICE void copy_word(Word* target, Word const* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)), "l"(source), "n"(sizeof(Word))
                : "memory");
-}
-
-// Counts as this thread's arrival once its copies have landed.
-MOE_DEVICE void arrive_after_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
 // Keeps the barrier's phase from ending before this thread's copies have landed. It is no arrival.

@@ -34,25 +34,21 @@ constexpr int kSide = 64, kFactorThreads = 256;
 // the order of the caller's memory.
 class FactorTile {
  public:
-  struct Shared {
-    float values[kSide][kSide + 1];
-    int64_t starts[kSide];  // of the lines in the caller's memory, or -1 for padding
-  };
-
   Factor const& factor;
 
-  MOE_DEVICE FactorTile(FactorsArguments const& args, Shared& shared)
+  // By the whole CTA. It also waits for the previous kernel.
+  MOE_DEVICE explicit FactorTile(FactorsArguments const& args)
       : factor((&args.up_a)[blockIdx.z]),
-        shared_(shared),
         experts_(args.experts),
         ranks_(round_up(factor.rank, kRankStep)),
         first_column_(blockIdx.y * kSide) {
     if (threadIdx.x < kSide && exists()) {
       auto [expert, rank] = locate(threadIdx.x);
       bool is_real = expert < experts_ && rank < factor.rank;
-      shared.starts[threadIdx.x] = is_real ? expert * factor.expert_stride + rank * factor.rank_stride : -1;
+      shared().starts[threadIdx.x] = is_real ? expert * factor.expert_stride + rank * factor.rank_stride : -1;
     }
     __syncthreads();
+    wait_for_previous_kernel();
   }
 
   MOE_DEVICE bool exists() const { return first_column_ < factor.width && blockIdx.x * kSide < experts_ * ranks_; }
@@ -68,8 +64,8 @@ class FactorTile {
     for (int n = 0; n < kValues; ++n) {
       int fast = threadIdx.x % kSide, slow = threadIdx.x / kSide + n * (kFactorThreads / kSide);
       int line = along_lines ? slow : fast, column = along_lines ? fast : slow;
-      int64_t start = shared_.starts[line];
-      body(n, shared_.values[line][column], start + (first_column_ + column) * factor.width_stride,
+      int64_t start = shared().starts[line];
+      body(n, shared().values[line][column], start + (first_column_ + column) * factor.width_stride,
            start >= 0 && first_column_ + column < factor.width);
     }
   }
@@ -83,11 +79,21 @@ class FactorTile {
       int line = threadIdx.x / 8 + n * (kFactorThreads / 8);
       int2 at = locate(line);
       auto index = [&](int matrix) { return (int64_t(matrix) * ranks_ + at.y) * packs + pack; };
-      if (at.x < experts_ && at.y < ranks_ && pack < packs) body(&shared_.values[line][column], at.x, index);
+      if (at.x < experts_ && at.y < ranks_ && pack < packs) body(&shared().values[line][column], at.x, index);
     }
   }
 
  private:
+  struct Shared {
+    float values[kSide][kSide + 1];
+    int64_t starts[kSide];  // of the lines in the caller's memory, or -1 for padding
+  };
+
+  static MOE_DEVICE Shared& shared() {
+    __shared__ Shared instance;
+    return instance;
+  }
+
   // The expert and the rank of one of the tile's lines.
   MOE_DEVICE int2 locate(int line) const {
     line += blockIdx.x * kSide;
@@ -95,16 +101,13 @@ class FactorTile {
     return {line / ranks_, line % ranks_};
   }
 
-  Shared& shared_;
   int experts_, ranks_, first_column_;
 };
 
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kFactorThreads) pack_kernel(__grid_constant__ FactorsArguments const args) {
-  __shared__ FactorTile::Shared shared;
-  FactorTile tile(args, shared);
+  FactorTile tile(args);
   Factor const& factor = tile.factor;
-  wait_for_previous_kernel();
   if (!tile.exists()) return;
   with_codec(factor.dtype, [&](auto codec) {
     using Bits = typename decltype(codec)::Bits;
@@ -123,10 +126,8 @@ __global__ void __launch_bounds__(kFactorThreads) pack_kernel(__grid_constant__ 
 // Sums each expert's pieces in their order. An expert without rows has none, and gets zeros.
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kFactorThreads) unpack_kernel(__grid_constant__ FactorsArguments const args) {
-  __shared__ FactorTile::Shared shared;
-  FactorTile tile(args, shared);
+  FactorTile tile(args);
   Factor const& factor = tile.factor;
-  wait_for_previous_kernel();
   if (!tile.exists()) return;
   Pieces pieces{{args.offsets, args.experts, args.rows}, factor.piece_rows};
   tile.for_each_pack([&](float* values, int expert, auto index) {
