@@ -17,7 +17,7 @@ HEAD_SIZE = 32
 BLOCK_SIZE = 64
 WARMUP_STEPS = 30
 BALANCE_COEFF = 1e-2
-BIAS_RATE = 2e-3
+BIAS_RATES = {"loss-free": 2e-3, "quantile": 1.0}
 DIVERGED_LOSS = 2 * math.log(256)  # Twice that of a blind guess.
 EXPERT_ATTENTION = {"mixture": moe_gate.MixtureOfAttention, "routed": moe_gate.RoutedAttention}
 
@@ -28,7 +28,8 @@ def make_gate(args: argparse.Namespace) -> moe_gate.TopKGate:
         args.experts,
         args.top_k,
         renormalize=args.top_k > 1,
-        selection_bias=args.balancing == "loss-free",
+        selection_bias=args.balancing in BIAS_RATES,
+        balancing="quantile" if args.balancing == "quantile" else "sign",
         balance_coeff=BALANCE_COEFF if args.balancing == "auxiliary" else 0.0,
         backend=args.backend,
     )

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from endings import deferred_interrupt, plain_errors
 from language_model import (
-    BIAS_RATE,
+    BIAS_RATES,
     BLOCK_SIZE,
     DIVERGED_LOSS,
     EXPERT_ATTENTION,
@@ -124,8 +124,8 @@ def train(args: argparse.Namespace, device: torch.device, rank: int, ranks: int)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            if args.balancing == "loss-free":
-                moe_gate.update_selection_bias(model, BIAS_RATE)
+            if args.balancing in BIAS_RATES:
+                moe_gate.update_selection_bias(model, BIAS_RATES[args.balancing])
             losses.append(loss.detach())
             progress.advance(task)
             if step % args.validate_every and step < args.steps and not interrupt.is_set():
@@ -178,7 +178,7 @@ def is_writable(file: Path) -> bool:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = make_parser("Trains a small byte-level MoE language model.")
     flag = parser.add_argument
-    flag("--balancing", choices=["none", "auxiliary", "loss-free"], default="auxiliary", help="of the experts' load")
+    flag("--balancing", choices=["none", "auxiliary", *BIAS_RATES], default="auxiliary", help="of the experts' load")
     flag("--attention", choices=["dense", *EXPERT_ATTENTION, "blocks"], default="dense", help="the kind in each layer")
     flag("--validate-every", type=positive, default=50, help="steps between validations and checkpoints")
     flag("--batch-size", type=positive, default=32, help="sequences on each rank")

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from endings import plain_errors
 from language_model import (
-    BIAS_RATE,
+    BIAS_RATES,
     DIVERGED_LOSS,
     LanguageModel,
     check_flags,
@@ -141,7 +141,7 @@ def train(args: argparse.Namespace, device: torch.device) -> dict[int, float]:
         norm = moe_gate.clip_grad_norm_(model.parameters(), MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
-        load = moe_gate.update_selection_bias(model, BIAS_RATE)
+        load = moe_gate.update_selection_bias(model, BIAS_RATES[args.balancing])
 
         losses[step] = checked_mean(loss, norm, step)
         if step % args.save_every == 0 or step == args.steps:

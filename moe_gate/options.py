@@ -17,6 +17,8 @@ class RouterOptions(NamedTuple):
     weights_dtype: torch.dtype = torch.float32
     """This and the next may be 16-bit. In an eager call without gradients, the kernel then writes that dtype."""
     logits_dtype: torch.dtype = torch.float32
+    histogram: bool = False
+    """Fill `Routing.histogram`, if there is a selection bias."""
 
 
 class AttentionOptions(NamedTuple):

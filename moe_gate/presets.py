@@ -33,4 +33,9 @@ PRESETS: dict[str, Preset] = {
     "deepseek-v3": Preset(7168, Rule(256, 8, "sigmoid", scale=2.5, num_groups=8, top_groups=4), selection_bias=True),
     "kimi-k2": Preset(7168, Rule(384, 8, "sigmoid", scale=2.827), selection_bias=True),
     "qwen3-next": Preset(2048, Rule(512, 10)),
+    "qwen3.5": Preset(2048, Rule(256, 8)),
+    "glm-5": Preset(6144, Rule(256, 8, "sigmoid", scale=2.5), selection_bias=True),
+    "deepseek-v4": Preset(4096, Rule(256, 6, "sqrt_softplus", scale=1.5), selection_bias=True),
+    "nemotron-3": Preset(4096, Rule(512, 22, "sigmoid", scale=5.0), selection_bias=True),
+    "kimi-k3": Preset(7168, Rule(896, 16, "sigmoid"), selection_bias=True),
 }

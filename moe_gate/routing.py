@@ -30,6 +30,8 @@ class Routing(NamedTuple):
     """The scalar behind `z_loss()`."""
     dropped: Tensor | None = None
     """`[..., K]`, true for the slots that a capacity limit took from real tokens. None without a limit."""
+    histogram: Tensor | None = None
+    """`[experts, 1000]`, int32: what this call adds for quantile balancing. Only such a gate fills it, in training."""
 
     def dense(self) -> Tensor:
         """`[..., experts]`: the kept slots' weights in their experts' columns, and zero elsewhere."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from moe_gate.settings import check_choice, check_flag, check_integer, check_number, check_positive, plain, store_plain
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
+HISTOGRAM_BINS = 1000
+"""Of quantile balancing: `kBins` in kernels/router/histogram.cuh."""
 
 
 @dataclass(frozen=True)

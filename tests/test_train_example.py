@@ -32,12 +32,12 @@ def train(tmp_path, monkeypatch):
     return train
 
 
-def test_it_learns_and_both_kinds_of_balancing_even_the_load(train, tmp_path):
-    kinds = "none", "auxiliary", "loss-free"
+def test_it_learns_and_each_kind_of_balancing_evens_the_load(train, tmp_path):
+    kinds = "none", "auxiliary", "loss-free", "quantile"
     runs = {kind: train(f"--steps 120 --balancing {kind} --no-plots --overwrite") for kind in kinds}
     for reports in runs.values():
         assert reports[-1]["validation_loss"] < reports[0]["validation_loss"] - 1
-    for kind in "auxiliary", "loss-free":
+    for kind in kinds[1:]:
         assert runs[kind][-1]["max_over_mean"] < 0.8 * runs["none"][-1]["max_over_mean"]
 
 

@@ -1,49 +1,70 @@
-// Loading from tensor memory together with each row's maximum. SM103 has the instruction, and SM100 does not.
+// Loads from Blackwell's tensor memory. A whole warp passes one address: its first lane << 16 | the first column.
+//
+// An address does not tell the compiler that the memory behind it changes, so without `volatile` it merges loads.
 #pragma once
 
-#include "common/online_softmax.cuh"
+#include "common/math.cuh"
 
 namespace moe_gate {
 
-// 32 columns of 32 rows, a row to each thread of a warp.
-//
-// The maximum is that of the values as they lay in tensor memory, and of no use once a mask or a bias has changed them.
-// So they are read-only here: such a caller copies them, and calls `OnlineSoftmax::update`.
-class TileWithMax {
- public:
-  static constexpr int kColumns = 32;
-  using Values = float[kColumns];
+#define MOE_2(i) "=f"(x[i]), "=f"(x[i + 1])
+#define MOE_4(i) MOE_2(i), MOE_2(i + 2)
+#define MOE_8(i) MOE_4(i), MOE_4(i + 4)
+#define MOE_WITH_MAX(count) "tcgen05.ld.red.sync.aligned.32x32b.x" #count ".max.NaN.f32 "
 
-  // The whole warp passes one address: its first lane of tensor memory << 16 | the first column. NaN wins the maximum,
-  // as in `max_nan`.
-  //
-  // An address does not tell the compiler that the memory behind it changes, so without `volatile` it merges loads.
-  // The wait is in the same statement, so that nothing can read the registers before it.
-  explicit MOE_DEVICE TileWithMax(uint32_t address) {
-#define MOE_FOUR(i) "=f"(values_[i]), "=f"(values_[i + 1]), "=f"(values_[i + 2]), "=f"(values_[i + 3])
-    asm volatile(
-        "tcgen05.ld.red.sync.aligned.32x32b.x32.max.NaN.f32 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, [%33];\n"
-        "tcgen05.wait::ld.sync.aligned;"
-        : MOE_FOUR(0), MOE_FOUR(4), MOE_FOUR(8), MOE_FOUR(12), MOE_FOUR(16), MOE_FOUR(20), MOE_FOUR(24), MOE_FOUR(28),
-          "=f"(max_)
-        : "r"(address));
-#undef MOE_FOUR
+struct TensorMemory {
+  // Whether there is `load_with_max`. SM103 has the instruction, and SM100 does not.
+#ifdef __CUDA_ARCH_FEAT_SM103_ALL
+  static constexpr bool kHasMax = true;
+#else
+  static constexpr bool kHasMax = false;
+#endif
+
+  // Comes between the wait for an accumulator and its loads.
+  static MOE_DEVICE void begin() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+
+  // 8 columns of 32 rows, a row to each thread.
+  static MOE_DEVICE void load_rows(uint32_t address, float* x) {
+    asm volatile("tcgen05.ld.sync.aligned.32x32b.x8.b32 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
+                 : MOE_8(0)
+                 : "r"(address));
   }
 
-  MOE_DEVICE Values const& values() const { return values_; }
-  MOE_DEVICE float max() const { return max_; }
-
-  // `OnlineSoftmax::update`, without its pass for the maximum.
-  template <class Keep, class Exponent = NaturalExponent>
-  MOE_DEVICE float add_to(OnlineSoftmax& softmax, Keep keep, Exponent exponent = {}) const {
-    return softmax.update_with_max(values_, max_, keep, exponent);
+  // 16 columns of 16 rows, laid out as a wgmma's accumulator.
+  static MOE_DEVICE void load_fragment(uint32_t address, float* x) {
+    asm volatile("tcgen05.ld.sync.aligned.16x256b.x2.b32 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
+                 : MOE_8(0)
+                 : "r"(address));
   }
 
- private:
-  Values values_;
-  float max_;
+  // `Columns` of 32 rows, a row to each thread, and each row's maximum. NaN wins it, as in `max_nan`.
+  template <int Columns>
+  static MOE_DEVICE void load_with_max(uint32_t address, float* x, float& max) {
+    static_assert(Columns == 2 || Columns == 4 || Columns == 8);
+    if constexpr (Columns == 2)
+      asm volatile(MOE_WITH_MAX(2) "{%0, %1}, %2, [%3];" : MOE_2(0), "=f"(max) : "r"(address));
+    if constexpr (Columns == 4)
+      asm volatile(MOE_WITH_MAX(4) "{%0, %1, %2, %3}, %4, [%5];" : MOE_4(0), "=f"(max) : "r"(address));
+    if constexpr (Columns == 8)
+      asm volatile(MOE_WITH_MAX(8) "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, [%9];" : MOE_8(0), "=f"(max) : "r"(address));
+  }
+
+  // Waits for this thread's loads. It may then hand the accumulator back.
+  static MOE_DEVICE void end() {
+    asm volatile("tcgen05.wait::ld.sync.aligned;\ntcgen05.fence::before_thread_sync;" ::: "memory");
+  }
+
+  // After `end`, keeps the compiler from reading these registers before it.
+  template <int N>
+  static MOE_DEVICE void arrived(float (&x)[N]) {
+    MOE_UNROLL
+    for (float& value : x) asm volatile("" : "+f"(value));
+  }
 };
+
+#undef MOE_2
+#undef MOE_4
+#undef MOE_8
+#undef MOE_WITH_MAX
 
 }  // namespace moe_gate

@@ -6,6 +6,7 @@
 //   kGroups, kTopGroups, kGroupTop          all 1 when no group is left out
 //   kSelectionBias, kSoftcap                whether there is one
 //   kFloat32Weight                          the GEMM multiplies bfloat16 tokens by the weight's terms: see float32.cuh
+//   kHistogram                              calls fill quantile balancing's histogram, and never replay
 //   kPlainLogits                            a promise that there is neither a linear bias nor rounding
 #pragma once
 
@@ -41,7 +42,10 @@ struct Arguments {
   void const* bias;            // [experts]
   void const* selection_bias;  // [experts]
   bool const* mask;            // [tokens]
-  int64_t const* replay;       // [tokens, K]
+  union {                      // A replay makes no choice, and so has no cutoffs to count.
+    int64_t const* replay;     // [tokens, K]
+    int* histogram;            // [experts, bins], if Rule::kHistogram: see histogram.cuh
+  };
 
   void* weights;  // [tokens, K]
   void* ids;      // [tokens, K]

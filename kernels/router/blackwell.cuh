@@ -3,7 +3,6 @@
 
 // The umbrella headers would bring every architecture's mainloops and kernels.
 #include <cute/tensor.hpp>
-#include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder_decl.hpp>
 #include <cutlass/gemm/collective/collective_mma_decl.hpp>
 #include <cutlass/gemm/collective/builders/sm100_umma_builder.inl>
@@ -14,24 +13,9 @@
 #include <cutlass/gemm/kernel/sm100_gemm_tma_warpspecialized.hpp>
 
 #include "common/scheduler.cuh"
-#include "router/epilogue_rows.cuh"
-#include "router/evt_node.cuh"
+#include "router/blackwell_epilogue.cuh"
 
 namespace moe_gate {
-
-// CUTLASS's epilogue for Blackwell always stores a matrix D. It gets one of a single row of 16 bytes, at `sink`, and
-// TMA drops whatever falls outside that.
-template <class Epilogue>
-typename Epilogue::Params epilogue_params(Arguments const& args, void* sink) {
-  using Element = typename Epilogue::ElementD;
-  constexpr int kColumns = 16 / sizeof(Element);
-  typename Epilogue::Arguments epilogue{args};
-  epilogue.ptr_D = static_cast<Element*>(sink);
-  epilogue.dD = {int64_t(kColumns), cute::_1{}, int64_t(0)};
-  return Epilogue::to_underlying_arguments(cute::make_shape(1, kColumns, 1, 1), epilogue, nullptr);
-}
-
-static __device__ uint4 discarded;
 
 template <class Gemm>
 __global__ void __launch_bounds__(Gemm::MaxThreadsPerBlock, 1)
@@ -46,8 +30,6 @@ __global__ void __launch_bounds__(Gemm::MaxThreadsPerBlock, 1)
 // So there is no use for a residency.
 template <class Rule, class Tiling, class Gemm>
 cudaError_t launch_blackwell(Queue queue, Arguments const& args, Residency const&) {
-  void* sink;
-  MOE_TRY(cudaGetSymbolAddress(&sink, discarded));
   using Element = typename Gemm::ElementA;
   typename Gemm::Arguments gemm{cutlass::gemm::GemmUniversalMode::kGemm, {args.tokens, Rule::kExperts, args.hidden, 1}};
   gemm.mainloop.ptr_A = static_cast<Element const*>(args.x);
@@ -55,11 +37,8 @@ cudaError_t launch_blackwell(Queue queue, Arguments const& args, Residency const
   gemm.mainloop.ptr_B = static_cast<Element const*>(args.weight);
   gemm.mainloop.dB = {args.weight_stride, cute::_1{}, int64_t(0)};
   gemm.scheduler.raster_order = Gemm::TileScheduler::RasterOrderOptions::AlongM;  // grid.y ends at 65,535
-  // This first D is only to be a valid one, and is replaced at once.
-  gemm.epilogue.ptr_D = static_cast<typename Gemm::ElementD*>(sink);
-  gemm.epilogue.dD = {int64_t(Tiling::kExperts), cute::_1{}, int64_t(0)};
+  gemm.epilogue = args;
   auto params = Gemm::to_underlying_arguments(gemm, nullptr);
-  params.epilogue = epilogue_params<typename Gemm::CollectiveEpilogue>(args, sink);
 
   static_assert(Gemm::SharedStorageSize <= 227 * 1024);
   Geometry geometry{Gemm::get_grid_shape(params), Gemm::MaxThreadsPerBlock, Gemm::SharedStorageSize, Tiling::kAcross};

@@ -34,7 +34,7 @@ struct DecodeSelector {
     wait_for_previous_kernel();
     shared.tables.fill(params.args, 0, group());
     __syncthreads();
-    if (params.is_inference) select(params, params.args.for_inference(), shared, index);
+    if (!Rule::kHistogram && params.is_inference) select(params, params.args.for_inference(), shared, index);
     else select(params, params.args, shared, index);
   }
 

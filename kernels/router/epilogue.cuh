@@ -19,7 +19,8 @@ class RegisterEpilogue {
     enum class ThreadCategory { Producer, Consumer };
     struct Params {
       ThreadCategory role;
-      uint32_t dst_blockid, producer_arv_count, consumer_arv_count;
+      uint32_t dst_blockid, producer_arv_count, consumer_arv_count, transaction_bytes;
+      int initializing_warp;
       bool always_wait;
     };
     struct SharedStorage {};
@@ -38,6 +39,7 @@ class RegisterEpilogue {
   using LoadPipeline = NoPipeline;
   using StorePipeline = NoPipeline;
   using LoadPipelineState = State;
+  using StorePipelineState = State;
   using PipelineStorage = typename NoPipeline::SharedStorage;
   using TensorStorage = typename Node::SharedStorage;
   using SharedStorage = TensorStorage;
@@ -75,16 +77,21 @@ class RegisterEpilogue {
     MOE_UNROLL
     for (int i = 0; i < kValues; ++i) fragment[i] = accumulator.data()[i];
 
-    auto callbacks = node_.get_consumer_store_callbacks(WgmmaTile{cute::get<0>(tile), cute::get<1>(tile), thread});
+    auto callbacks = node_.get_consumer_store_callbacks(TilePlace{cute::get<0>(tile), cute::get<1>(tile), thread});
     callbacks.begin();
     callbacks.visit(fragment, 0, 0, 0);
     callbacks.end();
     return cute::make_tuple(State{}, State{});
   }
 
- private:
+ protected:
   Node node_;
 };
+
+// Blackwell's: see blackwell_epilogue.cuh.
+struct TensorMemory;
+template <class Node, class Memory = TensorMemory>
+class TensorMemoryEpilogue;
 
 }  // namespace moe_gate
 
@@ -92,10 +99,13 @@ class RegisterEpilogue {
 // parameters.
 namespace cutlass::epilogue::collective {
 
+struct EpilogueTileAuto;
+
 template <class Arch, class OpClass, class Tile, class Cluster, class Subtile, class Accumulator, class Compute,
           class C, class LayoutC, int AlignmentC, class D, class LayoutD, int AlignmentD, class Schedule, class Node>
 struct CollectiveBuilder {
-  using CollectiveOp = moe_gate::RegisterEpilogue<Node>;
+  using CollectiveOp = std::conditional_t<Arch::kMinComputeCapability == 90, moe_gate::RegisterEpilogue<Node>,
+                                          moe_gate::TensorMemoryEpilogue<Node>>;
 };
 
 }  // namespace cutlass::epilogue::collective

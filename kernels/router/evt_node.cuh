@@ -11,8 +11,8 @@
 
 namespace moe_gate {
 
-// What Hopper's epilogue tells the node: the tile's place in the grid, and the thread's in the epilogue.
-struct WgmmaTile {
+// What the epilogue tells the node: the tile's place in the grid, and the thread's in the epilogue.
+struct TilePlace {
   int row, column, thread;
 };
 
@@ -22,39 +22,50 @@ struct WgmmaRows {
   using Row = AccumulatorRow<Columns>;
   static constexpr int kRows = 2, kRowStep = 8;
 
-  static MOE_DEVICE void place(float (&rows)[kRows][Row::kValues], cutlass::Array<float, Columns / 2> const& fragment,
-                               int, int, int) {
+  static MOE_DEVICE int first_token(int tile_token, int thread) {
+    return tile_token + thread / 32 * 16 + thread % 32 / 4;
+  }
+
+  static MOE_DEVICE void place(float (&rows)[kRows][Row::kValues], cutlass::Array<float, Columns / 2> const& fragment) {
     MOE_UNROLL
     for (int i = 0; i < Columns / 2; ++i) rows[i / 2 % 2][i / 4 * 2 + i % 2] = fragment[i];
   }
 };
 
-// The rows of CUTLASS's own epilogue, which Blackwell has: see epilogue_rows.cuh.
-template <bool ReferenceSrc, class StoreArgs>
-class EpilogueRows;
+// The one row that a thread holds of 128 rows in tensor memory.
+template <int Columns>
+struct WholeRows {
+  using Row = RowLayout<1, Columns, Columns>;
+  static constexpr int kRows = 1, kRowStep = 1;
+
+  static MOE_DEVICE int first_token(int tile_token, int thread) { return tile_token + thread; }
+
+  static MOE_DEVICE void place(float (&rows)[kRows][Columns], cutlass::Array<float, Columns> const& fragment) {
+    MOE_UNROLL
+    for (int i = 0; i < Columns; ++i) rows[0][i] = fragment[i];
+  }
+};
 
 // Tiling has
 //   kTokens, kExperts   a CTA tile's shape
 //   kParts              the tiles across all experts
-//   kThreads, kLanes    the threads of an epilogue, and those that share a row. Shared memory is laid out before the
-//                       epilogue exists, so these size it, and are checked when the epilogue shows its own layout.
+//   kThreads, kLanes    the threads of an epilogue, and those that share a row
 //
 // Several parts run as one cluster that multicasts x. A CTA's mainloop then cannot end until every peer has consumed
 // a stage of the same tile, provided that it is longer than the pipeline. That orders each tile's messages after the
 // peers' set-up and after their previous epilogue.
 template <class Rule, class Tiling>
 class TopKSoftmaxNode {
-  using Planned = StridedRow<Tiling::kLanes, Tiling::kExperts>;
+  using Rows = std::conditional_t<Tiling::kLanes == 1, WholeRows<Tiling::kExperts>, WgmmaRows<Tiling::kExperts>>;
+  using Row = typename Rows::Row;
   static constexpr int kParts = Tiling::kParts, kThreads = Tiling::kThreads, kWarps = kThreads / 32;
   static_assert(kParts == 1 || kWarps == 8, "a mailbox belongs to one consumer warp");
-  using Cluster = ClusterPeers<Planned, kParts, Rule::kTopK>;
+  using Cluster = ClusterPeers<Row, kParts, Rule::kTopK>;
   using Peers = std::conditional_t<kParts == 1, Alone, Cluster>;
   using Tables = ExpertTables<Rule, Tiling::kExperts, kParts>;
-  using Scratch = WarpScratch<Rule, Planned, kParts>;
+  using Scratch = WarpScratch<Rule, Row, kParts>;
 
  public:
-  // Blackwell's epilogue stages a matrix of these, which we never use. With one byte, a row's lanes would be 16 apart.
-  using ElementAux = uint16_t;
   using Arguments = moe_gate::Arguments;
   using Params = Arguments;
 
@@ -74,14 +85,11 @@ class TopKSoftmaxNode {
     return 0;
   }
 
-  // Blackwell's builder names this in host code, to learn the node's type.
-  MOE_HOST_DEVICE TopKSoftmaxNode(Params const& args, SharedStorage const& shared)
+  MOE_DEVICE TopKSoftmaxNode(Params const& args, SharedStorage const& shared)
       : args_(args), shared_(const_cast<SharedStorage&>(shared)) {
-#ifdef __CUDA_ARCH__
     if constexpr (kParts > 1) {
       if (int warp = consumer_warp(); warp >= 0) Cluster::initialize(shared_.mailboxes[warp]);
     }
-#endif
   }
 
   MOE_DEVICE bool is_producer_load_needed() const { return false; }
@@ -92,12 +100,11 @@ class TopKSoftmaxNode {
     return cutlass::epilogue::fusion::EmptyProducerLoadCallbacks{};
   }
 
-  template <class Rows>
   struct Callbacks : cutlass::epilogue::fusion::EmptyConsumerStoreCallbacks {
     TopKSoftmaxNode& node;
     ThreadGroup group;
     int first_token, tile, part;
-    float rows[Rows::kRows][Rows::Row::kValues];
+    float rows[Rows::kRows][Row::kValues];
 
     MOE_DEVICE void begin() {
 #if __CUDA_ARCH__ >= 1000
@@ -111,31 +118,23 @@ class TopKSoftmaxNode {
       node.filled_ = true;
     }
 
+    // Our epilogues show a thread's whole accumulator at once, and store nothing.
     template <int Size>
-    MOE_DEVICE auto visit(cutlass::Array<float, Size> const& fragment, int epi_v, int epi_m, int epi_n) {
-      Rows::place(rows, fragment, epi_v, epi_m, epi_n);
-      return cutlass::Array<ElementAux, Size>{};
+    MOE_DEVICE void visit(cutlass::Array<float, Size> const& fragment, int /*epi_v*/, int /*epi_m*/, int /*epi_n*/) {
+      Rows::place(rows, fragment);
     }
 
-    MOE_DEVICE void end() { node.template route<Rows>(rows, first_token, tile, part, group); }
+    // `maxima` are as `Selector::route` takes them.
+    template <int Blocks = 0>
+    MOE_DEVICE void end(Keys<Blocks> const& maxima = {}) {
+      node.route(rows, maxima, first_token, tile, part, group);
+    }
   };
 
-  MOE_DEVICE auto get_consumer_store_callbacks(WgmmaTile tile) {
+  MOE_DEVICE auto get_consumer_store_callbacks(TilePlace tile) {
     int thread = unsigned(tile.thread) % kThreads, part = kParts == 1 ? 0 : tile.column;
-    int first_token = tile.row * Tiling::kTokens + thread / 32 * 16 + thread % 32 / 4;
-    return Callbacks<WgmmaRows<Tiling::kExperts>>{{}, *this, {thread, kThreads}, first_token, tile.row, part};
-  }
-
-  template <bool ReferenceSrc, class StoreArgs>
-  MOE_DEVICE auto get_consumer_store_callbacks(StoreArgs const& store) {
-    using Rows = EpilogueRows<ReferenceSrc, StoreArgs>;
-    static_assert(Rows::kTileRows == Tiling::kTokens && Rows::kTileColumns == Tiling::kExperts);
-    static_assert(Rows::kThreads == kThreads && Rows::Row::kLanes == Tiling::kLanes,
-                  "shared memory is sized for these");
-    static_assert(kParts == 1, "parts keep in step through Hopper's mainloop");
-    ThreadGroup group{int(unsigned(store.thread_idx) % kThreads), kThreads};
-    int first_token = args_.tokens - int(cute::get<0>(store.residue_tCcD));
-    return Callbacks<Rows>{{}, *this, group, first_token, int(cute::get<0>(store.tile_coord_mnkl)), 0};
+    return Callbacks{{},       *this, {thread, kThreads}, Rows::first_token(tile.row * Tiling::kTokens, thread),
+                     tile.row, part};
   }
 
  private:
@@ -145,11 +144,11 @@ class TopKSoftmaxNode {
 
   static MOE_DEVICE int consumer_warp() { return cutlass::canonical_warp_idx_sync() - cutlass::NumWarpsPerWarpGroup; }
 
-  template <class Rows>
-  MOE_DEVICE void route(float (&rows)[Rows::kRows][Rows::Row::kValues], int first_token, int tile, int part,
-                        ThreadGroup group) {
+  template <int Blocks>
+  MOE_DEVICE void route(float (&rows)[Rows::kRows][Row::kValues], Keys<Blocks> const& maxima, int first_token, int tile,
+                        int part, ThreadGroup group) {
     if constexpr (kParts > 1) peers_.bind(shared_.mailboxes[consumer_warp()], part);
-    Selector<Rule, typename Rows::Row, Tables, Peers> selector(args_, shared_.tables, shared_.scratch, group, peers_);
+    Selector<Rule, Row, Tables, Peers> selector(args_, shared_.tables, shared_.scratch, group, peers_);
     Token owned{};  // part 0 finishes the threads' first rows, and part 1 their second
 
     // Both rows run through one copy of the code, since two would not fit the instruction cache.
@@ -157,19 +156,24 @@ class TopKSoftmaxNode {
     MOE_NO_UNROLL
     for (int r = 0; r < Rows::kRows; ++r) {
       if constexpr (kParts == 1) {
-        selector.template route<false>(z, first_token + Rows::kRowStep * r);
+        selector.template route<false>(z, first_token + Rows::kRowStep * r, maxima);
       } else {
         Token token = selector.prepare(z, first_token + Rows::kRowStep * r);
         selector.choose(z, token);
         peers_.send_best(selector.chosen(), r);
+        if constexpr (Rule::kHistogram) {  // All parts need the row's best K while they still hold its logits.
+          if (r == part) selector.merge(peers_.receive_best(), token);
+          selector.add_to_histogram(z, token, r);
+          if (r == part) selector.finish(token);
+        }
         selector.add_statistics(z, token);
         if (r == part) owned = token;
       }
       if (r == Rows::kRows - 1) break;
       MOE_UNROLL
-      for (int i = 0; i < Rows::Row::kValues; ++i) z[i] = rows[Rows::kRows - 1][i];
+      for (int i = 0; i < Row::kValues; ++i) z[i] = rows[Rows::kRows - 1][i];
     }
-    if constexpr (kParts > 1) {
+    if constexpr (kParts > 1 && !Rule::kHistogram) {
       if (part < 2) {
         selector.merge(peers_.receive_best(), owned);
         selector.finish(owned);

@@ -55,6 +55,19 @@ class ClusterPeers {
     return x;
   }
 
+  MOE_DEVICE float max(float x) {
+    float2 const* parts = exchange({x, 0.f});
+    MOE_UNROLL
+    for (int p = 0; p < Parts; ++p) x = max_nan(x, parts[p].x);
+    return x;
+  }
+
+  // Gives every part the owner's entry.
+  MOE_DEVICE Entry broadcast(Entry entry, int owner) {
+    float2 pair = exchange({entry.logit, __int_as_float(entry.id)})[owner];
+    return {pair.x, __float_as_int(pair.y)};
+  }
+
   // Every part sends K entries for each row to the row's owner, which then calls `receive_best`.
   MOE_DEVICE void send_best(Entry const* best, int owner) {
     Entry* slots = mailbox_->best[Row::row_in_warp()] + part_ * K;

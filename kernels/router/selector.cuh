@@ -4,6 +4,7 @@
 
 #include "router/float32.cuh"
 #include "router/groups.cuh"
+#include "router/histogram.cuh"
 #include "router/scores.cuh"
 #include "router/stats.cuh"
 
@@ -67,6 +68,8 @@ struct Alone {
   MOE_DEVICE int part() const { return 0; }
   MOE_DEVICE void merge(OnlineSoftmax&) {}
   MOE_DEVICE float sum(float x) { return x; }
+  MOE_DEVICE float max(float x) { return x; }
+  MOE_DEVICE Entry broadcast(Entry entry, int) { return entry; }
 };
 
 struct Token {
@@ -81,6 +84,7 @@ class Selector {
   static constexpr int N = Row::kValues, K = Rule::kTopK, kExperts = Rule::kExperts, kParts = Peers::kParts;
   static constexpr bool kGrouped = Rule::kGroups > 1, kScoresChoose = Rule::kSelectionBias || kGrouped;
   static_assert(kParts == 1 || !kGrouped, "groups are ranked within one CTA");
+  static_assert(!Rule::kHistogram || (Rule::kSelectionBias && !kGrouped && K < kExperts));
   using Score = typename Rule::Score;
   using Group = Groups<Rule, Row>;
   using Top = TopK<Row, K, least(Row::kColumns, kExperts / Rule::kGroups * Rule::kTopGroups),
@@ -102,22 +106,26 @@ class Selector {
         peers_(peers),
         list_(scratch[group.thread / 32].lists[Row::row_in_warp()].entries),
         changes_logits_(!Rule::kPlainLogits && (bool(args.bias) | (args.rounding != Dtype::kFloat32))),
-        wants_softmax_((Score::kNeedsRow & !args.weighting.renormalize) | bool(args.stats.records) | bool(args.replay)),
+        wants_softmax_((Score::kNeedsRow & !args.weighting.renormalize) | bool(args.stats.records) | replays()),
         is_bare_(!(changes_logits_ | wants_softmax_ | bool(args.mask) | bool(args.logits))),
         for_training_(bool(args.picked) | bool(args.stats.records)) {}
 
   // Routes one token for each row of the warp, overwriting `z`. Tokens past the end of the batch are ignored.
-  template <bool kMayReplay = true>
-  MOE_DEVICE void route(float (&z)[N], int64_t index) {
-    Token token = prepare(z, index);
-    if (kMayReplay && args_.replay) replay(z, token);
-    else choose(z, token);
+  // A thread that holds a whole row may know the `maxima` of its blocks, if nothing will change the logits.
+  template <bool kMayReplay = true, int Blocks = 0>
+  MOE_DEVICE void route(float (&z)[N], int64_t index, Keys<Blocks> const& maxima = {}) {
+    static_assert(!Blocks || (Row::kLanes == 1 && Rule::kPlainLogits && !Rule::kSoftcap && !kScoresChoose));
+    Token token = prepare(z, index, maxima);
+    if (kMayReplay && replays()) replay(z, token);
+    else choose(z, token, maxima);
+    if constexpr (Rule::kHistogram) add_to_histogram(z, token, 0);
     finish(token);
     add_statistics(z, token);
   }
 
   // Turns raw accumulators into the rule's logits, and stores them if asked.
-  MOE_DEVICE Token prepare(float (&z)[N], int64_t index) {
+  template <int Blocks = 0>
+  MOE_DEVICE Token prepare(float (&z)[N], int64_t index, Keys<Blocks> const& maxima = {}) {
     Token token{index, index < args_.tokens};
     token.real = token.present;
     auto read_mask = [&] {
@@ -148,7 +156,8 @@ class Selector {
       }
       if (args_.logits && token.present) store_logits(z, token);
       if (kRanksBySoftmax || wants_softmax_) {
-        token.softmax.template update<Row>(z, [](int, float) {});
+        if constexpr (Blocks) token.softmax.update_with_max(z, best_of<1>(maxima).at[0], [](int, float) {});
+        else token.softmax.template update<Row>(z, [](int, float) {});
         token.softmax.template finish<Row>();
         peers_.merge(token.softmax);
       }
@@ -158,7 +167,8 @@ class Selector {
   }
 
   // Lists the best K of this CTA's experts.
-  MOE_DEVICE void choose(float const (&z)[N], Token const& token) {
+  template <int Blocks = 0>
+  MOE_DEVICE void choose(float const (&z)[N], Token const& token, Keys<Blocks> const& maxima = {}) {
     Keys<N> keys;
     if constexpr (kScoresChoose) {
       each([&](int i) { keys.at[i] = biased_score(z[i], first_expert() + Row::column(i), token); });
@@ -166,7 +176,7 @@ class Selector {
     Subset<N> eligible = Subset<N>::where([&](int i) { return is_expert(i); });
     if constexpr (kGrouped) eligible = Group::in_best(keys);
     if constexpr (!Rule::kSelectionBias) each([&](int i) { keys.at[i] = z[i]; });
-    int length = Top::gather(keys.at, z, eligible, !token.real, first_expert(), list_);
+    int length = Top::gather(keys.at, z, eligible, !token.real, first_expert(), list_, maxima);
     Top::template rank<least(Top::kRoom, round_up(kExperts, 4))>(list_, length, list_, key_of(token));
   }
 
@@ -219,6 +229,31 @@ class Selector {
     });
   }
 
+  // Counts how far each score lies below the token's cutoff, which is the best key that was not chosen. All parts call
+  // it, when part `owner` has listed the row's best K.
+  MOE_DEVICE void add_to_histogram(float const (&z)[N], Token const& token, int owner) {
+    // A NaN is listed first. No key is below it, so such a token gets no cutoff.
+    Entry last = list_[0];
+    if (peers_.part() == owner) {
+      last = isnan(key_of(token)(last)) ? last : list_[K - 1];
+      last.logit = key_of(token)(last);
+    }
+    auto [last_key, last_id] = peers_.broadcast(last, owner);
+    int first = first_expert() + Row::column(0);
+    float scores[N], cutoff = -INFINITY;
+    each([&](int i) {
+      int expert = first + Row::first_column(i);
+      scores[i] = score<Score>(z[i], token.softmax);
+      float key = __fadd_rn(scores[i], tables_.selection_bias[expert]);
+      bool is_left = (key < last_key) | ((key == last_key) & (expert > last_id));
+      cutoff = is_left & is_expert(i) ? fmaxf(cutoff, key) : cutoff;
+    });
+    cutoff = peers_.max(Row::max(cutoff));
+    Histogram<kExperts> histogram(args_.histogram + first * kBins, tables_.selection_bias);
+    bool counts = token.real && isfinite(cutoff);
+    each([&](int i) { histogram.add_if(counts && is_expert(i), Row::first_column(i), cutoff - scores[i]); });
+  }
+
   // Adds the token to the statistics, overwriting `z`.
   MOE_DEVICE void add_statistics(float (&z)[N], Token const& token) {
     if (!args_.stats.records) return;
@@ -264,6 +299,7 @@ class Selector {
     for (int i = 0; i < N; ++i) body(i);
   }
 
+  MOE_DEVICE bool replays() const { return !Rule::kHistogram && args_.replay; }
   MOE_DEVICE int first_expert() const { return peers_.part() * Row::kColumns; }
 
   // False in a tile's padding, which only the last part has.

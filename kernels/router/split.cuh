@@ -268,7 +268,9 @@ __global__ void __launch_bounds__(512, 1) split_kernel(__grid_constant__ SplitPa
 
 template <class Rule, class Config, class Row>
 cudaError_t launch_split_as(Geometry const& geometry, Queue queue, SplitParams const& params) {
-  if (params.args.is_inference()) return launch<split_kernel<Rule, Config, Row, true>>(geometry, queue, params);
+  if constexpr (!Rule::kHistogram) {
+    if (params.args.is_inference()) return launch<split_kernel<Rule, Config, Row, true>>(geometry, queue, params);
+  }
   return launch<split_kernel<Rule, Config, Row, false>>(geometry, queue, params);
 }
 

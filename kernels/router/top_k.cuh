@@ -69,11 +69,15 @@ struct TopK {
 
   // Steps 1 and 2: fills `list` with (logit, first_id + column) of a superset of the best K eligible keys, and
   // returns its length. A row whose result is `unwanted`, often all ties, lists each lane's first values instead.
+  // `maxima` are those of a whole row's blocks of keys, if they are known already.
+  template <int Blocks>
   static MOE_DEVICE int gather(Values const& keys, Values const& logits, Subset<N> const& eligible, bool unwanted,
-                               int first_id, Entry* list) {
+                               int first_id, Entry* list, Keys<Blocks> const& maxima) {
     Subset<N> found = eligible;
     if constexpr (Eligible > kRoom) {
-      found = reaching(keys, eligible, lower_bound(keys, eligible, list));
+      static_assert(!Blocks || Blocks >= K);
+      if constexpr (Blocks) found = reaching(keys, eligible, best_of<K>(maxima).at[K - 1]);
+      else found = reaching(keys, eligible, lower_bound(keys, eligible, list));
       if (unwanted) found = Subset<N>::where([](int i) { return i < ceil_div(K, Row::kLanes); });
     }
     int length, slot = Row::template prefix_sum<N>(found.size(), length);

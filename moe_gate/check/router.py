@@ -139,4 +139,4 @@ def _kind_that_ran(inputs: Inputs, gate: Preset, extras: bool) -> str:
         logits=extras, stats=extras
     )
     (launch,) = forward_for(call).launches.values()
-    return launch.option.kind if launch.option else "select"
+    return launch.option.kind

@@ -15,7 +15,7 @@ from moe_gate.hf.models.llama4 import LLAMA4_MIXINS, probe_llama4
 from moe_gate.hf.models.minimax import PatchedSparseAttention, is_sparse_attention, probe_minimax
 from moe_gate.hf.probe import probe_router
 from moe_gate.hf.report import PatchReport
-from moe_gate.hf.routers.bias import BiasHolder, keep_in_float32
+from moe_gate.hf.routers.bias import BiasHolder, check_quantile_routers, keep_in_float32
 from moe_gate.hf.routers.families import OTHER_MATHEMATICS, RECIPES
 from moe_gate.hf.routers.inputs import any_head_has_loss, text_model, watch
 from moe_gate.hf.routers.patched import PatchedDbrx, RecipeRouter, router_mixin
@@ -33,7 +33,7 @@ from moe_gate.hf.swap import (
 from moe_gate.interop.wrappers import block_name
 from moe_gate.nn import MoE
 from moe_gate.nn.gates.accumulators import Accumulators
-from moe_gate.nn.gates.router import COEFFICIENTS, Router
+from moe_gate.nn.gates.router import BALANCING, COEFFICIENTS, Router
 from moe_gate.nn.training.adapters import tie_to_adapters
 from moe_gate.ops.checks import BACKENDS, FLOATS
 from moe_gate.settings import check_choice, check_flag, check_not_negative
@@ -45,6 +45,7 @@ _DEFAULTS = {
     "batch_invariant": False,
     "track_load": False,
     "backend": "auto",
+    "balancing": "sign",
     **dict.fromkeys(COEFFICIENTS, 0.0),
 }
 _ROUTER_NAME = re.compile(r"(Router|Gating|(MoE|Moe|TopK)\w*Gate)$")
@@ -58,6 +59,7 @@ def patch(
     batch_invariant: bool | None = None,
     track_load: bool | None = None,
     backend: str | None = None,
+    balancing: str | None = None,
     balance_coeff: float | None = None,
     sequence_balance_coeff: float | None = None,
     z_coeff: float | None = None,
@@ -78,6 +80,8 @@ def patch(
             Either balance coefficient implies it.
         backend: "cutlass" runs the kernels or raises, "torch" runs the reference, and "auto", the default, prefers
             the kernels.
+        balancing: How `update_selection_bias` moves the bias, as in a `TopKGate`: "sign", the default, or "quantile",
+            which implies `track_load`.
         balance_coeff: Train each router with this multiple of the balance loss, as a `TopKGate` does.
         sequence_balance_coeff: The same for the per-sequence balance loss. `position_ids` divide packed rows.
         z_coeff: The same for the z-loss.
@@ -92,9 +96,15 @@ def patch(
     if backend is not None:
         check_choice("backend", backend, BACKENDS)
         given["backend"] = backend
+    if balancing is not None:
+        check_choice("balancing", balancing, BALANCING)
+        given["balancing"] = balancing
     check_transformers()
 
     modules = dict(model.named_modules())
+    if balancing == "quantile":
+        check_quantile_routers(modules)
+    trains = track_load or balancing == "quantile" or any(coeffs.values())
     if experts is False:
         restore({name: module for name, module in modules.items() if not isinstance(module, Router | BiasHolder)})
     # Experts that are patched now take the backend of the routers that were patched before.
@@ -131,11 +141,13 @@ def patch(
 
     for name, router in modules.items():
         if isinstance(router, RecipeRouter):
-            if router.track_load or router.balance_coeff or router.sequence_balance_coeff:
-                _count_load(router, modules[block_name(name) or ""])
-            if track_load or any(coeffs.values()):
+            block, by_quantile = modules[block_name(name) or ""], router.balancing == "quantile"
+            if router.track_load or by_quantile or router.balance_coeff or router.sequence_balance_coeff:
+                _count_load(router, block)
+            router.accumulators().keep_histogram(by_quantile and router.stored_selection_bias(block) is not None)
+            if trains:
                 configure(router, _assumes_training=True)
-    if track_load or any(coeffs.values()):
+    if trains:
         tie_to_adapters(model)  # Even biases that stay fixed are saved with the adapter, which may have brought them.
     _watch_inputs(modules)
 

@@ -43,7 +43,7 @@ def gate_calls(model: nn.Module, autocast: torch.dtype | None) -> list[Call]:
                 selection_bias=getattr(gate, "selection_bias", None) is not None,
                 batch_invariant=getattr(gate, "batch_invariant", False),
             )
-            calls.append(call)
+            calls += [call, call._replace(histogram=gate.counts_margins)]
     return calls
 
 

@@ -40,7 +40,12 @@ def router_calls(model: nn.Module, autocast: torch.dtype | None) -> list[Call]:
     """The routing calls that the patched routers can make, or those that `patch(model)` would patch if none is."""
     dtypes = dict.fromkeys([dtype := token_dtype(model), autocast or dtype])  # Under autocast, tokens come in either.
     routers = list(_routers(model))
-    return [call for router, rounds in routers for each in dtypes for call in _calls(router, rounds, each, autocast)]
+    calls = []
+    for router, rounds in routers:
+        own = [call for each in dtypes for call in _calls(router, rounds, each, autocast)]
+        by_quantile = getattr(router, "counts_margins", False)
+        calls += own + [call._replace(histogram=True) for call in own if by_quantile and call.selection_bias]
+    return calls
 
 
 def module_builds(model: nn.Module, autocast: torch.dtype | None, arch: str) -> list[Build]:

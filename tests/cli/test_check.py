@@ -157,7 +157,7 @@ def test_a_kernel_that_did_not_run_gets_no_credit(monkeypatch):
 
     def launch(self, x, weight, bias, *_):
         self.launches[x.shape, False] = forward._Launch(None, Split(16, 64, 1, 4, 5, True), 0, 0, 0, ())
-        return *ops.route(x, weight, 4, bias, backend="torch")[:2], *[None] * 6
+        return *ops.route(x, weight, 4, bias, backend="torch")[:2], *[None] * 7
 
     monkeypatch.setattr(forward, "device_arch", lambda _: "sm_90a")
     monkeypatch.setattr(forward.Forward, "__call__", launch)

@@ -44,7 +44,9 @@ def one_process(args, device):
         torch.nn.utils.clip_grad_norm_(model.parameters(), example.MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
-        moe_gate.update_selection_bias(model, example.BIAS_RATE)  # Equal loads on all ranks change no sign.
+        moe_gate.update_selection_bias(
+            model, example.BIAS_RATES["loss-free"]
+        )  # Equal loads on all ranks change no sign.
         losses[step] = loss.item()
     return losses
 

@@ -1,6 +1,5 @@
 """The Blackwell router, as far as it can run without such a card: its epilogue on Hopper, and its choice of kernel."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,71 +16,49 @@ from moe_gate.cuda.kernel import Kernel, with_defaults
 from moe_gate.cuda.router import Call, Forward, forward, schedule, source
 from moe_gate.cuda.router.arguments import Arguments
 from moe_gate.cuda.router.options import Persistent, Tiling
-from moe_gate.cuda.structs import Int, Pointer, pack
+from moe_gate.cuda.structs import Int, pack
 
-# Each tile's height, both widths of subtile at either height, padded and full rows, and the cluster of two.
+# Each tile's height, each width of SM103's load, padded and full rows, and the cluster of two.
 TILINGS = {
     "qwen3": Tiling(128, 128, 1, 1, lanes=1),
-    "mixtral": Tiling(128, 16, 1, 1, lanes=1),
+    "gpt_oss": Tiling(128, 128, 1, 1, lanes=1),
+    "3_of_3": Tiling(128, 16, 1, 1, lanes=1),
     "8_of_60": Tiling(128, 64, 1, 1, lanes=1),
+    "softcap": Tiling(128, 48, 1, 1, lanes=1),
     "two_groups": Tiling(64, 16, 1, 1),
     "deepseek_v3": Tiling(64, 256, 2, 1),
 }
-BIASED = "8_of_60"  # Built with a linear bias.
+BIASED = "softcap"  # Built with a linear bias.
+WITH_MAXIMA = "qwen3", "gpt_oss", "3_of_3", "8_of_60"
 TOKENS = 1031  # Three CTAs take several tiles each. The last tile is ragged, and a cluster of two has an empty one.
-ORDERS = {"forward": 0, "reverse": -1, "alternating": 0x55555555}
-
-# Off Blackwell, CUTLASS's wait for a load from tensor memory is a breakpoint.
-_NO_WAIT = """#include <cutlass/arch/barrier.h>
-#define fence_view_async_tmem_load fence_view_async_shared
-"""
 
 
-def _text(name):
-    return Path(__file__).with_name(name).read_text()
+class StandIn(NamedTuple):
+    has_max: Int
 
 
-class Order(NamedTuple):
-    sink: Pointer
-    reversed: Int
-
-
-class KnownMax(NamedTuple):
-    x: Pointer
-    maxima: Pointer
-    probabilities: Pointer
-    log_sum_exp: Pointer
-    rows: Int
-
-
-STAND_IN = Kernel("router/blackwell.cuh", stand_in=(Arguments, Order))
-SOFTMAX = Kernel("common/online_softmax.cuh", softmax=(KnownMax,))
+STAND_IN = Kernel("router/blackwell_epilogue.cuh", stand_in=(Arguments, StandIn))
 
 
 def _on_hopper(variant):
-    """The Blackwell kernel's own build, with the stand-in in place of its entry point."""
+    """The Blackwell kernel's own rule and tiling, with the stand-in in place of its GEMM."""
     rule, dtype, selection_bias = VARIANTS[variant]
-    real = source.blackwell(Call(rule, dtype, dtype, 512, None, variant == BIASED, selection_bias), "sm_100a")
-    config = real.source[real.source.index("struct Rule") : real.source.index("namespace moe_gate {")]
-    text = _NO_WAIT + STAND_IN.source(config + _text("blackwell_epilogue.cu"))
-    return replace(real, name=f"the epilogue of {real.name}", source=text, arch=card.HOPPER, flags=())
+    real = source.blackwell(Call(rule, dtype, dtype, 512, None, variant == BIASED, selection_bias), "sm_103a")
+    config = real.source[real.source.index("struct Rule") : real.source.index('#include "generated.cuh"')]
+    text = STAND_IN.source(config + Path(__file__).with_name("blackwell_epilogue.cu").read_text())
+    return jit.Build(f"the epilogue of {real.name}", text, card.HOPPER)
 
 
 EPILOGUES = {variant: _on_hopper(variant) for variant in TILINGS}
-KNOWN_MAX = jit.Build("a softmax with known maxima", SOFTMAX.source(_text("known_max.cu")), card.HOPPER)
-BUILDS = [*EPILOGUES.values(), KNOWN_MAX]
+BUILDS = list(EPILOGUES.values())
 
 
-@pytest.fixture(scope="module")
-def libraries():
+@pytest.fixture(params=card.BLACKWELL)
+def route(request):
+    """Routes a problem's logits through the epilogue, by the launcher's own packing and sizing of the records."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the stand-ins are built for Hopper")
-    jit.build(BUILDS)
-
-
-@pytest.fixture(params=ORDERS)
-def route(request, libraries):
-    """Routes a problem's logits through the epilogue, by the launcher's own packing and sizing of the records."""
+    has_max = request.param == "sm_103a"
 
     def route(variant, problem, extras=True):
         rule, logits, biases = problem.rule, problem.x.float(), (problem.bias, problem.selection_bias)
@@ -92,16 +69,13 @@ def route(request, libraries):
         launcher = Forward(call)
         launcher._launchers = {"persistent": STAND_IN.bind("stand_in", EPILOGUES[variant], logits.device.index)}
         launch = launcher.use(Persistent(TILINGS[variant], 0), logits.shape)
-        # Room for all of D, of which only the first 16 bytes may be written.
-        sink = torch.full((len(logits) * 512,), 7, dtype=torch.uint8, device=logits.device)
-        order = pack(Order(sink.data_ptr(), ORDERS[request.param]))
         launcher.launches[logits.shape, False, None] = launch._replace(
-            launcher=with_defaults(launch.launcher, packed_schedule=order)
+            launcher=with_defaults(launch.launcher, packed_schedule=pack(StandIn(has_max)))
         )
 
-        weights, ids, *rest, _ = launcher(logits, None, *biases, problem.mask, None)
-        assert (sink[:16] == 0).all()
-        assert (sink[16:] == 7).all()
+        weights, ids, *rest, _, _ = launcher(logits, None, *biases, problem.mask, None)
+        (library,) = jit.load([EPILOGUES[variant]])
+        assert (library.take_loads_with_max() > 0) == (has_max and variant in WITH_MAXIMA)
         kept = None if problem.mask is None else problem.mask[:, None].expand_as(ids)
         return moe_gate.Routing(weights, ids, rule.experts, kept, *rest)
 
@@ -156,24 +130,6 @@ def test_rows_that_are_not_finite_harm_no_others(route, variant):
     assert oracle.same_bits(after.weights[others], before.weights[others])
 
 
-@pytest.mark.gpu
-def test_a_softmax_with_known_maxima(libraries):
-    x = torch.randn(64, 4, 32, generator=torch.Generator().manual_seed(0)) * 5
-    x[0] += 1e4
-    x[1] += torch.tensor([0, 300, -300, 150])[:, None]
-    x[2, :2] = -torch.inf
-    x[3, 1, 7] = torch.nan
-    x[4] = -torch.inf
-    x = x.cuda()
-    maxima, probabilities, log_sum_exp = x.amax(-1), torch.empty_like(x), x.new_empty(64)
-    addresses = (tensor.data_ptr() for tensor in (x, maxima, probabilities, log_sum_exp))
-    SOFTMAX.bind("softmax", KNOWN_MAX, x.device.index)(*addresses, rows=len(x))
-    rows = x.flatten(1).double()
-    close = {"rtol": 2e-5, "atol": 1e-30, "equal_nan": True}
-    torch.testing.assert_close(probabilities.flatten(1).double(), rows.softmax(-1), **close)
-    torch.testing.assert_close(log_sum_exp.double(), rows.logsumexp(-1), **close)
-
-
 @pytest.mark.parametrize("variant", TILINGS)
 def test_the_stand_ins_have_the_tiles_that_ship(variant):
     rule, _, selection_bias = VARIANTS[variant]
@@ -224,5 +180,5 @@ def test_the_fused_kernel_takes_any_number_of_tokens(plan, arch, variant, tokens
 )
 def test_the_select_kernel_takes_the_rest(plan, variant, arch, keywords):
     launch = plan(variant, arch, 4096, **keywords)
-    assert launch.option is None
+    assert launch.option.kind == "select"
     assert "launch_select" in launch.launcher.source

@@ -71,7 +71,7 @@ def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
     problem = make_problem(torch.device("cuda"), variant, tokens, hidden=hidden, integers=True, masked=True)
     forward, inference = forward_of(variant, hidden, stats=True), forward_of(variant, hidden)
     operands = problem.x, problem.weight, None, problem.selection_bias, problem.mask, None
-    weights, ids, _, *stats, _ = expected = forward(*operands)
+    weights, ids, _, *stats, _, _ = expected = forward(*operands)
     kept = problem.mask[:, None].expand_as(ids)
     oracle.check(moe_gate.Routing(weights, ids, problem.rule.experts, kept, None, *stats), problem)
     try:
@@ -279,11 +279,11 @@ def test_opcheck(given_logits, dense):
     operands = [None if tensor is None else tensor.requires_grad_() for tensor in (p.x, p.weight, p.bias)]
     mask = torch.arange(37, device="cuda") % 3 > 0
     rule = list(vars(p.rule).values())
-    arguments = (*operands, None, mask, None, dense, dense, not dense, torch.int64, False, *rule[1:])
+    arguments = (*operands, None, mask, None, dense, dense, not dense, False, torch.int64, False, *rule[1:])
     assert set(torch.library.opcheck(torch.ops.moe_gate.route, arguments).values()) == {"SUCCESS"}
 
     with torch.no_grad():
-        weights, ids, logits, counts, shares, balance, z, picked = torch.ops.moe_gate.route(*arguments)
+        weights, ids, logits, counts, shares, balance, z, picked, _ = torch.ops.moe_gate.route(*arguments)
     incoming = (counts, weights, logits, shares, balance, z) if dense else (None, weights, None, None, None, None)
     arguments = (logits if dense else picked, ids, mask, *incoming, dense, torch.bfloat16, *rule)
     assert set(torch.library.opcheck(torch.ops.moe_gate.route_backward, arguments).values()) == {"SUCCESS"}

@@ -34,6 +34,7 @@ class Arguments(NamedTuple):
     selection_bias: Pointer
     mask: Pointer
     replay: Pointer
+    """Or the histogram, in the builds that fill one."""
     weights: Pointer
     ids: Pointer
     logits: Pointer

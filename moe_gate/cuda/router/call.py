@@ -7,14 +7,13 @@ from torch import Tensor
 
 from moe_gate.cuda.router.options import Problem
 from moe_gate.presets import Preset
-from moe_gate.rule import Rule
+from moe_gate.rule import HISTOGRAM_BINS, Rule
 
-# logits, counts, shares, balance loss, z-loss, picked
-Extras = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+_Extra = Tensor | None
+# logits, counts, shares, balance loss, z-loss, picked, histogram
+Extras = tuple[_Extra, _Extra, _Extra, _Extra, _Extra, _Extra, _Extra]
 # weights, indices, and those
-Outputs = tuple[
-    Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
-]
+Outputs = tuple[Tensor, Tensor, _Extra, _Extra, _Extra, _Extra, _Extra, _Extra, _Extra]
 
 
 class Call(NamedTuple):
@@ -35,6 +34,8 @@ class Call(NamedTuple):
     """Return the chosen experts' logits, which is all that a renormalised rule's gradient needs."""
     weights_dtype: torch.dtype = torch.float32
     logits_dtype: torch.dtype = torch.float32
+    histogram: bool = False
+    """Return quantile balancing's histogram. Such calls have builds of their own, and cannot replay."""
 
     @property
     def float32_weight(self) -> bool:
@@ -60,7 +61,8 @@ def allocate_extras(call: Call, ids: Tensor) -> Extras:
     experts, new, wide = call.rule.experts, ids.new_empty, torch.float32
     logits = new((*ids.shape[:-1], experts), dtype=call.logits_dtype) if call.logits else None
     picked = new(ids.shape, dtype=wide) if call.picked else None
+    histogram = ids.new_zeros((experts, HISTOGRAM_BINS), dtype=torch.int32) if call.histogram else None
     if not call.stats:
-        return logits, None, None, None, None, picked
+        return logits, None, None, None, None, picked, histogram
     counts, shares = new(experts, dtype=torch.int64), new(experts, dtype=wide)
-    return logits, counts, shares, new((), dtype=wide), new((), dtype=wide), picked
+    return logits, counts, shares, new((), dtype=wide), new((), dtype=wide), picked, histogram

@@ -33,25 +33,23 @@ class _NoArguments(ctypes.Structure):
 
 
 class _Epilogue:
-    """An epilogue visitor tree of one node, which reads no C. Only Hopper's epilogue can do without a D."""
+    """An epilogue visitor tree of one node, which reads no C and writes no D."""
 
     visitor = True
     element_output = element_epilogue = DataType.f32
     epilogue_type = arg_c_type = arg_d_type = _NoArguments
 
-    def __init__(self, node: str, arch: int) -> None:
+    def __init__(self, node: str) -> None:
         self.node = node
-        self.elements = {"C": "void", "D": "void" if arch == 90 else f"{node}::ElementAux"}
 
     def emit(self, _: Any) -> tuple[str, str]:
         declarations = "".join(
-            f"using Element{m} = {element};\nusing Stride{m} = cutlass::layout::RowMajor;\n"
-            for m, element in self.elements.items()
+            f"using Element{m} = void;\nusing Stride{m} = cutlass::layout::RowMajor;\n" for m in "CD"
         )
         return self.node, declarations
 
 
-def emit(element: str, tile: list[int], cluster: list[int], schedule: str, node: str, subtile: int) -> None:
+def emit(element: str, tile: list[int], cluster: list[int], schedule: str, node: str) -> None:
     """Prints the definition of the type `Gemm`."""
     operand = DataType[element]
     arch, kernel_schedule, epilogue_schedule = _SCHEDULES[schedule]
@@ -71,9 +69,7 @@ def emit(element: str, tile: list[int], cluster: list[int], schedule: str, node:
         A=TensorDescription(operand, LayoutType.RowMajor, 8),
         B=TensorDescription(operand, LayoutType.ColumnMajor, 8),
         C=TensorDescription(operand, LayoutType.RowMajor, 8),  # only its alignment is used, for D too
-        epilogue_functor=_Epilogue(node, arch),
+        epilogue_functor=_Epilogue(node),
     )
-    text = EmitGemmUniversalInstance3x().emit(operation)
-    # The interface has no way to name the epilogue's subtile.
-    print(text.replace("cutlass::epilogue::collective::EpilogueTileAuto", f"Shape<_{tile[0]}, _{subtile}>"))
+    print(EmitGemmUniversalInstance3x().emit(operation))
     print(f"using Gemm = {operation.procedural_name()};")

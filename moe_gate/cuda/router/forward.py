@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from moe_gate.cuda.router import schedule, source
 from moe_gate.cuda.router.arguments import Statistics, weighting
 from moe_gate.cuda.router.call import Call, Outputs, allocate_extras
 from moe_gate.cuda.router.clusters import H100, measure_card
-from moe_gate.cuda.router.options import STEP, Decode, Option, Persistent, Residency
+from moe_gate.cuda.router.options import STEP, Decode, Option, Persistent, Residency, Unfused
 from moe_gate.cuda.router.sharing import pool_workspace
 from moe_gate.cuda.router.support import MAX_TOKENS
 from moe_gate.cuda.structs import DTYPE_CODES, address, pack
@@ -27,6 +27,9 @@ from moe_gate.interop.torch_internals import current_device, empty_on_current_de
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """The shape, the strides and the dtype of an output."""
+
+Multiply = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
+"""Gives float32 logits from the tokens, the weight, the mask, and whether they must be batch invariant."""
 
 _ABSENT = None, 0, 0
 _NO_STATISTICS = pack(Statistics())
@@ -40,8 +43,7 @@ class _Launch(NamedTuple):
     """The launch plan, which is cached for each shape of `x` and each green context."""
 
     launcher: Launcher
-    option: Option | None
-    """None for the select kernel."""
+    option: Option
     workspace: int
     """Floats that each call allocates for the kernel."""
     records: int
@@ -57,12 +59,13 @@ class Forward:
         self.call, self.arch = call, device_arch(call.device)
         self.launches: dict[tuple[torch.Size, bool, GreenContext | None], _Launch] = {}
         self._launchers: dict[str, Launcher] = {}
-        self._device, self._width, self._trains = call.device.index, call.width, call.picked or call.stats
+        self._device, self._width = call.device.index, call.width
+        self._trains = call.picked or call.stats or call.histogram
         self._is_fused, self._replays = source.is_fused(call, self.arch), self.arch not in BLACKWELL
         _forwards.add(self)
 
     def fuses(self, replay: bool) -> bool:
-        """Whether a call takes the tokens and the weight. If not, it takes their product and no weight."""
+        """Whether the schedule may choose a fused kernel."""
         return self._is_fused and _forced != "select" and (self._replays or not replay)
 
     def __call__(
@@ -73,27 +76,32 @@ class Forward:
         selection_bias: Tensor | None,
         mask: Tensor | None,
         replay: Tensor | None,
+        multiply: Multiply | None = None,
     ) -> Outputs:
+        """`multiply` runs ahead of the select kernel, wherever there is a weight and no fused kernel is chosen."""
         if current_device() != self._device:
             with torch.cuda.device(self._device):
-                return self(x, weight, bias, selection_bias, mask, replay)
+                return self(x, weight, bias, selection_bias, mask, replay, multiply)
         key = x.shape, replay is not None, green_context(self._device)
         launch, option, workspace, records, tokens, layouts = self.launches.get(key) or self._plan(*key[:2])
+        if weight is not None and type(option) is Unfused:
+            assert multiply is not None
+            x, weight = multiply(x, weight, mask, self.call.batch_invariant), None
         weights_layout, ids_layout, logits_layout = layouts
         weights, ids = empty_on_current_device(*weights_layout), empty_on_current_device(*ids_layout)
-        logits = counts = shares = balance = z = picked = None
+        logits = counts = shares = balance = z = picked = histogram = None
         stats = _NO_STATISTICS
         if logits_layout:
             logits = empty_on_current_device(*logits_layout)
         elif self._trains:
-            logits, counts, shares, balance, z, picked = allocate_extras(self.call, ids)
+            logits, counts, shares, balance, z, picked, histogram = allocate_extras(self.call, ids)
             if counts is not None:
                 totals = counts, shares, balance, z
                 sums = ids.new_empty(self._records_size(records), dtype=torch.float32)
                 stats = pack(Statistics(*map(address, (*totals, sums))))
                 for total in () if tokens else totals:
                     total.zero_()  # type: ignore[union-attr]
-        outputs = weights, ids, logits, counts, shares, balance, z, picked
+        outputs = weights, ids, logits, counts, shares, balance, z, picked, histogram
         if not tokens:
             return outputs
 
@@ -108,6 +116,7 @@ class Forward:
                 launch = with_defaults(launch, x_stride=x.stride(0), weight_stride=weight.stride(0))
         bias, bias_at, bias_dtype = _ABSENT if bias is None else _vector(bias)
         selection_bias, selection_at, selection_dtype = _ABSENT if selection_bias is None else _vector(selection_bias)
+        replay = histogram if replay is None else replay.long().contiguous()  # The two share a field.
         memory = ids.new_empty(workspace, dtype=torch.float32) if workspace else None
         while True:
             try:
@@ -117,7 +126,7 @@ class Forward:
                     bias=bias_at,
                     selection_bias=selection_at,
                     mask=0 if mask is None else (mask := mask.contiguous()).data_ptr(),
-                    replay=0 if replay is None else (replay := replay.long().contiguous()).data_ptr(),
+                    replay=0 if replay is None else replay.data_ptr(),
                     weights=weights.data_ptr(),
                     ids=ids.data_ptr(),
                     logits=0 if logits is None else logits.data_ptr(),
@@ -133,11 +142,11 @@ class Forward:
                     raise
                 memory = ids.new_zeros(option.workspace(tokens, self.call.rule.experts), dtype=torch.float32)
 
-    def use(self, option: Option | None, shape: torch.Size, replay: bool = False) -> _Launch:
-        """From now on, routes an `x` of this shape by `option`, or by the select kernel if it is None."""
+    def use(self, option: Option, shape: torch.Size, replay: bool = False) -> _Launch:
+        """From now on, routes an `x` of this shape by `option`."""
         call, tokens = self.call, math.prod(shape[:-1])
         experts, problem, x_dtype, workspace = call.rule.experts, call.problem(tokens), call.x_dtype, 0
-        if option is None:
+        if isinstance(option, Unfused):
             ctas = schedule.SMALL_CTAS_PER_SM * usable_sms(self._device)
             kind, config, records = "select", pack(Residency(ctas)), min(ctas, tokens)
             x_dtype = x_dtype if call.weight_dtype is None else torch.float32  # that of cuBLAS's logits
@@ -149,7 +158,7 @@ class Forward:
                 workspace = experts * problem.terms * problem.steps * STEP // 2
         launcher = with_defaults(
             self._launchers.get(kind) or self._bind(kind),
-            x_stride=shape[-1],
+            x_stride=experts if kind == "select" else shape[-1],
             weight_stride=call.width,
             tokens=tokens,
             hidden=call.width,
@@ -178,7 +187,7 @@ class Forward:
         if tokens > MAX_TOKENS:
             raise ValueError(f"x holds {tokens} tokens, but the kernels take at most {MAX_TOKENS} in one call")
         if not self.fuses(replay):
-            return self.use(None, shape, replay)
+            return self.use(Unfused(), shape, replay)
         if self.arch in BLACKWELL:  # The hardware deals out the tiles.
             return self.use(Persistent(schedule.blackwell_tiling(call.rule, call.selection_bias), ctas=0), shape)
         problem = call.problem(schedule.bucket(max(tokens, 1)), replay)

@@ -1,4 +1,4 @@
-"""What a schedule is chosen from: a card, a problem, and the three ways to cut a problem's work."""
+"""What a schedule is chosen from: a card, a problem, and the ways to cut a problem's work."""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -69,11 +69,6 @@ class Tiling(NamedTuple):
     def cooperative(self) -> bool:
         return self.tokens == 128
 
-    @property
-    def subtile(self) -> int:
-        """Experts that Blackwell's epilogue visits at a time."""
-        return 16 if self.experts % 32 else 32
-
 
 class Residency(NamedTuple):
     ctas: Int
@@ -133,7 +128,14 @@ class Decode(_Grid):
         return tokens * self.splits * round_up(experts, 8)
 
 
-Option = Persistent | Split | Decode
+@dataclass(frozen=True)
+class Unfused:
+    """cuBLAS, and then kernels/router/select.cuh. It also stands for that kernel alone, on given logits."""
+
+    kind: ClassVar[str] = "select"
+
+
+Option = Persistent | Split | Decode | Unfused
 
 
 def packed_rows(experts: int) -> int:

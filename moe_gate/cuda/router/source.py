@@ -79,7 +79,7 @@ def blackwell(call: Call, arch: str) -> Build:
 
 
 def select(call: Call, arch: str) -> Build:
-    source = KERNELS["select"].source(rule_struct(call.rule, call.selection_bias), "<Rule>")
+    source = KERNELS["select"].source(_rule(call._replace(weight_dtype=None)), "<Rule>")
     return Build(_name("select", call.rule), source, arch)
 
 
@@ -96,20 +96,21 @@ def _split(call: Call) -> Build:
         kHeaderBytes=split.header_bytes(rule),
         kScratchBytes=split.scratch_bytes(rule),
     )
-    source = KERNELS["split"].source(_fused_rule(call) + config, "<Rule, Config>")
+    source = KERNELS["split"].source(_rule(call) + config, "<Rule, Config>")
     return Build(_name("middle-batch", rule), source, HOPPER)
 
 
 def _decode(call: Call) -> Build:
     shapes = ", ".join(f"moe_gate::DecodeTile<{m}, {n}>" for m, n in decode.tiles(call.rule.experts))
     config = config_struct("Config", kOperands=DTYPE_NAMES[call.x_dtype], Tiles=f"moe_gate::DecodeTiles<{shapes}>")
-    source = KERNELS["decode"].source(_fused_rule(call) + config, "<Rule, Config>")
+    source = KERNELS["decode"].source(_rule(call) + config, "<Rule, Config>")
     return Build(_name("decode", call.rule), source, HOPPER)
 
 
 def _gemm_source(kind: str, call: Call, tiling: Tiling) -> str:
     # A branch that may change the logits makes the compiler copy them, and a wide row has no registers for that.
-    plain = tiling.experts > 32 * tiling.lanes and not (call.bias or call.rule.round_logits)
+    # A whole row in one thread is loaded with its maxima on SM103, which hold only if nothing changes the logits.
+    plain = (tiling.experts > 32 * tiling.lanes or tiling.lanes == 1) and not (call.bias or call.rule.round_logits)
     shape = config_struct(
         "Tiling",
         kTokens=tiling.tokens,
@@ -119,7 +120,7 @@ def _gemm_source(kind: str, call: Call, tiling: Tiling) -> str:
         kThreads=tiling.threads,
         kLanes=tiling.lanes,
     )
-    config = _fused_rule(call, plain) + shape
+    config = _rule(call, plain) + shape
     if kind == "blackwell":
         return KERNELS[kind].source(config + '#include "generated.cuh"\n', "<Rule, Tiling, Gemm>")
     on_device = '#ifdef __CUDA_ARCH__\n#include "generated.cuh"\nstruct Emitted : Gemm {};\n#endif\n'
@@ -130,15 +131,17 @@ def _generator(dtype: torch.dtype, tiling: Tiling, schedule: str) -> str:
     return _emitter() + (
         f"emit({_CUTLASS_ELEMENTS[dtype]!r}, tile={[tiling.tokens, tiling.experts, 64]}, "
         f"cluster={[tiling.across, tiling.parts, 1]}, schedule={schedule!r}, "
-        f"node='moe_gate::TopKSoftmaxNode<Rule, Tiling>', subtile={tiling.subtile})\n"
+        "node='moe_gate::TopKSoftmaxNode<Rule, Tiling>')\n"
     )
 
 
-def _fused_rule(call: Call, plain: bool = False) -> str:
-    return rule_struct(call.rule, call.selection_bias, plain, call.float32_weight)
+def _rule(call: Call, plain: bool = False) -> str:
+    return rule_struct(call.rule, call.selection_bias, plain, call.float32_weight, call.histogram)
 
 
-def rule_struct(rule: Rule, selection_bias: bool, plain: bool = False, float32_weight: bool = False) -> str:
+def rule_struct(
+    rule: Rule, selection_bias: bool, plain: bool = False, float32_weight: bool = False, histogram: bool = False
+) -> str:
     return config_struct(
         "Rule",
         Score=f"moe_gate::{rule.score.title().replace('_', '')}",
@@ -150,6 +153,7 @@ def rule_struct(rule: Rule, selection_bias: bool, plain: bool = False, float32_w
         kSelectionBias=selection_bias,
         kSoftcap=rule.softcap is not None,
         kFloat32Weight=float32_weight,
+        kHistogram=histogram,
         kPlainLogits=plain,
     )
 

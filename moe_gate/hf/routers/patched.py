@@ -19,7 +19,7 @@ from moe_gate.nn.gates.float32_bias import attribute_at
 from moe_gate.nn.gates.router import Router
 from moe_gate.ops.autocast import is_autocasting
 from moe_gate.ops.router.plan import Plan, cached_rule, fused_plan, make_rule
-from moe_gate.ops.router.verbs import route_by_rule
+from moe_gate.ops.router.verbs import histogram_of, route_by_rule
 from moe_gate.options import RouterOptions
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
@@ -96,6 +96,10 @@ class RecipeRouter(Patched, Router):
             raise ValueError(f"the selection bias of this {type(self).__name__} belongs to its block: pass the block")
         return attribute_at(owner, self.recipe.stored_bias)
 
+    def experts_per_token(self) -> int:
+        top_k, *_ = self.recipe.rule(self)
+        return top_k
+
     def _why_no_selection_bias(self) -> str:
         has_option = self.recipe.selection_bias is not None
         lack = "is configured without one" if has_option else "is of a family that has no such bias"
@@ -125,20 +129,26 @@ class RecipeRouter(Patched, Router):
         if not trains and self._recorder is None:
             return route_by_rule(*operands, None, indices, options=options)
 
-        x, _, _, rule, _ = operands
+        x, _, _, rule, selection_bias = operands
         inputs = self._inputs_of(x)
         real = None if inputs is None else inputs.real(x.device)
         mask = None if real is None else real.reshape(x.shape[:-1])
         batch = None if inputs is None else len(inputs.tokens)
+        margins = trains and self.counts_margins and selection_bias is not None
         if not (trains and has_losses):
-            routing = route_by_rule(*operands, None, indices, options=options)
-            kept = None if mask is None else mask.unsqueeze(-1).expand_as(routing.indices)
-            self.observe(routing.replace(kept=kept), batch)
+            options = options._replace(histogram=margins and mask is None)
+            routing = counted = route_by_rule(*operands, None, indices, options=options)
+            if mask is not None:
+                histogram = histogram_of(*operands, mask, options=options) if margins else None
+                counted = routing.replace(kept=mask.unsqueeze(-1).expand_as(routing.indices), histogram=histogram)
+            self.observe(counted, batch)
             return routing
 
         if inputs is not None and inputs.own_loss and (self.balance_coeff or self.sequence_balance_coeff):
             raise ValueError(TWO_LOSSES)
-        with_stats = RouterOptions(True, True, batch_invariant=options.batch_invariant, backend=self.backend)
+        with_stats = RouterOptions(
+            True, True, batch_invariant=options.batch_invariant, backend=self.backend, histogram=margins
+        )
         counted = route_by_rule(*operands, mask, indices, options=with_stats)
         # A mask zeroes the results at padded places, and the original's not.
         routing = counted if mask is None else route_by_rule(*operands, None, indices, options=options)
@@ -180,9 +190,9 @@ class PatchedRouter(RecipeRouter):
         signature, plan = _plans.find(
             operands, type(self), recipe.rule(self), self.round_logits, self.batch_invariant, self.backend
         )
-        if plan is None or (outputs := plan.run_fused(operands)) is None:
+        if plan is None:
             return _OUTPUTS[self.layout](self._route(x, argument, operands, signature))
-        weights, indices, logits = outputs
+        weights, indices, logits = plan.run_fused(operands)
         if self.layout == _USUAL_LAYOUT:
             return logits, weights, indices
         return _OUTPUTS[self.layout](Routing(weights, indices, plan.call.rule.experts, logits=logits))

@@ -15,6 +15,7 @@ from moe_gate.interop.torch_internals import mark_static_address
 from moe_gate.nn.gates.checkpointing import in_reentrant_checkpoint, is_extra_pass
 from moe_gate.operators import define
 from moe_gate.routing import Routing
+from moe_gate.rule import HISTOGRAM_BINS
 
 LOSSES = ("balance", "sequence_balance", "z")
 
@@ -25,6 +26,7 @@ class Accumulators:
     Attributes:
         load: The tokens that chose each expert since the last reset.
         logged_load: What resets for logging took from `load`. The next update of the selection bias still uses it.
+        histogram: Under quantile balancing, the sum of `Routing.histogram` since the last update of the bias.
         losses: The sum of each of `LOSSES`.
         pass_scale: The scale of the auxiliary gradients, during a backward pass that states one.
         fixed_scale: Their scale in any other pass, if one was set.
@@ -32,6 +34,7 @@ class Accumulators:
     """
 
     has_losses = False
+    histogram: Tensor | None = None
 
     def __init__(self, experts: int, device: torch.device) -> None:
         self.load = _zeros((experts,), torch.int64, device)
@@ -41,8 +44,9 @@ class Accumulators:
         self.fixed_scale: Tensor | None = None
 
     def emptied(self, experts: int, device: torch.device) -> "Accumulators":
-        """New ones that keep only the fixed scale, which is a setting."""
+        """New ones that keep only the settings: the fixed scale, and whether there is a histogram."""
         new = Accumulators(experts, device)
+        new.keep_histogram(self.histogram is not None)
         if self.fixed_scale is not None:
             new.set_fixed_scale(self.fixed_scale)
         return new
@@ -55,7 +59,13 @@ class Accumulators:
             if experts == len(self.load):
                 new.load.copy_(self.load)
                 new.logged_load.copy_(self.logged_load)
+                if new.histogram is not None and self.histogram is not None:
+                    new.histogram.copy_(self.histogram)
         return new
+
+    def keep_histogram(self, wanted: bool) -> None:
+        if wanted != (self.histogram is not None):
+            self.histogram = _zeros((len(self.load), HISTOGRAM_BINS), torch.int32, self.load.device) if wanted else None
 
     def set_fixed_scale(self, scale: float | Tensor) -> None:
         if self.fixed_scale is None:  # On the meta device it would lose its value.
@@ -65,6 +75,8 @@ class Accumulators:
 
     def add_load(self, routing: Routing) -> None:
         _add_once(self.load, count_choices(routing), torch.is_grad_enabled())
+        if self.histogram is not None and routing.histogram is not None:
+            _add_once(self.histogram, routing.histogram, torch.is_grad_enabled())
 
     def add_losses(self, losses: tuple[Tensor, ...]) -> None:
         _add_once(self.losses, torch.stack(losses).detach(), torch.is_grad_enabled())
@@ -74,6 +86,8 @@ class Accumulators:
     def clear_load(self) -> None:
         self.load.zero_()
         self.logged_load.zero_()
+        if self.histogram is not None:
+            self.histogram.zero_()
 
     def clear_losses(self) -> None:
         _clear(self.losses)

@@ -1,6 +1,7 @@
 """What gates and patched routers share: auxiliary losses, counting the load, and recording and replay."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,9 +16,10 @@ from moe_gate.nn.gates.losses import sequence_balance_loss
 from moe_gate.nn.gates.replayer import Replayer
 from moe_gate.ops.checks import as_ids
 from moe_gate.routing import Routing
-from moe_gate.settings import check_flag, check_not_negative, check_type
+from moe_gate.settings import check_choice, check_flag, check_not_negative, check_type
 
 Check = Callable[[str, Any], Any]
+BALANCING = ("sign", "quantile")
 COEFFICIENTS = ("balance_coeff", "sequence_balance_coeff", "z_coeff")
 
 
@@ -42,10 +44,12 @@ class Router(Float32Bias):
     # Each assignment of one of these settings is checked, in a constructor and later.
     _setting_checks: ClassVar[dict[str, Check]] = {
         "track_load": check_flag,
+        "balancing": partial(check_choice, allowed=BALANCING),
         **dict.fromkeys(COEFFICIENTS, scheduled(check_not_negative)),
     }
 
     track_load: bool = False
+    balancing: str = "sign"
     balance_coeff: float = 0.0
     sequence_balance_coeff: float = 0.0
     z_coeff: float = 0.0
@@ -64,6 +68,11 @@ class Router(Float32Bias):
     def loss_coeffs(self) -> tuple[float, float, float]:
         """The coefficients of the balance loss, the per-sequence balance loss and the z-loss."""
         return self.balance_coeff, self.sequence_balance_coeff, self.z_coeff
+
+    @property
+    def counts_margins(self) -> bool:
+        """Whether its calls in training must fill `Routing.histogram`."""
+        return self.track_load and self.balancing == "quantile"
 
     def is_training(self) -> bool:
         """Whether calls with gradients count their load and train with the auxiliary losses."""
@@ -117,6 +126,10 @@ class Router(Float32Bias):
         """The tensor that `update_selection_bias` moves, if there is one. `block` is this router's parent."""
         return attribute_at(self, "selection_bias")
 
+    def experts_per_token(self) -> int:
+        """K, for a router that can balance by quantiles."""
+        raise NotImplementedError(f'{type(self).__name__} cannot take balancing="quantile"')
+
     def _why_no_selection_bias(self) -> str:
         return "a TopKGate gets one with selection_bias=True"
 
@@ -162,6 +175,8 @@ class Router(Float32Bias):
             if name in COEFFICIENTS and not self.has_auxiliary_losses and value:
                 raise ValueError(f"{type(self).__name__} has no auxiliary losses, so it takes no {name}")
         super().__setattr__(name, value)
+        if name == "balancing":
+            self._accumulators.keep_histogram(value == "quantile")
 
     def __dir__(self) -> list[str]:
         # `torch.jit` and `inspect` read every name that is listed.

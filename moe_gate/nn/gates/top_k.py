@@ -21,6 +21,7 @@ from moe_gate.ops.checks import FLOATS, check_kind, check_tensor
 from moe_gate.ops.router.verbs import route_by_rule
 from moe_gate.options import RouterOptions
 from moe_gate.presets import PRESETS
+from moe_gate.reference.router.quantile import check_quantile_rule
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
 from moe_gate.settings import check_choice, check_flag, check_integer, check_not_negative, check_positive, check_type
@@ -30,7 +31,7 @@ _CANNOT_LEARN = (
     "set renormalize=False, or pass renormalize=True to the constructor if you mean it"
 )
 # The settings that can rule each other out.
-_EXCLUSIVE = ("rule", "selection_bias", "sinkhorn_iterations", "batch_invariant", "capacity_factor")
+_EXCLUSIVE = ("rule", "selection_bias", "balancing", "sinkhorn_iterations", "batch_invariant", "capacity_factor")
 
 
 def _rule_field(name: str) -> Any:
@@ -57,6 +58,7 @@ class TopKGate(Gate):
         top_k: Experts per token.
         bias: Learn a bias for the logits.
         selection_bias: Keep a float32 buffer that steers the choice of experts; see `update_selection_bias`.
+        balancing: How that function moves the bias: "sign" by a fixed step, or "quantile" towards an even load.
         balance_coeff: Train with this multiple of the balance loss; see `add_auxiliary_losses`.
         balance_group: Take that loss over the tokens of this process group, not only over this rank's.
         sequence_balance_coeff: Train with this multiple of the per-sequence balance loss.
@@ -112,6 +114,7 @@ class TopKGate(Gate):
         index_dtype: torch.dtype = torch.int64,
         batch_invariant: bool = False,
         backend: str = "auto",
+        balancing: str = "sign",
         balance_coeff: float = 0.0,
         balance_group: "dist.ProcessGroup | None" = None,
         sequence_balance_coeff: float = 0.0,
@@ -140,6 +143,7 @@ class TopKGate(Gate):
         self.index_dtype = index_dtype
         self.batch_invariant = batch_invariant
         self.backend = backend
+        self.balancing = balancing
         self.balance_coeff = check_not_negative("balance_coeff", balance_coeff)
         self.balance_group = balance_group
         self.sequence_balance_coeff = check_not_negative("sequence_balance_coeff", sequence_balance_coeff)
@@ -207,11 +211,18 @@ class TopKGate(Gate):
             routing = limit_capacity(routing, self.capacity_factor, self.drop_by)
         return self.observe(routing)
 
-    def _route(self, x: Tensor, mask: Tensor | None, indices: Tensor | None, logits: bool, stats: bool) -> Routing:
+    def experts_per_token(self) -> int:
+        return self.rule.top_k
+
+    def _route(
+        self, x: Tensor, mask: Tensor | None, indices: Tensor | None, logits: bool, stats: bool, histogram: bool = False
+    ) -> Routing:
         weight, bias = module_attribute(self, "weight"), module_attribute(self, "bias")
         if weight is None:  # It would make `route_by_rule` take the tokens for logits.
             raise ValueError("the gate's weight is None, but must be a tensor")
-        options = RouterOptions(logits, stats, self.index_dtype, self.batch_invariant, self.backend)
+        options = RouterOptions(
+            logits, stats, self.index_dtype, self.batch_invariant, self.backend, histogram=histogram
+        )
         selection_bias = module_attribute(self, "selection_bias")
         return route_by_rule(x, weight, bias, self.rule, selection_bias, mask, indices, options=options)
 
@@ -235,7 +246,7 @@ class TopKGate(Gate):
         # Branches, because the Dynamo of torch 2.16 cannot pass on a comparison of dynamic floats as a flag.
         logits = True if self.sequence_balance_coeff else self.return_logits
         stats = True if self.balance_coeff or self.z_coeff else self.stats
-        routing = self._route(x, mask, indices, logits, stats)
+        routing = self._route(x, mask, indices, logits, stats, self.counts_margins)
         if not any(self.loss_coeffs):
             return routing
         fields: dict[str, Any] = {"weights": self._attach_losses(routing.weights, routing, self.rule.score, documents)}
@@ -269,8 +280,17 @@ class TopKGate(Gate):
 
 
 def _check_together(
-    rule: Rule, selection_bias: Any, sinkhorn_iterations: int, batch_invariant: bool, capacity_factor: float | None
+    rule: Rule,
+    selection_bias: Any,
+    balancing: str,
+    sinkhorn_iterations: int,
+    batch_invariant: bool,
+    capacity_factor: float | None,
 ) -> None:
+    if balancing == "quantile":
+        if selection_bias is None:
+            raise ValueError('balancing="quantile" moves the selection bias, so it needs selection_bias=True')
+        check_quantile_rule(rule)
     if sinkhorn_iterations and (rule.grouped or selection_bias is not None):
         raise ValueError("sinkhorn_iterations chooses experts by itself: it takes no groups and no selection_bias")
     if batch_invariant and (capacity_factor is not None or sinkhorn_iterations):

@@ -14,9 +14,11 @@ from moe_gate.nn.gates.float32_bias import is_whole
 from moe_gate.nn.gates.losses import sum_over_ranks
 from moe_gate.nn.gates.router import Router, find_routers
 from moe_gate.nn.training.adapters import tie_to_adapters
+from moe_gate.reference.router.quantile import quantile_bias
 from moe_gate.settings import check_flag, check_not_negative
 
 _OTHER_GATES = "the ranks hold different gates: pass the group of ranks that hold the same layers, as group="
+_TOO_MANY_TOKENS = "quantile balancing counts fewer than 2**31 tokens between two updates: update the bias more often"
 
 
 def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
@@ -34,14 +36,15 @@ def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
 
 
 def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGroup | None" = None) -> dict[str, Tensor]:
-    """Loss-free balancing: raises the bias of experts below the mean load by `rate`, and lowers that of those above.
+    """Loss-free balancing: raises the bias of experts below the mean load, and lowers that of those above.
 
-    Call it on every rank after each optimizer step. It does one all-reduce for all gates, and resets their loads.
+    Call it on every rank after each optimizer step. It does one all-reduce for all gates, and one more for those with
+    `balancing="quantile"`, and resets their loads.
     In a model with PEFT adapters, the new bias belongs to the active one, and is saved with it.
 
     Args:
         model: A model or any part of one. Gates without a selection bias are left alone.
-        rate: The step.
+        rate: The step. With `balancing="quantile"` it is the fraction of the way to an even load, and 1 at most.
         group: The ranks that hold these gates. By default all, if `torch.distributed` is initialised.
 
     Returns:
@@ -51,7 +54,11 @@ def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGro
     check_group("group", group)
     biases, routers = selection_biases(model), find_routers(model)
     counts = {name: routers[name].accumulators(experts=bias.numel()) for name, bias in biases.items()}
+    histograms = {name: each.histogram.flatten() for name, each in counts.items() if each.histogram is not None}
+    if histograms and rate > 1:
+        raise ValueError(f'rate={rate} must be at most 1: with balancing="quantile" it is a fraction of the way')
     loads = summed_over_ranks({name: each.load + each.logged_load for name, each in counts.items()}, group)
+    histograms = summed_over_ranks(histograms, group)
     if rate:
         check_gates_ran(model, {name: routers[name] for name in biases}, loads)
         if not torch.compiler.is_compiling() and (adapters := tie_to_adapters(model, must=True)):
@@ -59,10 +66,19 @@ def update_selection_bias(model: nn.Module, rate: float, group: "dist.ProcessGro
     with torch.no_grad():
         for name, bias in biases.items():
             load = loads[name]
-            shortfall = load.sum() - len(load) * load  # In integers: float32 cannot count past 2**24.
-            bias.add_(shortfall.sign().to(bias), alpha=rate)
+            if name not in histograms:
+                shortfall = load.sum() - len(load) * load  # In integers: float32 cannot count past 2**24.
+                bias.add_(shortfall.sign().to(bias), alpha=rate)
+            elif rate:
+                _move_to_quantiles(bias.view(-1), histograms[name], load, routers[name].experts_per_token(), rate)
             counts[name].clear_load()
     return loads
+
+
+def _move_to_quantiles(bias: Tensor, histogram: Tensor, load: Tensor, top_k: int, rate: float) -> None:
+    assert_on_device(load.sum() < top_k * 2**31, _TOO_MANY_TOKENS)
+    target = quantile_bias(histogram.view(len(bias), -1).to(bias.device), top_k, bias)
+    bias.copy_(bias.lerp(target, rate).where(bias.isfinite(), bias))
 
 
 def check_gates_ran(model: nn.Module, gates: Mapping[str, Router], totals: Mapping[str, Tensor]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from moe_gate.cuda import router as kernels
 from moe_gate.interop.torch_internals import may_be_transformed
 from moe_gate.operators import define, refuse_double_backward
-from moe_gate.ops.router.linear import as_matrix, run_forward, token_gradient, weight_gradient
+from moe_gate.ops.router.linear import as_matrix, logits_of, token_gradient, weight_gradient
 from moe_gate.ops.router.plan import make_rule, rule_fields
 
 RULE_SCHEMA = (
@@ -45,7 +45,7 @@ def linear_gradients(
 
 def save_rule(ctx: Any, call: kernels.Call, outputs: kernels.Outputs, mask: Tensor | None) -> tuple[Any, ...]:
     """Returns the tensors that `rule_gradient` takes."""
-    _weights, chosen, logits, counts, *_other_stats, picked = outputs
+    _weights, chosen, logits, counts, *_other_stats, picked, _histogram = outputs
     ctx.set_materialize_grads(False)
     ctx.call = call
     return logits if call.logits else picked, chosen, mask, counts if call.stats else None
@@ -54,7 +54,7 @@ def save_rule(ctx: Any, call: kernels.Call, outputs: kernels.Outputs, mask: Tens
 def rule_gradient(ctx: Any, saved: tuple[Any, ...], incoming: tuple[Any, ...]) -> Tensor:
     """The raw logits' gradient, from those of the `Outputs`."""
     refuse_double_backward()
-    call, (d_weights, _d_chosen, d_logits, _d_counts, *d_stats, _d_picked) = ctx.call, incoming
+    call, (d_weights, _d_chosen, d_logits, _d_counts, *d_stats, _d_picked, _d_histogram) = ctx.call, incoming
     dtype = call.x_dtype if call.weight_dtype is None else kernels.operand_dtype(call.x_dtype, call.weight_dtype)
     wanted = d_weights, d_logits if call.logits else None, *(d_stats if call.stats else [None] * 3)
     return _route_backward(*saved, *wanted, call.logits, dtype, *rule_fields(call.rule))
@@ -84,10 +84,10 @@ class _Rule(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, forward: Any, operands: tuple[Any, ...], return_logits: bool) -> Any:
-        weights, chosen, dense, *stats, _picked = outputs = run_forward(forward, *operands)
+        weights, chosen, dense, *stats, _picked, histogram = outputs = forward(*operands, logits_of)
         *_, mask, _indices = operands
         ctx.save_for_backward(*save_rule(ctx, forward.call, outputs, mask))
-        return weights, chosen, dense if return_logits else None, *stats, None
+        return weights, chosen, dense if return_logits else None, *stats, None, histogram
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:

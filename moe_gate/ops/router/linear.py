@@ -9,26 +9,10 @@ from torch import Tensor
 
 from moe_gate import reference
 from moe_gate.cuda.card import HALVES
-from moe_gate.cuda.router import Forward, Outputs, invariant, terms
+from moe_gate.cuda.router import invariant, terms
 from moe_gate.operators import define
 
 _WIDENED_AT_ONCE = 2**24  # elements
-
-
-def run_forward(
-    forward: Forward,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    selection_bias: Tensor | None,
-    mask: Tensor | None,
-    indices: Tensor | None,
-) -> Outputs:
-    """Runs the kernels, behind a GEMM if none of them has its own for this call."""
-    if weight is not None and not forward.fuses(indices is not None):
-        logits = _logits(as_matrix(x), weight, mask, forward.call.batch_invariant)
-        x, weight = logits.view(*x.shape[:-1], len(weight)), None
-    return forward(x, weight, bias, selection_bias, mask, indices)
 
 
 def token_gradient(dz: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -48,8 +32,9 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
-def _logits(x: Tensor, weight: Tensor, mask: Tensor | None, batch_invariant: bool) -> Tensor:
-    """`x @ weight.T` in float32."""
+def logits_of(x: Tensor, weight: Tensor, mask: Tensor | None, batch_invariant: bool) -> Tensor:
+    """`x @ weight.T` as a float32 matrix, for the select kernel."""
+    x = as_matrix(x)
     if x.dtype in HALVES:
         multiply = invariant.product if batch_invariant else lambda a, b: torch.mm(a, b.T, out_dtype=torch.float32)
         # With that flag on, PyTorch refuses a float32 result from float16 operands.

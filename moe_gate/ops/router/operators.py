@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_gate.cuda import router as kernels
 from moe_gate.operators import define
 from moe_gate.ops.router.gradient import RULE_SCHEMA, linear_gradients, rule_gradient, save_linear, save_rule
-from moe_gate.ops.router.linear import run_forward
+from moe_gate.ops.router.linear import logits_of
 from moe_gate.ops.router.plan import make_rule, rule_fields, saves_all_logits
 
 
@@ -16,17 +16,20 @@ def route_by_operator(call: kernels.Call, operands: tuple[Any, ...], for_backwar
     x, weight, bias, selection_bias, mask, indices = operands
     dense = saves_all_logits(call) if for_backward else call.logits
     tensors = x, weight, bias, None if selection_bias is None else selection_bias.detach(), mask, indices
-    options = dense, call.stats, for_backward and not dense, call.index_dtype, call.batch_invariant
+    options = dense, call.stats, for_backward and not dense, call.histogram, call.index_dtype, call.batch_invariant
     _experts, *rule = rule_fields(call.rule)  # The operator reads their number from a shape.
-    weights, chosen, logits, counts, shares, balance, z, _picked = _operator(*tensors, *options, *rule)
+    weights, chosen, logits, counts, shares, balance, z, _picked, histogram = _operator(*tensors, *options, *rule)
     if not call.stats:
         counts = shares = balance = z = None
-    return weights, chosen, logits if call.logits else None, counts, shares, balance, z, None
+    if not call.histogram:
+        histogram = None
+    return weights, chosen, logits if call.logits else None, counts, shares, balance, z, None, histogram
 
 
-def _parse(*arguments: Any) -> tuple[kernels.Call, tuple[Any, ...]]:
+def _parse(*arguments: Any) -> tuple[kernels.Call, tuple[Any, Any, Any, Any, Any, Any]]:
     """The operator's arguments as the call and its operands."""
-    x, weight, bias, selection_bias, mask, indices, logits, stats, picked, index_dtype, invariant, *fields = arguments
+    x, weight, bias, selection_bias, mask, indices, *settings = arguments
+    logits, stats, picked, histogram, index_dtype, invariant, *fields = settings
     call = kernels.Call(
         make_rule(int(x.shape[-1] if weight is None else weight.shape[0]), *fields),
         x_dtype=x.dtype,
@@ -40,6 +43,7 @@ def _parse(*arguments: Any) -> tuple[kernels.Call, tuple[Any, ...]]:
         logits=logits,
         stats=stats,
         picked=picked,
+        histogram=histogram,
     )
     return call, (x, weight, bias, selection_bias, mask, indices)
 
@@ -50,7 +54,7 @@ def _filled(outputs: kernels.Outputs) -> tuple[Tensor, ...]:
 
 def _route(*arguments: Any) -> tuple[Tensor, ...]:
     call, operands = _parse(*arguments)
-    return _filled(run_forward(kernels.forward_for(call), *operands))
+    return _filled(kernels.forward_for(call)(*operands, logits_of))
 
 
 def _route_fake(*arguments: Any) -> tuple[Tensor, ...]:
@@ -62,7 +66,7 @@ def _route_fake(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     call, (x, weight, bias, _selection_bias, mask, _indices) = _parse(*inputs)
-    *_, picked = output
+    *_, picked, _histogram = output
     ctx.mark_non_differentiable(picked)
     ctx.inputs = len(inputs)
     linear = (None, None, None) if weight is None else save_linear(ctx, x, weight, bias, mask)
@@ -81,8 +85,8 @@ def _gradient(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
 # Returns `Outputs`, with empty tensors for what was not asked for. Without a weight, `x` holds logits.
 _operator = define(
     "route(Tensor x, Tensor? weight, Tensor? bias, Tensor? selection_bias, Tensor? mask, Tensor? indices, "
-    f"bool logits, bool stats, bool picked, ScalarType index_dtype, bool batch_invariant, {RULE_SCHEMA}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "bool logits, bool stats, bool picked, bool histogram, ScalarType index_dtype, bool batch_invariant, "
+    f"{RULE_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _route,
     _route_fake,
     _save,

@@ -11,7 +11,9 @@ from moe_gate.cuda import router as kernels
 from moe_gate.ops.backend import on_kernels, static
 from moe_gate.ops.checks import Spec
 from moe_gate.ops.router.checks import check_operands, check_options
+from moe_gate.ops.router.linear import logits_of
 from moe_gate.options import RouterOptions
+from moe_gate.reference.router.quantile import check_quantile_rule
 from moe_gate.rule import Rule
 
 # A `Spec` as a bare tuple, which is quicker to make on every call.
@@ -29,11 +31,11 @@ class Plan(NamedTuple):
     saving_forward: kernels.Forward | None = None
     """Launches the eager calls that need one, and returns what the backward kernel reads."""
 
-    def run_fused(self, operands: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """The weights, indices and logits of a `fused_plan`, with no checks. None if the launch is no longer fused."""
+    def run_fused(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The weights, indices and logits of a `fused_plan`, with no checks."""
         forward: Any = self.forward
         x, weight, bias, selection_bias = operands
-        return forward(x, weight, bias, selection_bias, None, None)[:3] if forward.fuses(False) else None
+        return forward(x, weight, bias, selection_bias, None, None, logits_of)[:3]
 
 
 def make_rule(*fields: Any) -> Rule:
@@ -63,6 +65,9 @@ def make_plan(
     experts = check_operands(Spec(*x), weight_spec, bias_spec, selection_spec)
     rule = make_rule(experts, *rule_fields(rule)[1:])  # A gate's weight may have been replaced by a larger one.
     check_options(options)
+    histogram = options.histogram and selection_bias is not None
+    if histogram:
+        check_quantile_rule(rule)
     (width,), x_dtype, device = x
     call = kernels.Call(
         rule,
@@ -78,10 +83,11 @@ def make_plan(
         stats=bool(options.stats),
         weights_dtype=options.weights_dtype,
         logits_dtype=options.logits_dtype,
+        histogram=histogram,
     )
     dtype = torch.float64 if bias_spec is not None and bias_spec.dtype == torch.float64 else x_dtype
-    facts = call.weight_dtype, width, call.bias, call.selection_bias, call.batch_invariant, *rule_fields(rule)
-    return Plan(call, on_kernels(options.backend, _obstacle, dtype, device, *facts))
+    facts = call.weight_dtype, width, call.bias, call.selection_bias, call.batch_invariant, histogram
+    return Plan(call, on_kernels(options.backend, _obstacle, dtype, device, *facts, *rule_fields(rule)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -96,7 +102,7 @@ def cached_plan(*arguments: Any) -> Plan:
 
 
 def fused_plan(operands: tuple[Any, ...], rule: Rule, options: RouterOptions) -> Plan | None:
-    """The plan that routes the tokens, the weight and both biases in one launch, if there is one."""
+    """The plan that routes the tokens, the weight and both biases, if it has fused kernels."""
     x, *others = operands
     signatures = [None if each is None else (each.shape, each.dtype, each.device) for each in others]
     plan = cached_plan(rule, ((x.shape[-1],), x.dtype, x.device), *signatures, options)
@@ -111,8 +117,9 @@ def _obstacle(
     bias: bool,
     selection_bias: bool,
     batch_invariant: bool,
+    histogram: bool,
     *fields: Any,
 ) -> str | None:
     rule = Rule(*fields)
-    call = kernels.Call(rule, dtype, weight_dtype, width, device, bias, selection_bias, batch_invariant=batch_invariant)
-    return kernels.obstacle(call)
+    call = kernels.Call(rule, dtype, weight_dtype, width, device, bias, selection_bias)
+    return kernels.obstacle(call._replace(batch_invariant=batch_invariant, histogram=histogram))

@@ -13,7 +13,7 @@ from moe_gate.ops.autocast import autocast
 from moe_gate.ops.checks import as_ids, as_mask, check_local_tokens, check_tensor
 from moe_gate.ops.router.checks import check_options, check_tensors
 from moe_gate.ops.router.gradient import route_with_gradient
-from moe_gate.ops.router.linear import run_forward
+from moe_gate.ops.router.linear import logits_of
 from moe_gate.ops.router.operators import route_by_operator
 from moe_gate.ops.router.plan import cached_plan, cached_rule, make_plan, make_rule
 from moe_gate.options import RouterOptions
@@ -119,6 +119,12 @@ def route_by_rule(
     options: RouterOptions,
 ) -> Routing:
     """`route` for a caller that has its `Rule`. Without a weight it is `select`, and `x` holds logits."""
+    if indices is not None and options.histogram:  # The cutoffs are those of the rule's own choice.
+        histogram = histogram_of(x, weight, bias, rule, selection_bias, mask, options=options)
+        replaying = options._replace(histogram=False)
+        return route_by_rule(x, weight, bias, rule, selection_bias, mask, indices, options=replaying).replace(
+            histogram=histogram
+        )
     if weight is not None and may_autocast():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     operands = x, weight, bias, selection_bias, mask, indices
@@ -158,11 +164,18 @@ def route_by_rule(
     elif for_backward:
         outputs = route_with_gradient(saving_forward, operands, call.logits)
     else:
-        outputs = run_forward(forward, x, weight, bias, selection_bias, mask, indices)
-    weights, chosen, logits, counts, shares, balance, z, _picked = outputs
+        outputs = forward(x, weight, bias, selection_bias, mask, indices, logits_of)
+    weights, chosen, logits, counts, shares, balance, z, _picked, histogram = outputs
     kept = None if mask is None else mask.unsqueeze(-1).expand_as(chosen)
-    routing = Routing(weights, chosen, rule.experts, kept, logits, counts, shares, balance, z)
+    routing = Routing(weights, chosen, rule.experts, kept, logits, counts, shares, balance, z, None, histogram)
     return _narrowed(routing, options) if for_backward or forward is None else routing
+
+
+def histogram_of(*operands: Any, options: RouterOptions) -> Tensor | None:
+    """Quantile balancing's histogram, from a call of its own. `operands` are `route_by_rule`'s, up to the mask."""
+    only = RouterOptions(batch_invariant=options.batch_invariant, backend=options.backend, histogram=True)
+    with torch.no_grad():
+        return route_by_rule(*operands, options=only).histogram
 
 
 def _rule(x: Tensor, weight: Tensor | None, bias: Tensor | None, selection_bias: Tensor | None, fields: Any) -> Rule:

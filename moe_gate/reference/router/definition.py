@@ -8,6 +8,7 @@ from moe_gate.operators import is_exporting_onnx
 from moe_gate.options import RouterOptions
 from moe_gate.reference.precision import product, round_to, working_dtype
 from moe_gate.reference.router.invariant import invariant_product, row_sum
+from moe_gate.reference.router.quantile import histogram
 from moe_gate.reference.router.scores import log_scores, scores, softmax
 from moe_gate.reference.sorting import best
 from moe_gate.routing import Routing
@@ -57,6 +58,9 @@ def route(
 
     weights = _zero_masked(_weigh(z, ids, rule), mask)
     counts, shares, balance, z_loss = _statistics(z, ids, rule, mask) if options.stats else (None, None, None, None)
+    margins = None
+    if options.histogram and selection_bias is not None:
+        margins = histogram(z.detach(), rule, selection_bias.detach(), mask)
     return Routing(
         weights=weights.contiguous(),
         indices=ids.to(options.index_dtype).contiguous(),
@@ -67,6 +71,7 @@ def route(
         shares=shares,
         balance=balance,
         z=z_loss,
+        histogram=margins,
     )
 
 
