@@ -245,6 +245,7 @@ def test_received_rows_go_to_the_experts_by_index(world):
     with (
         mock.patch.multiple(moe, dispatch_rows=None, combine_rows=None),
         watch("dispatch_rows", wraps=verbs.dispatch_rows) as dispatch,
+        watch("_checked", verbs.LaunchCache()),  # A repeated call would pass the next one by.
         watch("fused_experts", wraps=verbs.fused_experts) as fused,
     ):
         step(layer, tokens(world))
