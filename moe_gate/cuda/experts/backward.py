@@ -61,7 +61,7 @@ def run(
     gradients: dict[str, Tensor] = {}
 
     def new_rows(columns: int, wanted: bool) -> Any:
-        return d_y.new_empty((rows, columns)) if wanted else None
+        return d_y.new_empty(rows, columns) if wanted else None
 
     def weight_gradient(name: str, by_row: Tensor, gathered: Tensor, transposed: bool) -> None:
         gradients[name] = empty_gradient(getattr(operands, name))
@@ -95,7 +95,7 @@ def run(
     weighted = new_rows(intermediate, needs.down_proj or needs.down_a)
     d_weights = None
     if needs.routing_weights:
-        d_weights = d_y.new_zeros((ceil_div(intermediate, TILE_OUTPUTS), *saved.positions.shape), dtype=torch.float32)
+        d_weights = d_y.new_zeros(ceil_div(intermediate, TILE_OUTPUTS), *saved.positions.shape, dtype=torch.float32)
     if needs_inner:
         pre_activation = aligned(saved.pre_activation)
         multiply_backward(
@@ -146,8 +146,11 @@ def run(
         fields = by_token if weigh_inputs else by_token | weighing
         gradients["down_bias"] = bias_gradient(d_y, offsets, rows, **fields).to(down.bias.dtype)
     if d_weights is not None and weights is not None:
-        gradients["routing_weights"] = d_weights.sum(0).to(dtype=weights.dtype)
-    return Gradients(**gradients, **(adapters.gradients() if adapters else {}))
+        d_weights = d_weights.sum(0)
+        gradients["routing_weights"] = d_weights if weights.dtype == torch.float32 else d_weights.to(weights.dtype)
+    if adapters:
+        gradients |= adapters.gradients()
+    return Gradients(**gradients)
 
 
 def allocate(d_y: Tensor, operands: Operands, factors: Factors, needs: Gradients) -> Gradients:

@@ -19,4 +19,4 @@ def readable(weight: Tensor) -> Tensor:
 
 def empty_gradient(weight: Tensor) -> Tensor:
     """Laid out as `readable` gives the weight."""
-    return weight.new_empty(weight.mT.shape).mT if is_transposed(weight) else weight.new_empty(weight.shape)
+    return weight.new_empty(*weight.mT.shape).mT if is_transposed(weight) else weight.new_empty(*weight.shape)

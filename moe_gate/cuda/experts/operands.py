@@ -65,9 +65,10 @@ class Saved(NamedTuple):
 def allocate_saved(operands: Operands, factors: Factors, settings: Settings, save: bool) -> Saved:
     x, indices, (experts, width, *_) = operands.x, operands.indices, operands.up_proj.shape
     rows, ranks = settings.rows if save else 0, narrow_width(factors)
-    shapes = (indices.shape, (experts,), (indices.numel(),)) if save and indices is not None else [(0,)] * 3
-    positions, offsets, order = [x.new_empty(shape, dtype=torch.int32) for shape in shapes]
-    return Saved(x.new_empty((rows, width)), positions, offsets, order, x.new_empty(rows * ranks) if ranks else None)
+    slots, experts = (indices.shape, experts) if save and indices is not None else ((0,), 0)
+    positions = x.new_empty(*slots, dtype=torch.int32)
+    offsets, order = positions.new_empty(experts), positions.new_empty(positions.numel())
+    return Saved(x.new_empty(rows, width), positions, offsets, order, x.new_empty(rows * ranks) if ranks else None)
 
 
 def padded_rank(rank: int) -> int:
@@ -75,7 +76,8 @@ def padded_rank(rank: int) -> int:
 
 
 def narrow_width(factors: Factors) -> int:
-    return sum([padded_rank(each.shape[1]) for each in (factors.up_a, factors.down_a) if each is not None])
+    up, _, down, _ = factors
+    return (0 if up is None else padded_rank(up.shape[1])) + (0 if down is None else padded_rank(down.shape[1]))
 
 
 def token_fields(operands: Operands, saved: Saved) -> dict[str, int]:

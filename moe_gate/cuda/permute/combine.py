@@ -45,10 +45,10 @@ def forward(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Te
     """Each token's sum of its rows, times their `weights` if there are any."""
     *batch, top_k = positions.shape
     slots, width = positions.numel(), rows.shape[1]
-    y = rows.new_empty((*batch, width))
+    y = rows.new_empty(*batch, width)
     if slots:
         rows, weights, positions = rows.contiguous(), contiguous(weights), positions.contiguous()
-        arguments = CombineArguments(
+        KERNEL.launcher("combine", rows.get_device())(
             rows=rows.data_ptr(),
             weights=address(weights),
             positions=positions.data_ptr(),
@@ -59,8 +59,8 @@ def forward(rows: Tensor, weights: Tensor | None, positions: Tensor, offsets: Te
             width=width,
             dtype=DTYPE_CODES[rows.dtype],
             weights_dtype=0 if weights is None else DTYPE_CODES[weights.dtype],
+            only_rows_are_new=False,
         )
-        KERNEL.launch("combine", rows.get_device(), arguments)
     return y
 
 

@@ -83,8 +83,9 @@ def _keep(ctx: Any, operands: Operands, factors: Factors, saved: Saved, settings
     """The operator and `PlainExperts` must keep the same tensors, since a checkpoint may repeat one as the other."""
     ctx.settings, needs = settings, Gradients._make(_differentiable(ctx.needs_input_grad))
     ctx.set_materialize_grads(False)
-    x: Any = operands.x if needs.up_proj or needs.up_a else None
-    ctx.save_for_backward(*operands._replace(x=x, indices=None, kept=None, expert_map=None), *factors, *saved)
+    x, *weights, _indices, _kept, _expert_map, offsets = operands
+    x_if_read = x if needs.up_proj or needs.up_a else None
+    ctx.save_for_backward(x_if_read, *weights, None, None, None, offsets, *factors, *saved)
 
 
 def _gradient(ctx: Any, d_y: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
