@@ -20,6 +20,8 @@ from moe_gate.cuda.router import Call, Forward, invariant, schedule, split, term
 from moe_gate.cuda.router.clusters import measure_card
 from moe_gate.cuda.router.options import Decode, Split
 from moe_gate.ops.attention.heads import arrange_heads
+from moe_gate.ops.router.verbs import route_by_rule
+from moe_gate.options import RouterOptions
 
 CUDA = torch.device("cuda")
 BF16 = {"device": CUDA, "dtype": torch.bfloat16}
@@ -37,6 +39,14 @@ for variant in "8_of_60", "deepseek_v3", "qwen3_next":
     (routing.weights.square().sum() + routing.balance_loss() + routing.z_loss()).backward()
     torch.cuda.synchronize()
     print("route and select:", variant, flush=True)
+
+p = make_problem(CUDA, "kimi_k2", 141, hidden=520, integers=True, masked=True)
+for kind in schedule.KINDS:
+    with force_schedule(kind):
+        options = RouterOptions(backend="cutlass", histogram=True)
+        routing = route_by_rule(p.x, p.weight, None, p.rule, p.selection_bias, p.mask, options=options)
+        assert (routing.histogram.sum(1) == p.mask.sum()).all()
+print("the histogram", flush=True)
 
 # Schedules that those shapes may not get: a cluster whose partial logits land on its stages, and tiles by TMA.
 p = make_problem(CUDA, "qwen3_next", 141, hidden=520)

@@ -162,7 +162,9 @@ def test_a_green_context_holds_no_more_clusters_than_its_sms_allow(use_stream):
     assert clusters.measure_card(CARD) == clusters.H100
 
 
-def test_a_context_with_too_small_clusters_is_named():
+def test_a_context_with_too_small_clusters_takes_cublas_or_is_named():
     problem = Call.of_preset(moe_gate.PRESETS["qwen3-next"], torch.bfloat16, CARD).problem(4096)
+    card = Card((4, *[0] * 15))
+    assert schedule.choose(problem, card).kind == "select"
     with pytest.raises(ValueError, match="green context"):
-        schedule.choose(problem, Card((4, *[0] * 15)))
+        schedule.choose(problem._replace(batch_invariant=True), card)

@@ -21,8 +21,9 @@
 namespace moe_gate {
 
 constexpr int kPersistentThreads = 384, kPersistentSharedBytes = 227 * 1024;
-// The parts of a wide row stay in step only through a mainloop that is longer than its pipeline.
-constexpr int kMostPartStages = 6;
+// The parts of a wide row stay in step only through a mainloop that is longer than its pipeline, which holds at most
+// this much of the hidden dimension.
+constexpr int kMostPartDepth = 384;
 
 struct PersistentParams {
   struct Copy {
@@ -54,7 +55,8 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
   using Mainloop = typename Gemm::MainloopParams;
   using Ours = PersistentParams;
   static_assert(Gemm::MaxThreadsPerBlock == kPersistentThreads && Gemm::SharedStorageSize <= kPersistentSharedBytes);
-  static_assert(Gemm::DispatchPolicy::Stages <= kMostPartStages || cute::size<1>(typename Gemm::ClusterShape{}) == 1);
+  constexpr int kDepth = Gemm::DispatchPolicy::Stages * cute::size<2>(typename Gemm::TileShape{});
+  static_assert(kDepth <= kMostPartDepth || cute::size<1>(typename Gemm::ClusterShape{}) == 1);
   static_assert(offsetof(Theirs, problem_shape) == offsetof(Ours, problem) &&
                 offsetof(Theirs, mainloop) == offsetof(Ours, mainloop) &&
                 offsetof(Theirs, epilogue) == offsetof(Ours, epilogue) &&
@@ -68,18 +70,20 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
 }
 
 // CUTLASS copies tiles of [batch, rows, columns]. Each CTA of a multicast copies its share of the rows.
-inline cudaError_t encode_operand(CUtensorMap& map, Matrix matrix, int tile_rows) {
+inline cudaError_t encode_operand(CUtensorMap& map, Matrix matrix, int tile_rows, int depth) {
   cuuint64_t shape[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows), 1};
   cuuint64_t strides[] = {cuuint64_t(matrix.stride) * 2, 0};
-  cuuint32_t tile[] = {kTileDepth, cuuint32_t(tile_rows), 1};
-  return encode_map(map, matrix.data, shape, strides, tile, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  cuuint32_t tile[] = {cuuint32_t(depth), cuuint32_t(tile_rows), 1};
+  auto swizzle = depth == kTileDepth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  return encode_map(map, matrix.data, shape, strides, tile, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, swizzle);
 }
 
-// `Tiling` is the node's, and also has kAcross, the tiles of tokens in a cluster.
+// `Tiling` is the node's, and also has kAcross, the tiles of tokens in a cluster, and kDepth, the hidden elements of a
+// stage.
 template <class Rule, class Tiling, class Emitted>
 cudaError_t launch_persistent(Queue queue, Arguments const& args, Residency const& schedule) {
-  constexpr int kAcross = Tiling::kAcross, kParts = Tiling::kParts;
-  if (kParts > 1 && args.hidden <= kTileDepth * kMostPartStages) return cudaErrorInvalidValue;
+  constexpr int kAcross = Tiling::kAcross, kParts = Tiling::kParts, kDepth = Tiling::kDepth;
+  if (kParts > 1 && args.hidden <= kMostPartDepth) return cudaErrorInvalidValue;
   Matrix x{args.x, args.tokens, args.hidden, args.x_stride};
   Matrix weight{args.weight, Rule::kExperts, args.hidden, args.weight_stride};
   if constexpr (Rule::kFloat32Weight) {
@@ -92,9 +96,9 @@ cudaError_t launch_persistent(Queue queue, Arguments const& args, Residency cons
   PersistentParams params{};
   params.problem = {args.tokens, weight.rows, weight.columns, 1};
   params.epilogue = args;
-  params.mainloop.stage_bytes = (Tiling::kTokens + Tiling::kExperts) * kTileRowBytes;
-  MOE_TRY(encode_operand(params.mainloop.x.map, x, Tiling::kTokens / kParts));
-  MOE_TRY(encode_operand(params.mainloop.weight.map, weight, Tiling::kExperts / kAcross));
+  params.mainloop.stage_bytes = (Tiling::kTokens + Tiling::kExperts) * kDepth * 2;
+  MOE_TRY(encode_operand(params.mainloop.x.map, x, Tiling::kTokens / kParts, kDepth));
+  MOE_TRY(encode_operand(params.mainloop.weight.map, weight, Tiling::kExperts / kAcross, kDepth));
 
   // Tiles come in whole clusters, and each leaves a record, even one that lies past the last token.
   using Scheduler = decltype(params.scheduler);

@@ -5,6 +5,9 @@
 //   2. Each CTA owns a block of the tokens, and the others copy their rows of that block to its shared memory.
 //   3. It sums the slices of each of its tokens, in order, and selects.
 //
+// TMA takes several times longer to fill a row beyond the end of a matrix than to load one. So the last tile of
+// tokens, and of experts, is moved back to end with the matrix, and what it shares with the one before is ignored.
+//
 // A CTA arrives on the cluster's barrier twice: to say that its inbox may be written, and to say that the copies into
 // it have ended, so that their senders may exit. Both arrivals are relaxed, which by PTX's memory model orders no
 // access to memory. They need to publish no data, though. The first follows `Barrier::publish` and, where the inbox
@@ -44,6 +47,7 @@ struct SplitParams {
   int steps, longer_slices;  // of a slice; the first few have one more
   Divisor tile_experts, batch_tokens;
   int cluster, block_tokens, prefetched_steps;
+  int last_token_tile, last_expert_tile;  // where they start
   Arguments args;
 };
 
@@ -91,7 +95,11 @@ struct SplitKernel {
 
  private:
   MOE_DEVICE int rank() const { return blockIdx.z * params.schedule.splits + blockIdx.y; }
-  MOE_DEVICE int first_token() const { return blockIdx.x * params.schedule.tile_tokens; }
+  MOE_DEVICE int first_new_token() const { return blockIdx.x * params.schedule.tile_tokens; }
+  MOE_DEVICE int first_token() const { return least(first_new_token(), params.last_token_tile); }
+  MOE_DEVICE int first_expert(int tile) const {
+    return least(tile * params.tile_experts.value, params.last_expert_tile);
+  }
   MOE_DEVICE int pitch() const { return params.schedule.pitch; }
   MOE_DEVICE int row_bytes() const { return pitch() * sizeof(float); }
   MOE_DEVICE float* partial() const { return reinterpret_cast<float*>(buffers); }
@@ -123,7 +131,7 @@ struct SplitKernel {
                       schedule.stages,
                       schedule.weight_rows,
                       schedule.stage_bytes,
-                      int(blockIdx.z) * schedule.tile_experts,
+                      first_expert(blockIdx.z),
                       first_token(),
                       slice * params.steps + least(slice, params.longer_slices),
                       params.steps + (slice < params.longer_slices)};
@@ -216,7 +224,8 @@ struct SplitKernel {
         if (first + step >= owned) cluster::arrive();
       }
       sum_slices<Row>(least(row, owned - 1), z);
-      selector.route(z, row < owned ? first_token() + rank() * params.block_tokens + row : args.tokens);
+      int token = first_token() + rank() * params.block_tokens + row;
+      selector.route(z, row < owned && token >= first_new_token() ? token : args.tokens);
     }
     // Once would do. But in a cluster, racecheck misses the first barrier after one that only some warps took part in.
     selector.write_record(blockIdx.x * params.cluster + rank(), [] { __syncthreads(), __syncthreads(); });
@@ -231,7 +240,7 @@ struct SplitKernel {
       int expert = Row::within(v * kWidth, 0, kExperts) ? Row::column(v * kWidth) : 0;
       int column = kExperts <= 64 ? 0 : expert / params.tile_experts;
       senders[v] = column * params.schedule.splits;
-      offsets[v] = row * row_bytes() + (expert - column * params.tile_experts.value) * int(sizeof(float));
+      offsets[v] = row * row_bytes() + (expert - (kExperts <= 64 ? 0 : first_expert(column))) * int(sizeof(float));
     }
     // A lone warp would wait for each slice in turn, so a short row takes several at once.
     constexpr int kAtOnce = Row::kValues <= 8 ? 4 : Row::kValues <= 16 ? 2 : 1;
@@ -281,6 +290,8 @@ cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const
   int steps = ceil_div(args.hidden, kTileDepth);
   SplitParams params{{}, {}, schedule, steps / schedule.splits, steps % schedule.splits, schedule.tile_experts};
   params.args = args;
+  params.last_token_tile = most(0, args.tokens - schedule.tile_tokens);
+  params.last_expert_tile = most(0, round_up(Rule::kExperts, 4) - schedule.tile_experts);  // rows are read in fours
   params.cluster = columns * schedule.splits;
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
   params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch

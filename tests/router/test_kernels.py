@@ -17,6 +17,7 @@ from moe_gate import jit
 from moe_gate.cuda.router import Call, Forward, forward_for, schedule
 from moe_gate.cuda.router.clusters import measure_card
 from moe_gate.cuda.router.options import Problem
+from moe_gate.ops.router.linear import logits_of
 
 pytestmark = pytest.mark.gpu
 
@@ -70,7 +71,7 @@ def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
 def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
     problem = make_problem(torch.device("cuda"), variant, tokens, hidden=hidden, integers=True, masked=True)
     forward, inference = forward_of(variant, hidden, stats=True), forward_of(variant, hidden)
-    operands = problem.x, problem.weight, None, problem.selection_bias, problem.mask, None
+    operands = problem.x, problem.weight, None, problem.selection_bias, problem.mask, None, logits_of
     weights, ids, _, *stats, _, _ = expected = forward(*operands)
     kept = problem.mask[:, None].expand_as(ids)
     oracle.check(moe_gate.Routing(weights, ids, problem.rule.experts, kept, None, *stats), problem)
@@ -84,6 +85,17 @@ def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
     finally:
         forward.launches.clear()
         inference.launches.clear()
+
+
+@on("cutlass")
+@pytest.mark.hopper
+def test_a_wide_gate_takes_cublas_for_the_batches_where_that_is_faster(backend):
+    problem, forward = backend.problem("16_of_896", 8192, hidden=7168, integers=True), forward_of("16_of_896", 7168)
+    forward.launches.clear()
+    whole = backend.run(problem)
+    oracle.check(whole, problem)
+    assert torch.equal(backend.run(problem.rows(slice(16))).indices, whole.indices[:16])
+    assert [launch.option.kind for launch in forward.launches.values()] == ["select", "decode"]
 
 
 @pytest.mark.hopper

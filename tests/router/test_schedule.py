@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from time_schedules import Timing
 
 from moe_gate import Rule
-from moe_gate.cuda.router import decode
+from moe_gate.cuda.router import Call, decode
 from moe_gate.cuda.router.clusters import H100
 from moe_gate.cuda.router.cost import FITTED, microseconds
-from moe_gate.cuda.router.options import SHARED_BYTES, Card, Decode, Problem, Split
+from moe_gate.cuda.router.options import SHARED_BYTES, Card, Decode, Problem, Split, Unfused
 from moe_gate.cuda.router.schedule import LARGE_BATCH, bucket, candidates, choose, persistent_tiling
+from moe_gate.cuda.router.source import builds_by_kind
 
 SMALLEST_MIG_SLICE = Card((16, 8, 5, 4, 3, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0, 0))
 
@@ -42,7 +43,7 @@ def test_every_problem_has_options_and_each_can_be_launched(problem, card):
         elif isinstance(option, Decode):
             assert 1 <= option.selectors <= problem.tokens and problem.hidden % 8 == 0
             assert option.by_tma or option.stages == decode.rounds(option, problem) <= 8
-        else:
+        elif option.kind == "persistent":
             assert not problem.replay
         if problem.batch_invariant:
             assert (option.kind, option.splits, option.packed) == ("split", 1, True)
@@ -87,6 +88,21 @@ def test_the_kinds_come_in_order_and_the_estimate_has_no_cliff(experts, hidden):
 def test_the_kind_is_settled_for_the_largest_batches(experts, float32_weight, kind):
     for tokens in LARGE_BATCH, 17 * LARGE_BATCH, 2**30:
         assert choose(Problem(Rule(experts, 8), tokens, 2048, float32_weight=float32_weight), H100).kind == kind
+
+
+@given(problems())
+def test_cublas_is_an_option_only_where_its_build_is_listed(problem):
+    call = Call(
+        problem.rule, torch.bfloat16, torch.bfloat16, problem.hidden, None, batch_invariant=problem.batch_invariant
+    )
+    assert (Unfused() in candidates(problem, H100)) == ("select" in builds_by_kind(call, "sm_90a"))
+
+
+@pytest.mark.parametrize("tokens", [8192, LARGE_BATCH])
+def test_the_widest_gates_take_cublas_on_large_batches(tokens):
+    for rule in Rule(896, 16), Rule(1024, 32):
+        assert choose(Problem(rule, tokens, 7168), H100) == Unfused()
+    assert choose(Problem(Rule(512, 10), tokens, 2048), H100).kind == "persistent"
 
 
 def test_the_fit_finds_the_constants_of_another_card():

@@ -16,13 +16,17 @@ from moe_gate.cuda.router import Call, Forward, builds
 from moe_gate.cuda.router.clusters import measure_card
 from moe_gate.cuda.router.cost import microseconds
 from moe_gate.cuda.router.options import Card, Option, Problem
-from moe_gate.cuda.router.schedule import candidates
+from moe_gate.cuda.router.schedule import bucket, candidates
+from moe_gate.ops.router.linear import logits_of
 from moe_gate.presets import PRESETS, Preset
+from moe_gate.rule import Rule
 
-# Beside the presets, their rules on other hidden sizes, so that the model learns the two apart.
-_OTHER_SIZES = {"mixtral": 6144, "olmoe": 1024, "qwen3": 4096, "deepseek-v3": 3072, "qwen3-next": 5120}
-GATES = [*PRESETS.values(), *(dataclasses.replace(PRESETS[name], hidden_size=n) for name, n in _OTHER_SIZES.items())]
-TOKENS = 1, 4, 16, 48, 128, 256, 560, 1024, 2304, 4096, 9216, 20480, 65536
+Shape = tuple[Preset, int]
+"""A gate and a token count."""
+
+TOKENS = 1, 16, 128, 1024, 4096, 16384, 65536
+# Each rule needs its own builds, so random shapes draw from a few: the presets', and these, which no model has.
+_RULES = Preset(1, Rule(160, 16)), Preset(1, Rule(640, 6)), Preset(1, Rule(1024, 32, "sigmoid"), selection_bias=True)
 
 _INPUT_BYTES = 2**29
 _MOST_LAYERS = 16
@@ -40,27 +44,36 @@ class Timing(NamedTuple):
         return {"problem": problem, "option": option, "microseconds": self.microseconds}
 
 
-def measure_schedules(
-    gates: Sequence[Preset], token_counts: Sequence[int], method: Method, options: int
-) -> Iterator[list[Timing]]:
-    """For each gate and token count, the timings of about this many options."""
-    calls = [Call.of_preset(gate, method.dtype, method.device, method.weight_dtype) for gate in gates]
-    jit.build([build for call in calls for build in builds(call)])
-    for gate, call in zip(gates, calls, strict=True):
-        forward = Forward(call)
-        for tokens in token_counts:
-            layers = max(2, min(_MOST_LAYERS, _INPUT_BYTES // (2 * gate.hidden_size * (tokens + gate.rule.experts))))
-            inputs = [random_inputs(gate, tokens, method) for _ in range(layers)]
-            norm, problem = BehindNorm([each.x for each in inputs], _REPLAYS), call.problem(tokens)
-            timings = []
-            for option in _promising(problem, measure_card(method.device), options):
-                forward.use(option, inputs[0].x.shape)
-                timings.append(Timing(problem, option, norm.time([partial(_route, forward, each) for each in inputs])))
-            yield timings
+def preset_shapes() -> list[Shape]:
+    return [(gate, tokens) for gate in PRESETS.values() for tokens in TOKENS]
+
+
+def random_shapes(count: int, seed: int = 0) -> list[Shape]:
+    """Hidden sizes from 1,024 to 8,192, and token counts up to 32,768 that are even in their logarithm."""
+    draw, gates = random.Random(seed), [*PRESETS.values(), *_RULES]
+    return [
+        (dataclasses.replace(gate, hidden_size=256 * draw.randint(4, 32)), bucket(round(2 ** draw.uniform(0, 15))))
+        for gate in draw.choices(gates, k=count)
+    ]
+
+
+def measure_schedules(shapes: Sequence[Shape], method: Method, options: int) -> Iterator[list[Timing]]:
+    """For each shape, the timings of about this many options."""
+    calls = [Call.of_preset(gate, method.dtype, method.device, method.weight_dtype) for gate, _ in shapes]
+    jit.build(list(dict.fromkeys(build for call in calls for build in builds(call))))
+    for (gate, tokens), call in zip(shapes, calls, strict=True):
+        layers = max(2, min(_MOST_LAYERS, _INPUT_BYTES // (2 * gate.hidden_size * (tokens + gate.rule.experts))))
+        inputs = [random_inputs(gate, tokens, method) for _ in range(layers)]
+        forward, norm, problem = Forward(call), BehindNorm([each.x for each in inputs], _REPLAYS), call.problem(tokens)
+        timings = []
+        for option in _promising(problem, measure_card(method.device), options):
+            forward.use(option, inputs[0].x.shape)
+            timings.append(Timing(problem, option, norm.time([partial(_route, forward, each) for each in inputs])))
+        yield timings
 
 
 def _route(forward: Forward, inputs: Inputs, x: torch.Tensor) -> None:
-    forward(x, inputs.weight, inputs.bias, inputs.selection_bias, None, None)
+    forward(x, inputs.weight, inputs.bias, inputs.selection_bias, None, None, logits_of)
 
 
 def _promising(problem: Problem, card: Card, count: int) -> list[Option]:

@@ -6,7 +6,7 @@ an H100 by tests/tools/fit_cost_model.py.
 
 from typing import NamedTuple
 
-from moe_gate.cuda.integers import ceil_div
+from moe_gate.cuda.integers import ceil_div, round_up
 from moe_gate.cuda.router import decode, split
 from moe_gate.cuda.router.options import (
     HALF_SHARED_BYTES,
@@ -17,6 +17,7 @@ from moe_gate.cuda.router.options import (
     Persistent,
     Problem,
     Split,
+    Unfused,
     packed_rows,
 )
 
@@ -37,7 +38,9 @@ class Constants(NamedTuple):
     cached_tokens: float = 0.00355  # the fraction of their time that tokens take from L2
     persistent_l2: float = 1.14e7  # bytes, for the card, once every SM streams the whole weight
     persistent_start: float = 5.13
-    persistent_select: float = 0.0329  # per expert of a tile
+    persistent_select: float = 0.025  # per expert of a tile
+    persistent_rank: float = 0.00497  # for each pair of the entries that a row ranks, in its parts and between them
+    persistent_half_step: float = 0.05  # the fraction that stages of half a step add
     persistent_terms: float = 0.349  # to store the bfloat16 terms of a float32 weight
     split_start: float = 0.796
     split_wave: float = 1.19
@@ -51,12 +54,15 @@ class Constants(NamedTuple):
     split_terms_latency: float = 0.235  # what that adds to a step
     cluster: float = 0.131  # to wait until every CTA has finished with its stages
     peer: float = 0.026
-    select_pass: float = 0.213  # a warp's latency
+    select_pass: float = 0.0117  # a warp's latency
     select_packed: float = 0.483  # more, when packed
     select_groups: float = 1.41  # more again, with groups
     select_warp: float = 0.0102  # an SM's throughput, per pass of a warp
     select_logit: float = 0.000152  # and per logit
-    decode_start: float = 2.1
+    select_long: float = 0.00122  # more latency, for each logit of a lane
+    select_choice: float = 0.0236  # and for each chosen expert
+    select_rank: float = 4.38e-05  # an SM's throughput, per chosen expert
+    decode_start: float = 2
     decode_wave: float = 0.0945
     decode_round: float = 0.135  # each 512 hidden elements
     decode_multiply: float = 0.0615  # each 128 logits of a tile, in each round and term
@@ -72,6 +78,12 @@ class Constants(NamedTuple):
     decode_tma_publish: float = 0.00342  # for each token of a tile
     decode_collect: float = 0.000353  # per partial logit of a token
     decode_selector: float = 0.0365  # for each further token of a selector
+    unfused_start: float = 4.21
+    unfused_tensor: float = 2.84e6  # cuBLAS's multiply-adds, for an SM
+    unfused_stream: float = 0.168  # how many times the memory's time it takes
+    unfused_step: float = 0.103
+    unfused_logit: float = 0.000289  # an SM's time to write a logit, read it again and select
+    unfused_choice: float = 0.00357  # and for each chosen expert
 
 
 FITTED = Constants()
@@ -80,6 +92,8 @@ FITTED = Constants()
 def microseconds(option: Option, problem: Problem, card: Card, c: Constants = FITTED) -> float:
     if isinstance(option, Persistent):
         return _persistent(option, problem, c)
+    if isinstance(option, Unfused):
+        return _unfused(problem, card, c)
     return _split(option, problem, card, c) if isinstance(option, Split) else _decode(option, problem, card, c)
 
 
@@ -88,7 +102,9 @@ def _persistent(option: Persistent, problem: Problem, c: Constants) -> float:
     step = _step(2 * STEP * (tiling.tokens + tiling.experts), tiling.tokens * tiling.experts, c)
     unshared = 2 * STEP * (tiling.tokens / tiling.parts + tiling.experts / tiling.across)
     step = _overlapped(step, min(tiles, option.ctas) * unshared / c.persistent_l2)
-    multiply, select = problem.terms * problem.steps * step, tiling.experts * c.persistent_select
+    multiply = problem.terms * problem.steps * step * (1 + (tiling.depth < STEP) * c.persistent_half_step)
+    pairs = problem.rule.top_k**2 * (2 + (tiling.parts > 1) * tiling.parts**2 / 2)
+    select = tiling.experts * c.persistent_select + pairs * c.persistent_rank
     start = c.persistent_start + problem.float32_weight * c.persistent_terms
     if tiling.cooperative:
         return start + _waves(problem, tiles, option.ctas, multiply, select, c)
@@ -115,8 +131,8 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     exchange = (cluster > 1 and not layout.inbox_is_spare) * c.cluster
     exchange += (cluster - 1) * (c.peer + owned * 4 * option.tile_experts / c.peers)
     packing = option.packed * (c.select_packed + problem.rule.grouped * c.select_groups)
-    select = ceil_div(owned, rows * option.warps) * (c.select_pass + packing)
-    select += owned * (c.select_warp / rows + experts * c.select_logit)
+    select = ceil_div(owned, rows * option.warps) * (c.select_pass + packing + _row_latency(problem, rows, c))
+    select += owned * (c.select_warp / rows + experts * c.select_logit + problem.rule.top_k * c.select_rank)
     waves = _waves(problem, tiles, sharing * card.resident(cluster), multiply, c.split_wave + exchange + select, c)
     stream = (c.split_stream + (cluster - 1) * c.split_skew) * _weight_bytes(problem) / c.memory
     fill = min(tiles, sharing * card.resident(cluster)) * option.stages * step_bytes / 1e6 * c.split_fill
@@ -136,7 +152,28 @@ def _decode(option: Decode, problem: Problem, card: Card, c: Constants) -> float
     collect = (1 + per_selector / 8) * option.splits * experts * c.decode_collect + per_selector * c.decode_selector
     traffic = (tiles * steps * layout.stage_bytes * c.decode_l2 + _weight_bytes(problem) * c.decode_weight) / 1e6
     start = c.decode_start + option.by_tma * c.decode_tma_start + (tiles + option.selectors) * c.decode_cta
-    return start + traffic + multiply + waves + collect
+    return (
+        start
+        + traffic
+        + multiply
+        + waves
+        + collect
+        + ceil_div(tokens, 8 * option.selectors) * _row_latency(problem, 1, c)
+    )
+
+
+def _unfused(problem: Problem, card: Card, c: Constants) -> float:
+    """cuBLAS's own choice of tiles is unknown, so this is a smooth estimate."""
+    rule, tokens_per_sm = problem.rule, round_up(problem.tokens, 64) / card.resident()
+    multiply = tokens_per_sm * rule.experts * problem.hidden / c.unfused_tensor
+    multiply = _overlapped(multiply, c.unfused_stream * _stream(problem, c)) + problem.steps * c.unfused_step
+    select = tokens_per_sm * (rule.experts * c.unfused_logit + rule.top_k * c.unfused_choice)
+    return c.unfused_start + multiply + select + _row_latency(problem, 1, c)
+
+
+def _row_latency(problem: Problem, rows: int, c: Constants) -> float:
+    """What a wide row and a large K add to one pass of a warp that holds so many rows."""
+    return rows * problem.rule.experts / 32 * c.select_long + problem.rule.top_k * c.select_choice
 
 
 def _tile_by_warps(option: Decode, problem: Problem, stage_bytes: int, c: Constants) -> tuple[float, float]:

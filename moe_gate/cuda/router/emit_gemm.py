@@ -49,14 +49,14 @@ class _Epilogue:
         return self.node, declarations
 
 
-def emit(element: str, tile: list[int], cluster: list[int], schedule: str, node: str) -> None:
+def emit(element: str, tile: list[int], cluster: list[int], stages: int, schedule: str, node: str) -> None:
     """Prints the definition of the type `Gemm`."""
     operand = DataType[element]
     arch, kernel_schedule, epilogue_schedule = _SCHEDULES[schedule]
     instruction = [64 if arch == 90 else tile[0], tile[1], 16]
     description = TileDescription(
         [size * ctas for size, ctas in zip(tile, cluster, strict=True)],  # the interface takes the cluster's tile
-        stages=0,  # as many as fit
+        stages=stages,
         warp_count=[4, 1, 1],
         math_instruction=MathInstruction(instruction, operand, operand, DataType.f32, OpcodeClass.TensorOp),
         cluster_shape=cluster,

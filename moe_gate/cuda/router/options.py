@@ -59,6 +59,10 @@ class Tiling(NamedTuple):
     parts: int
     lanes: int = 4
     """The threads that share a row. Four hold two rows between them, and one alone holds one."""
+    depth: int = STEP
+    """The hidden elements of a stage."""
+    stages: int = 0
+    """0 leaves it to CUTLASS to take as many as fit."""
 
     @property
     def threads(self) -> int:

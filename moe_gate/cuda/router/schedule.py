@@ -11,6 +11,7 @@ from moe_gate.cuda.router.options import (
     HALF_SHARED_BYTES,
     MAX_CLUSTER,
     SHARED_BYTES,
+    STEP,
     Card,
     Decode,
     Option,
@@ -19,6 +20,7 @@ from moe_gate.cuda.router.options import (
     Residency,
     Split,
     Tiling,
+    Unfused,
     packed_rows,
 )
 from moe_gate.rule import Rule
@@ -27,7 +29,7 @@ KINDS = ("select", "decode", "split", "persistent")
 MAX_FUSED_EXPERTS = 1024
 MAX_BLACKWELL_EXPERTS = 256
 LARGE_BATCH = 2**16
-"""From this many tokens on, the kind of kernel is settled. The cost model is fitted no further."""
+"""From this many tokens on, the kind of fused kernel is settled. The cost model is fitted no further."""
 SMALL_CTAS_PER_SM = 8
 """How many CTAs of the select kernel, or of the backward kernel, an SM gets."""
 
@@ -45,9 +47,20 @@ def persistent_tiling(rule: Rule) -> Tiling | None:
         return None
     parts = 2 if experts <= 512 else 4
     width = round_up(ceil_div(experts, parts), 16)
-    # The node's two lists of every part's best K, and its tables, must leave room for three stages.
-    node = 2 * 64 * 8 * (parts * rule.top_k + 8) + 8 * parts * width + 16 * 1024
-    return Tiling(128, width, 1, parts) if node + 3 * 128 * (128 + width) <= SHARED_BYTES else None
+    # The node's two lists of every part's best K, its messages and its tables. The stages get what they leave.
+    node = 1024 * (parts * (rule.top_k + 1) + 2) + 8 * parts * width
+    stage = 2 * STEP * (128 + width)
+    if node + 3 * stage + 18 * 1024 > SHARED_BYTES:
+        return None
+    if node + 4 * stage <= SHARED_BYTES:
+        return Tiling(128, width, 1, parts)
+    # The tensor cores hold two stages at a time, and would wait for the one that is left. Smaller ones free more.
+    return Tiling(128, width, 1, parts, depth=STEP // 2, stages=(SHARED_BYTES - node - 2048) // (stage // 2))
+
+
+def may_choose_unfused(problem: Problem) -> bool:
+    """Narrower gates are always faster on a fused kernel, and so are spared the select kernel's build."""
+    return problem.rule.experts > 256 and not (problem.batch_invariant or problem.float32_weight)
 
 
 def blackwell_tiling(rule: Rule, selection_bias: bool) -> Tiling:
@@ -72,9 +85,10 @@ def choose(problem: Problem, card: Card, prefer: str | None = None) -> Option:
             f"The router needs larger clusters for {problem.rule.experts} experts than this stream's green context "
             "allows. Give the context at least 8 SMs, and split it without ignoring their co-scheduling."
         )
+    kinds = {prefer}
     if prefer is None and problem.tokens >= LARGE_BATCH:  # The split kernel reads a float32 weight a third less.
-        prefer = "split" if problem.float32_weight and problem.rule.experts <= 128 else "persistent"
-    options = [option for option in options if option.kind == prefer] or options
+        kinds = {"split" if problem.float32_weight and problem.rule.experts <= 128 else "persistent", "select"}
+    options = [option for option in options if option.kind in kinds] or options
     return min(options, key=lambda option: microseconds(option, problem, card))
 
 
@@ -85,8 +99,10 @@ def candidates(problem: Problem, card: Card) -> Iterator[Option]:
         return
     if problem.hidden % 8 == 0:
         yield from _decodes(problem, card)
+    if may_choose_unfused(problem):
+        yield Unfused()
     tiling = persistent_tiling(problem.rule)
-    # Parts keep in step through a mainloop that is longer than their pipeline, of six stages at most.
+    # Parts keep in step through a mainloop that is longer than their pipeline, of six steps at most.
     if tiling and not problem.replay and (tiling.parts == 1 or problem.steps > 6):
         ctas = card.resident(tiling.across * tiling.parts)
         if ctas:
@@ -131,7 +147,7 @@ def _fitted(problem: Problem, tile_tokens: int, tile_experts: int, splits: int, 
                 )
 
 
-def struct_of(option: Option, problem: Problem) -> tuple[int, ...]:
+def struct_of(option: Persistent | Split | Decode, problem: Problem) -> tuple[int, ...]:
     """The option as its kernel takes it."""
     if isinstance(option, Split):
         return split.lay_out(option, problem)

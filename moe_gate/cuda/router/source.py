@@ -11,7 +11,13 @@ from moe_gate.cuda.router import clusters, decode, invariant, split, terms
 from moe_gate.cuda.router.arguments import Arguments, BackwardArguments
 from moe_gate.cuda.router.call import Call
 from moe_gate.cuda.router.options import Residency, Tiling
-from moe_gate.cuda.router.schedule import MAX_BLACKWELL_EXPERTS, MAX_FUSED_EXPERTS, blackwell_tiling, persistent_tiling
+from moe_gate.cuda.router.schedule import (
+    MAX_BLACKWELL_EXPERTS,
+    MAX_FUSED_EXPERTS,
+    blackwell_tiling,
+    may_choose_unfused,
+    persistent_tiling,
+)
 from moe_gate.cuda.structs import DTYPE_NAMES
 from moe_gate.jit import Build
 from moe_gate.rule import Rule
@@ -58,6 +64,7 @@ def builds_by_kind(call: Call, arch: str) -> dict[str, Build]:
         **({"persistent": persistent(call, tiling)} if tiling else {}),
         "split": _split(call),
         **({} if call.batch_invariant or call.width % 8 else {"decode": _decode(call)}),
+        **({"select": portable["select"]} if may_choose_unfused(call.problem(1)) else {}),
         **{kind: portable[kind] for kind in ("backward", "terms")[: 1 + call.float32_weight]},
         "clusters": clusters.KERNEL.build(HOPPER),
     }
@@ -119,6 +126,7 @@ def _gemm_source(kind: str, call: Call, tiling: Tiling) -> str:
         kParts=tiling.parts,
         kThreads=tiling.threads,
         kLanes=tiling.lanes,
+        kDepth=tiling.depth,
     )
     config = _rule(call, plain) + shape
     if kind == "blackwell":
@@ -129,8 +137,8 @@ def _gemm_source(kind: str, call: Call, tiling: Tiling) -> str:
 
 def _generator(dtype: torch.dtype, tiling: Tiling, schedule: str) -> str:
     return _emitter() + (
-        f"emit({_CUTLASS_ELEMENTS[dtype]!r}, tile={[tiling.tokens, tiling.experts, 64]}, "
-        f"cluster={[tiling.across, tiling.parts, 1]}, schedule={schedule!r}, "
+        f"emit({_CUTLASS_ELEMENTS[dtype]!r}, tile={[tiling.tokens, tiling.experts, tiling.depth]}, "
+        f"cluster={[tiling.across, tiling.parts, 1]}, stages={tiling.stages}, schedule={schedule!r}, "
         "node='moe_gate::TopKSoftmaxNode<Rule, Tiling>')\n"
     )
 

@@ -42,7 +42,8 @@ def describe(call: Call) -> str:
         return "a cuBLAS GEMM, then the select kernel"
     if arch in BLACKWELL:
         return "one fused kernel: the persistent CUTLASS GEMM, or cuBLAS and select for the calls that it cannot serve"
-    return f"one fused kernel, by the number of tokens\n{describe_ranges(call, measure_card(call.device))}"
+    ways = "one fused kernel" + ", or cuBLAS and select" * schedule.may_choose_unfused(call.problem(1))
+    return f"{ways}, by the number of tokens\n{describe_ranges(call, measure_card(call.device))}"
 
 
 def describe_ranges(call: Call, card: Card) -> str:
