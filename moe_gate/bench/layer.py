@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.util
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -113,7 +113,7 @@ class _Adapted(nn.Module):
         return apply_experts(x, routing, experts.gate_up_proj, experts.down_proj, up_lora=up_lora, down_lora=down_lora)
 
 
-def _in_turns(clocks: dict[str, Callable[[], float]], turns: int) -> dict[str, float]:
+def _in_turns(clocks: Mapping[str, Callable[[], float]], turns: int) -> dict[str, float]:
     """A busy card lowers its clock, which would count against whichever of two close times is taken later."""
     taken = [{key: clock() for key, clock in clocks.items()} for _ in range(turns)]
     return {key: statistics.median(each[key] for each in taken) for key in clocks}

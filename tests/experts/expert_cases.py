@@ -32,6 +32,11 @@ TILINGS = {
 """A mean number of rows, and a number of SMs, for which each is chosen."""
 DENSE_TILINGS = ["lone block", "narrow", "short pair", "middle pair", "paired"]
 QUANTIZED_TILINGS = ["narrow", "short", "middle", "long", "wide pair", "paired"]
+HOPPER_MARKS = pytest.mark.gpu, pytest.mark.hopper
+
+
+def fused(test):
+    return pytest.mark.gpu(pytest.mark.hopper(test))
 
 
 @contextmanager

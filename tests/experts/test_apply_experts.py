@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from expert_cases import DENSE_TILINGS, as_on_other_cards, check_layer, make_layer, tiled, with_adapters
+from expert_cases import DENSE_TILINGS, as_on_other_cards, check_layer, fused, make_layer, tiled, with_adapters
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import CPU, GPU, assert_rows_close
@@ -19,19 +19,6 @@ ACTIVATIONS = [
     "swiglu", "geglu", "gelu", "relu2", GPT_OSS, Activation(limit=0.75, limit_after=True), Activation("relu"),
     Activation(gated=False, limit=1.0), "situglu", Activation(alpha=1.5, softcap=0.5, up_softcap=1.5, shift=0.5),
 ]  # fmt: skip
-FUSED = pytest.mark.gpu, pytest.mark.hopper
-
-
-def fused(test):
-    return pytest.mark.gpu(pytest.mark.hopper(test))
-
-
-@pytest.fixture(params=["torch", pytest.param("fused", marks=FUSED), pytest.param("steps", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
-    if request.param == "fused":  # Proves that the kernels ran.
-        monkeypatch.delattr("moe_gate.ops.experts.verbs.dispatch_rows")
-    with as_on_other_cards() if request.param == "steps" else nullcontext():
-        yield {"torch": CPU, "fused": GPU, "steps": GPU._replace(backend="auto")}[request.param]
 
 
 def test_the_named_activations_and_gpt_oss():

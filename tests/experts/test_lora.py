@@ -4,7 +4,15 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from expert_cases import DENSE_TILINGS, as_on_other_cards, check_layer, make_layer, make_lora, tiled, with_adapters
+from expert_cases import (
+    DENSE_TILINGS,
+    check_layer,
+    fused,
+    make_layer,
+    make_lora,
+    tiled,
+    with_adapters,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import CPU, GPU, assert_rows_close
@@ -16,20 +24,6 @@ from moe_gate import Activation, LowRank, Routing, apply_experts, combine, dispa
 from moe_gate.ops.experts.verbs import sorted_experts
 
 GPT_OSS = Activation(alpha=1.702, shift=1.0, interleaved=True)  # without the clamp, whose side a rounding can change
-FUSED = pytest.mark.gpu, pytest.mark.hopper
-
-
-def fused(test):
-    return pytest.mark.gpu(pytest.mark.hopper(test))
-
-
-@pytest.fixture(params=["torch", pytest.param("fused", marks=FUSED), pytest.param("steps", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
-    if request.param == "fused":  # Proves that the kernels ran.
-        monkeypatch.delattr("moe_gate.ops.experts.verbs.dispatch_rows")
-        monkeypatch.delattr("moe_gate.ops.experts.stepwise.run_on_rows")
-    with as_on_other_cards() if request.param == "steps" else nullcontext():
-        yield {"torch": CPU, "fused": GPU, "steps": GPU._replace(backend="auto")}[request.param]
 
 
 @pytest.mark.parametrize("ranks", [(1, 1), (16, 16), (7, 0), (0, 20), (64, 33), (256, 130), (300, 32)], ids=str)
