@@ -30,9 +30,9 @@ def compare(target: Target, pool: str) -> list[Gap]:
     def gap(what: str, queries: tuple[int, ...], keys: tuple[int, ...], **lengths: list[int]) -> Gap:
         q, k = target.normal(*queries, 8, _HEAD_DIM).round(), target.normal(*keys, 2, _HEAD_DIM).round()
         options: dict[str, Any] = {name: torch.tensor(each, device=target.device) for name, each in lengths.items()}
-        choose = partial(ops.route_blocks, block_size=_BLOCK_SIZE, pool=pool, **options)
-        exact = choose(q.double(), k.double(), _TOP_K, backend="torch")
-        return equal(what, choose(q, k, _TOP_K, backend=target.backend), exact)
+        options |= {"top_k": _TOP_K, "block_size": _BLOCK_SIZE, "pool": pool}
+        exact = ops.route_blocks(q.double(), k.double(), backend="torch", **options)
+        return equal(what, ops.route_blocks(q, k, backend=target.backend, **options), exact)
 
     return [
         gap("a batch", (17, 199), (17, 2400)),  # more tiles than SMs
