@@ -142,7 +142,8 @@ def test_any_shape(tokens, top_k, experts, packs, activation, flags):
     routing, sizes = GPU.routing(tokens, top_k, experts, keep=0.9), (8 * n for n in packs)
     routing = routing.replace(indices=routing.indices % 9 * (experts - 1) // 8)  # Keeps the loop short.
     layer = make_layer(GPU, routing, *sizes, activation=activation, bias=flags[0], transposed=flags[1])
-    assert type(check_layer(GPU, layer, roundings=8).grad_fn).__name__ == "ExpertsBackward"
+    node = type(check_layer(GPU, layer, roundings=8).grad_fn).__name__
+    assert node in ("ExpertsBackward", "PlainExpertsBackward")  # The second is a repeated call's.
 
 
 @fused
