@@ -37,7 +37,7 @@ test-vllm: $(VLLM_VENV)/.ready
 
 sanitize: $(READY)
 	for tool in memcheck racecheck; do \
-		PYTHONPATH=tests/support PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		PYTHONPATH=tests/support:tests/experts PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=moe_gate $(BIN)/python tests/sanitize.py || exit; \
 	done
 

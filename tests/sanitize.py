@@ -7,7 +7,7 @@ import functools
 
 import oracle
 import torch
-from experts.expert_cases import DENSE_TILINGS, QUANTIZED_TILINGS, as_on_other_cards, make_layer, tiled, with_adapters
+from expert_cases import DENSE_TILINGS, QUANTIZED_TILINGS, as_on_other_cards, make_layer, tiled, with_adapters
 from layers import GPU
 from problems import make_problem
 from quantized_cases import quantized_layer
