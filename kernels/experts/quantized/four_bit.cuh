@@ -82,7 +82,7 @@ class Mainloop {
   MOE_DEVICE Mainloop(Params const& params, Storage& storage, int warpgroup)
       : params_(params), storage_(storage), stages_(params, storage), warpgroup_(warpgroup) {
     int lane = threadIdx.x % 4, first = warpgroup * kOwn * kBlock + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-    code_place_ = (kIsNarrow ? first % kBlock : first) * kPitch + 16 * lane;
+    code_place_ = first * kLineBytes + 16 * lane;
     MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
       int output = first + 8 * half;
@@ -95,9 +95,9 @@ class Mainloop {
   MOE_DEVICE bool skips(Work const& work) {
     if (!BlockPlaces<kForm>(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), warpgroup_)) return false;
     MOE_NO_UNROLL
-    for (int step = 0; step < round_up(ceil_div(params_.args.inputs, kDepth), kJoinedSteps<kForm>); ++step) {
+    for (int step = 0; step * kDepth < params_.args.inputs; ++step) {
       stages_.wait();
-      if (step * kDepth < params_.args.inputs) finish_scales(step);
+      finish_scales(step);
       stages_.release_by_all(stages_.advance());
     }
     return true;
@@ -106,16 +106,13 @@ class Mainloop {
   // A wgmma takes 32 cycles or more however few its columns, so small tiles run on mma. Both give the same bits.
   template <int Blocks, int Values>
   MOE_DEVICE void run(float (&sums)[Blocks][Values], Work const&, int) {
-    if constexpr (kIsNarrow) in_pairs(sums);
-    else if constexpr (2 * Values <= kMostMmaRows) on_mma(sums);
+    if constexpr (2 * Values <= kMostMmaRows) on_mma(sums);
     else on_wgmma(sums);
   }
 
  private:
   using Layout = ScaleLayout<Codes>;
-  static constexpr bool kIsNarrow = kForm == Form::kNarrow;
-  static constexpr int kOwn = kParts<kForm>;                       // a warpgroup's blocks
-  static constexpr int kPitch = kJoinedSteps<kForm> * kLineBytes;  // from an output's codes to the next one's
+  static constexpr int kOwn = kParts<kForm>;  // a warpgroup's blocks
 
   MOE_DEVICE int tile_bytes() const { return params_.tiling.rows * kTileRowBytes; }
 
@@ -130,35 +127,33 @@ class Mainloop {
     });
   }
 
+  // A narrow tile takes two steps at a time, or its warps would have too little to do between their waits.
   template <int Values>
-  MOE_DEVICE void on_mma(float (&sums)[2][Values]) {
-    MOE_NO_UNROLL
-    for (int step = 0; step * kDepth < params_.args.inputs; ++step) {
-      Step<Codes, 2> codes = wait_and_read();
-      with_constant(__any_sync(kWholeWarp, codes.has_unusual_scale()),
-                    [&](auto any_scale) { multiply<any_scale>(sums, codes, stages_.index()); });
+  MOE_DEVICE void on_mma(float (&sums)[kOwn][Values]) {
+    auto take = [&](int step, int& stage) {
+      Step<Codes, kOwn> codes = read();
       finish_scales(step);
-      stages_.release_by_all(stages_.advance());
+      stage = stages_.advance();
+      return codes;
+    };
+    int step = 0;
+    if constexpr (kForm == Form::kNarrow) {
+      MOE_NO_UNROLL
+      for (int stages[2]; (step + 1) * kDepth < params_.args.inputs; step += 2) {
+        Step<Codes, kOwn> first = take(step, stages[0]), second = take(step + 1, stages[1]);
+        bool is_unusual = first.has_unusual_scale() | second.has_unusual_scale();
+        with_constant(__any_sync(kWholeWarp, is_unusual), [&](auto any_scale) {
+          multiply<any_scale>(sums, first, stages[0]), multiply<any_scale>(sums, second, stages[1]);
+        });
+        stages_.release_by_all(stages[0]), stages_.release_by_all(stages[1]);
+      }
     }
-  }
-
-  // A chunk of scales has whole pairs of steps.
-  template <int Values>
-  MOE_DEVICE void in_pairs(float (&sums)[1][Values]) {
     MOE_NO_UNROLL
-    for (int step = 0; step * kDepth < params_.args.inputs; step += 2) {
-      int stages[2];
-      for (int& each : stages) stages_.wait(), each = stages_.advance();
-      char const* lines = storage_.stage(params_, warpgroup_ ? stages[1] : stages[0]);
-      Step<Codes, 1> first = read(lines, chunk_step_), second = read(lines + kLineBytes, chunk_step_ + 1);
-      bool has_second = (step + 1) * kDepth < params_.args.inputs;
-      bool is_unusual = first.has_unusual_scale() | has_second & second.has_unusual_scale();
-      with_constant(__any_sync(kWholeWarp, is_unusual), [&](auto any_scale) {
-        multiply<any_scale>(sums, first, stages[0]);
-        if (has_second) multiply<any_scale>(sums, second, stages[1]);
-      });
-      ++chunk_step_, finish_scales(step + 1);
-      for (int each : stages) stages_.release_by_all(each);
+    for (int stage; step * kDepth < params_.args.inputs; ++step) {
+      Step<Codes, kOwn> codes = take(step, stage);
+      with_constant(__any_sync(kWholeWarp, codes.has_unusual_scale()),
+                    [&](auto any_scale) { multiply<any_scale>(sums, codes, stage); });
+      stages_.release_by_all(stage);
     }
   }
 
@@ -169,7 +164,7 @@ class Mainloop {
     // Slices of 16 inputs in a batch. Small tiles have the registers for more, and so wait less often.
     constexpr int kSlices = Values <= 24 ? 4 : Values <= 52 ? 2 : 1, kBatches = kDepth / 16 / kSlices;
     uint32_t widened[2][2][4 * kSlices];
-    Step<Codes, 2> codes = wait_and_read();
+    Step<Codes, 2> codes = read();
     bool is_unusual = __any_sync(kWholeWarp, codes.has_unusual_scale());
     auto widen = [&](int batch) {
       if (__builtin_expect(is_unusual, false)) codes.template widen<true>(batch, widened[batch % 2]);
@@ -201,7 +196,7 @@ class Mainloop {
         // If the loads are behind, they get this stage back before the wait for the next.
         if (!__all_sync(kWholeWarp, stages_.is_full()))
           wgmma_wait<0>(), stages_.release_by_all(finished), finished = -1;
-        codes = wait_and_read();
+        codes = read();
         is_unusual = __any_sync(kWholeWarp, codes.has_unusual_scale());
         widen(0);
       }
@@ -211,14 +206,10 @@ class Mainloop {
     pin_all(sums);
   }
 
-  MOE_DEVICE Step<Codes, kOwn> wait_and_read() const {
-    char const* lines = stages_.data();
+  MOE_DEVICE Step<Codes, kOwn> read() const {
+    char const* lines = stages_.data() + code_place_;
+    char const* windows = storage_.scales(params_, scales_at_.stage()) + chunk_step_ * Layout::kStepBytes;
     stages_.wait();
-    return read(lines, chunk_step_);
-  }
-
-  MOE_DEVICE Step<Codes, kOwn> read(char const* lines, int chunk_step) const {
-    char const* windows = storage_.scales(params_, scales_at_.stage()) + chunk_step * Layout::kStepBytes;
     Step<Codes, kOwn> result;
     MOE_UNROLL
     for (int i = 0; i < 2 * kOwn; ++i) {
@@ -227,7 +218,7 @@ class Mainloop {
                                                                    block * kBlock * Layout(params_).window_bytes());
       result.scaled[block][half] = Codes(*scale);
       result.words[block][half] =
-          *reinterpret_cast<Vector<4, uint32_t> const*>(lines + code_place_ + (block * kBlock + 8 * half) * kPitch);
+          *reinterpret_cast<Vector<4, uint32_t> const*>(lines + (block * kBlock + 8 * half) * kLineBytes);
     }
     return result;
   }
@@ -278,9 +269,8 @@ struct FourBit : quantized::Shared<FourBit<Codes>> {
   }
 
   static cudaError_t launch(Queue queue, Params& params) {
-    if (params.tiling.blocks == kBlocks<Form::kNarrow>)
-      return quantized::launch_form<FourBit, Form::kNarrow>(queue, params);
-    return quantized::launch_form<FourBit, Form::kWide>(queue, params);
+    if (params.tiling.blocks == kBlocks<Form::kNarrow>) return launch_gemm<FourBit, Form::kNarrow>(queue, params);
+    return launch_gemm<FourBit, Form::kWide>(queue, params);
   }
 
   struct Ready {

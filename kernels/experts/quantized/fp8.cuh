@@ -294,8 +294,8 @@ struct Fp8 : quantized::Shared<Fp8<kOperands>> {
   }
 
   static cudaError_t launch(Queue queue, Params& params) {
-    if (params.tiling.rows == Long::kMostRows) return quantized::launch_form<Long, Form::kWide>(queue, params);
-    return quantized::launch_form<Fp8, Form::kWide>(queue, params);
+    if (params.tiling.rows == Long::kMostRows) return launch_gemm<Long, Form::kWide>(queue, params);
+    return launch_gemm<Fp8, Form::kWide>(queue, params);
   }
 
   struct Ready {

@@ -27,12 +27,6 @@ MOE_DEVICE float power_of_two(unsigned exponent) {
   return __uint_as_float(exponent == 255 ? 0x7fffffff : max(exponent << 23, 1u << 22));
 }
 
-template <class Format, Form kForm>
-cudaError_t launch_form(Queue queue, Params& params) {
-  MOE_TRY((encode_weights<Format, kForm>(params.weights, params.args)));
-  return launch_gemm<Format, kForm>(queue, params);
-}
-
 struct PrepareArguments {
   uint4 const* values;
   void const* prepared;
@@ -90,6 +84,7 @@ cudaError_t launch_linear(Queue queue, GemmArguments const& args, Tiling const& 
   using namespace quantized;
   using Format = typename Config::Format;
   Params params = make_params(args, tiling);
+  MOE_TRY(encode_weights<Format>(params.weights, args));
   params.part_step = params.has_halves() ? kBlock : kPartOutputs;
   params.block_step = params.has_halves() ? args.outputs / 2 : kBlock;
   params.activation_rows = args.order ? args.slots / args.top_k : args.rows;

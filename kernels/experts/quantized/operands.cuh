@@ -13,12 +13,6 @@ namespace moe_gate::experts::quantized {
 constexpr int kDepth = 128, kStepPacks = kDepth / 8;
 constexpr int kOutputGroup = 32;  // consecutive outputs, which every size is a multiple of
 
-// A narrow tile's steps go in pairs, and the last may be left without inputs. TMA has only so many requests in flight,
-// which lines of 64 bytes would half waste. So the first stage of a pair has both steps of one block of weights, and
-// the second stage those of the other.
-template <Form kForm>
-constexpr int kJoinedSteps = kForm == Form::kNarrow ? 2 : 1;
-
 // Where the blocks of a tile start among the outputs. A block may lie past the last output.
 template <Form kForm>
 struct BlockPlaces {

@@ -7,13 +7,13 @@
 
 namespace moe_gate::experts::quantized {
 
-// A box is one step of a block, or two in a narrow tile. The map counts pairs of bytes.
-template <class Format, Form kForm>
+// A box is one step of a block. The map counts pairs of bytes.
+template <class Format>
 cudaError_t encode_weights(CUtensorMap& map, GemmArguments const& args) {
   constexpr int kLineBytes = Format::kBlockBytes / kBlock;
   cuuint64_t bytes = cuuint64_t(args.inputs) * kLineBytes / kDepth, outputs = args.outputs;
   cuuint64_t shape[] = {bytes / 2, outputs, cuuint64_t(args.experts)}, strides[] = {bytes, bytes * outputs};
-  cuuint32_t box[] = {kJoinedSteps<kForm> * kLineBytes / 2, kBlock, 1};
+  cuuint32_t box[] = {kLineBytes / 2, kBlock, 1};
   auto swizzle = kLineBytes == kTileRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   // L2 fetches the next step's line with this one. Lines that wait any longer for their step may be read twice.
   auto fetch = kLineBytes == kTileRowBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
@@ -36,22 +36,20 @@ class WeightLoader {
   // Each CTA of a pair copies half of the blocks, to both.
   template <bool kPaired>
   MOE_DEVICE void load(Work const& work) {
-    constexpr int kJoined = kJoinedSteps<kForm>, kOwn = kBlocks<kForm> / kJoined >> kPaired;
-    constexpr int kBlockBytes = Format::kBlockBytes, kStepColumns = kBlockBytes / kBlock / 2;
+    constexpr int kOwn = kBlocks<kForm> >> kPaired, kBlockBytes = Format::kBlockBytes;
+    constexpr int kStepColumns = kBlockBytes / kBlock / 2;
     auto uniform = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
-    int tile = uniform(work.output_tile), expert = uniform(work.expert), steps = round_up(uniform(work.steps), kJoined);
+    int tile = uniform(work.output_tile), expert = uniform(work.expert), end = uniform(work.steps) * kStepColumns;
     int first = kPaired ? blockIdx.x % 2 * kOwn : 0;
     MOE_NO_UNROLL
-    for (int step = 0; step < steps; ++step, at_.advance(params_.stages)) {
+    for (int column = 0; column < end; column += kStepColumns, at_.advance(params_.stages)) {
       uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + first * kBlockBytes;
-      int later = step & (kJoined - 1);
       Barrier& full = storage_.operands.acquire(at_);
       if (!elect_one()) continue;
       MOE_UNROLL
-      for (int i = 0; i < kOwn; ++i) {
-        int3 corner{(step - later) * kStepColumns, places_.first_output(tile, first + later + i), expert};
-        copier_.template start<kPaired>(stage + i * kBlockBytes, corner, full);
-      }
+      for (int i = 0; i < kOwn; ++i)
+        copier_.template start<kPaired>(stage + i * kBlockBytes,
+                                        {column, places_.first_output(tile, first + i), expert}, full);
       full.arrive_expecting(kBlocks<kForm> * kBlockBytes);
     }
   }
@@ -77,7 +75,6 @@ class ActivationLoader {
     scales_.begin(work, slots);
     if (params_.copies_activations) copy(work);
     else gather<kRowGroup>(work, slots);
-    if (work.steps % kJoinedSteps<kForm>) finish_stage(storage_.operands.acquire(at_));
   }
 
  private:

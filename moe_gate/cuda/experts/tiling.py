@@ -71,8 +71,11 @@ def _fp8(layout: Layout, mean_rows: float, sms: int) -> Tiling:
 
 def _four_bit(layout: Layout, mean_rows: float, sms: int) -> Tiling:
     """Steps share lines of L2, so the weights never stream: lines that left first would be read twice."""
-    if mean_rows <= 12 and layout.inputs > 512:
+    # A narrow tile reads a line that two outputs share only once. Without such lines it needs most experts busy.
+    if mean_rows <= 12 and layout.inputs > 512 and (layout.inputs % 256 or mean_rows >= 1):
         return Tiling(sms, cluster=1, blocks=2, rows=32, stages=10, chunk=96)
+    if mean_rows <= 12:
+        return Tiling(sms, cluster=1, rows=32, stages=4)
     rows = min(_rows_needed(mean_rows, 8 if mean_rows <= 64 else 16), 128)
     if rows <= 64:
         return Tiling(sms, cluster=1, rows=rows, stages=6, chunk=64 if rows <= 48 else 32)
