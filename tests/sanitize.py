@@ -41,7 +41,7 @@ for variant in "8_of_60", "deepseek_v3", "qwen3_next":
     print("route and select:", variant, flush=True)
 
 p = make_problem(CUDA, "kimi_k2", 141, hidden=520, integers=True, masked=True)
-for kind in schedule.KINDS:
+for kind in "decode", "split", "persistent":
     with force_schedule(kind):
         options = RouterOptions(backend="cutlass", histogram=True)
         routing = route_by_rule(p.x, p.weight, None, p.rule, p.selection_bias, p.mask, options=options)
