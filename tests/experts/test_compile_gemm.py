@@ -17,12 +17,16 @@ def test_instructions_and_no_spills(name, tmp_path, monkeypatch):
     build = gemm.build(torch.bfloat16, name)
     (library,) = jit.build([replace(build, flags=(*build.flags, "--keep", f"--keep-dir={tmp_path}"))])
     ptx, report = next(tmp_path.glob("*.ptx")).read_text(), library.with_suffix(".log").read_text()
-    # The warps that gather for fp8 are a few registers short.
-    assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) <= (16 if name == "fp8" else 0)
+    # The warps beside the mainloop are a few registers short in one kernel: fp8's long one, and the wide one in 4 bits.
+    *others, largest = sorted(map(int, re.findall(r"(\d+) bytes stack frame", report)))
+    assert not any(others)
+    assert largest <= {None: 0, "fp8": 48, "mxfp4": 8}[name]
     assert "serialized" not in report  # ptxas's warning that it gave up on overlapping wgmma
     gemms = [kernel for kernel in ptx.split(".entry ") if re.match(r"\w*gemm_kernel", kernel)]
-    assert len(gemms) == (1 if name else 3)
-    assert all("wgmma.mma_async" in kernel and "cp.async.bulk.tensor" in kernel for kernel in gemms)
+    assert len(gemms) == (2 if name else 3)
+    assert all("cp.async.bulk.tensor" in kernel for kernel in gemms)
+    # Narrow 4-bit tiles run on mma alone.
+    assert sum("wgmma.mma_async" in kernel for kernel in gemms) == len(gemms) - (name == "mxfp4")
     assert all(("f32.e4m3.e4m3" in kernel) == (name == "fp8") for kernel in gemms)
-    # The narrow form for 16-bit weights has no pairs.
-    assert sum("multicast::cluster" in kernel for kernel in gemms) == (1 if name else 2)
+    # The narrow form has no pairs.
+    assert sum("multicast::cluster" in kernel for kernel in gemms) == (1 if name == "mxfp4" else 2)
