@@ -1,10 +1,15 @@
-"""Finding one's way in a model that PEFT, DDP, FSDP or `torch.compile` has wrapped, by the names that they add."""
+"""Finding one's way in a model that PEFT, DDP, FSDP or `torch.compile` has wrapped, by the names that they add.
+
+torch 2.11 cannot trace `re`, so the functions of a name that compiled code reaches are marked as constant.
+"""
 
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+
+from moe_gate.interop.torch_internals import assume_constant_result
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -23,6 +28,7 @@ def plain_name(name: str) -> str:
     return re.sub(rf"\.({_ANY}|model)(?=\.|$)", "", f".{name}")[1:]
 
 
+@assume_constant_result
 def block_name(name: str) -> str | None:
     """Of the module that holds the module `name` or its wrappers. None if that lies outside the model."""
     outermost = re.sub(rf"(\.({_ANY}))+$", "", f".{name}")
@@ -51,18 +57,24 @@ def without_parameter_adapters(module: Any) -> Any:
 
 def in_use(model: nn.Module, modules: Mapping[str, M]) -> dict[str, M]:
     """Without the originals and copies of `modules_to_save` that a forward pass would not call."""
-
-    def is_called(name: str) -> bool:
-        versions = re.finditer(rf"\.({_VERSION})(?=\.|$)", f".{name}")
-        return all(_called_version(model.get_submodule(name[: max(v.start() - 1, 0)]), v[1]) for v in versions)
-
-    return {name: module for name, module in modules.items() if is_called(name)}
+    return {
+        name: module
+        for name, module in modules.items()
+        if all(_called_version(model.get_submodule(wrapper), version) for wrapper, version in _versions(name))
+    }
 
 
 def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Its buffers and parameters, named with PEFT's wrappers alone. Unlike `state_dict`, this gathers no shards."""
     named = (*model.named_buffers(), *model.named_parameters())
     return {re.sub(rf"\.({_RUNTIME})(?=\.)", "", f".{name}")[1:]: tensor for name, tensor in named}
+
+
+@assume_constant_result
+def _versions(name: str) -> tuple[tuple[str, str], ...]:
+    """Each wrapper of `modules_to_save` on the way to a module, and the version in it that the way takes."""
+    matches = re.finditer(rf"\.({_VERSION})(?=\.|$)", f".{name}")
+    return tuple((name[: max(match.start() - 1, 0)], match[1]) for match in matches)
 
 
 def _called_version(wrapper: Any, version: str) -> bool:

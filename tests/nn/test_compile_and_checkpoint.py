@@ -204,6 +204,21 @@ def test_composed_features_never_wait_for_the_device():
         train()
 
 
+@pytest.mark.parametrize("balancing", ["sign", "quantile"])
+def test_the_functions_of_a_whole_model_compile_whole(balancing):
+    def report_and_update(model):
+        losses, loads = moe_gate.auxiliary_losses(model, reset=True), moe_gate.expert_load(model, reset=True)
+        return losses, loads, moe_gate.update_selection_bias(model, 0.5), model.gates[0].selection_bias
+
+    torch.compiler.reset()
+    model, twin = (Model(["mixtral"], **COEFFS, selection_bias=True, balancing=balancing) for _ in range(2))
+    for each in model, twin:
+        step(each, tokens(3, 20))
+    got = torch.compile(report_and_update, backend="aot_eager", fullgraph=True)(model)
+    torch.testing.assert_close(got, report_and_update(twin))
+    assert got[-1].any()
+
+
 def train_with_every_feature(place):
     models = [
         Model(["deepseek-v3"], **COEFFS, capacity_factor=1.0, drop_by="position", jitter=0.01, **on(place)),
