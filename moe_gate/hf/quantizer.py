@@ -1,6 +1,6 @@
 """Our quantizer for transformers: it loads gpt-oss in MXFP4, and guards the saving of other quantised models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from moe_gate.hf.swap import Unsupported, swap
 from moe_gate.nn.moe.packing import Packing
 
 _METHOD = "moe_gate_mxfp4"
+_LEFT_IN_FLOATS = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+"""As gpt-oss's configuration names them."""
 
 
 # transformers requires the name of the checkpoint's own class, and then takes over our loading attributes.
@@ -116,15 +118,22 @@ class _RefusesToSave(_Quantizer):
         )
 
 
-def forbid_save_pretrained(model: nn.Module, format: str) -> None:
-    """Makes `save_pretrained` raise. A model around `model` can still be saved, but its checkpoint refuses to load."""
+def mark_as_quantized(model: nn.Module, format: str, experts: Iterable[nn.Module]) -> None:
+    """A whole gpt-oss in MXFP4 is then saved as the published one is. For any other model, `save_pretrained` raises.
+
+    A model around `model` can still be saved, but its checkpoint refuses to load.
+    """
     if not (owners := _configured(model)):
         raise ValueError(f"this {type(model).__name__} has no configuration to mark as quantised: pass the whole model")
-    mark = QuantizedInMemory(format)
+    layers = sum(type(each).__name__ == "GptOssExperts" for each in experts)
+    is_as_published = (
+        format == "mxfp4" and layers > 0 and layers == owners[0].config.get_text_config().num_hidden_layers
+    )
+    mark = transformers.Mxfp4Config(list(_LEFT_IN_FLOATS)) if is_as_published else QuantizedInMemory(format)
     for owner in owners:
         owner.config.quantization_config = mark
         if isinstance(owner, transformers.PreTrainedModel):
-            owner.hf_quantizer = _RefusesToSave(mark)  # type: ignore[assignment]
+            owner.hf_quantizer = (Mxfp4Quantizer if is_as_published else _RefusesToSave)(mark)  # type: ignore[assignment]
 
 
 def allow_save_pretrained(model: nn.Module) -> None:

@@ -19,6 +19,7 @@ from moe_gate.quantized import QuantizedWeight
 from moe_gate.settings import check_choice, check_type
 
 
+@torch.inference_mode(False)  # Routers and adapters may be trained through the new weights.
 def quantize_experts(model: nn.Module, format: str) -> list[str]:
     """Rounds the routed experts' weights to the nearest of a format, and returns the names of those modules.
 
@@ -33,9 +34,9 @@ def quantize_experts(model: nn.Module, format: str) -> list[str]:
     check_choice("format", format, tuple(FORMATS))
     found, swaps = _find(model, format)
     if swaps or any(isinstance(each, Patched) and not getattr(each, "packings", ()) for each in found.values()):
-        from moe_gate.hf.quantizer import forbid_save_pretrained  # Here, because it imports transformers.
+        from moe_gate.hf.quantizer import mark_as_quantized  # Here, because it imports transformers.
 
-        forbid_save_pretrained(model, format)
+        mark_as_quantized(model, format, found.values())
     for module, mixin, settings in swaps:
         swap(module, mixin, **settings)
     for experts in found.values():
@@ -93,9 +94,12 @@ def _check(experts: nn.Module, parent: nn.Module, format: str) -> None:
     for name, packing in getattr(experts, "packings", {}).items():
         if packing.format != format:
             raise Unsupported(f"{name} is {packing.format} already")
-    for name, weight in experts.named_parameters():
-        if name not in PROJECTIONS:
+    parameters = dict(experts.named_parameters())
+    for name in PROJECTIONS:
+        if not isinstance(weight := getattr(experts, name, None), torch.Tensor):
             continue
+        if name not in parameters:
+            raise Unsupported(f"{name} is computed from other parameters: remove its pruning or parametrisation first")
         if is_quantised(weight):
             raise Unsupported(f"{name} is quantised already: a {type(weight).__name__} of {weight.dtype}")
         if weight.ndim != 3:

@@ -179,8 +179,11 @@ def test_gpt_oss_is_tuned_in_mxfp4_and_merged_into_floats(tmp_path):
     ours.train().gradient_checkpointing_enable()
     assert_same_step(ours, stock)
     assert experts_of(ours).get_base_layer().gate_up_proj.format == "mxfp4"
-    ours.merge_and_unload().save_pretrained(tmp_path / "merged")
+    (merged := ours.merge_and_unload()).save_pretrained(tmp_path / "merged")
     assert_near(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")), logits(stock))
+    quantize_experts(merged, "mxfp4")
+    merged.save_pretrained(tmp_path / "rounded")
+    assert_near(logits(load_gpt_oss(tmp_path / "rounded")), logits(merged))
 
 
 @pytest.mark.parametrize("mixed", [False, True])

@@ -319,6 +319,36 @@ def test_gpt_oss_loads_in_mxfp4_trains_and_saves_as_published(device, calls, tmp
     assert json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]["quant_method"] == "mxfp4"
 
 
+@pytest.mark.parametrize("source", ["floats", "expanded"])
+def test_gpt_oss_that_we_quantised_to_mxfp4_is_saved_as_published(source, tmp_path):
+    from safetensors.torch import load_file
+
+    (stock, tensors), load = write_gpt_oss(tmp_path), transformers.AutoModelForCausalLM.from_pretrained
+    if source == "floats":
+        stock.save_pretrained(tmp_path)
+    quantize_experts(ours := load(tmp_path, dtype=torch.float32), "mxfp4")
+    ours.save_pretrained(saved := tmp_path / "saved")
+    assert load_file(saved / "model.safetensors").keys() == tensors.keys()
+    moe_gate.patch(ours)  # So that both break ties alike.
+    assert_near(load_gpt_oss(saved)(IDS).logits, ours(IDS).logits)
+    assert_near(experts_of(load(saved)).down_proj.float(), experts_of(stock).down_proj)
+
+
+def test_a_part_of_gpt_oss_in_mxfp4_is_not_saved_as_published(tmp_path):
+    model = small("gpt_oss", num_hidden_layers=2)
+    quantize_experts(model.model.layers[0], "mxfp4")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quant_method"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_fp8_experts_that_were_cast_say_so():
+    _, ours = fp8_pair()
+    ours.set_experts_implementation("moe_gate")
+    with pytest.raises(ValueError, match=r"were cast to torch\.bfloat16"):
+        ours.to(torch.bfloat16)(IDS)
+
+
 def test_a_checkpoint_that_is_not_whole_mxfp4_is_refused(tmp_path):
     from safetensors.torch import save_file
 

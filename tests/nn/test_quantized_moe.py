@@ -14,6 +14,7 @@ from lookups import looked_up, prebuilt
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.utils import parametrize, prune
 
 import moe_gate
 from moe_gate import Activation, MoE, QuantizedWeight, SwiGLUExperts, TopKGate, apply_experts, quantize_experts
@@ -158,7 +159,31 @@ def test_a_checkpoint_that_would_be_cast_or_misread_is_refused():
         plain.load_state_dict({key: each.bfloat16() for key, each in saved.items()})
     with pytest.raises(ValueError, match=r"must be torch.uint8 \[8, 192, 64\]"):
         plain.load_state_dict(make("fp8", intermediate=32).state_dict())
+    with pytest.raises(
+        ValueError, match=r"down_proj_fp8 is torch.uint8 \[4, 64, 96\]"
+    ):  # The first projection is sound.
+        plain.load_state_dict(saved | {"experts.down_proj_fp8": saved["experts.down_proj_fp8"][:4]})
     assert_same(plain.experts.state_dict(), make().experts.state_dict())
+
+
+@pytest.mark.parametrize(("name", "scales"), [("fp8", torch.float32), ("fp8", torch.bfloat16), ("mxfp4", None)])
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_the_state_dict_of_transformers_fp8_experts_loads(name, scales, is_quantised):
+    source, layer, saved = make(name), make(name if is_quantised else None, seed=1), make().state_dict()
+    for key in source.experts.projection_names():
+        weight = getattr(source.experts, key)
+        weight.scales.copy_(weight.scales.to(scales))
+        saved |= {f"experts.{key}": weight.data, f"experts.{key}_scale_inv": weight.scales.to(scales)}
+    layer.load_state_dict(saved)
+    assert_same(layer.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("way", ["quantize_experts", "load_state_dict"])
+def test_a_layer_that_was_quantised_in_inference_mode_trains(way):
+    layer, source, x = make(), make("int4"), tokens().requires_grad_()
+    with torch.inference_mode():
+        quantize_experts(layer, "int4") if way == "quantize_experts" else layer.load_state_dict(source.state_dict())
+    assert_same(*(torch.autograd.grad(each(x).sum(), x) for each in (layer, source)))
 
 
 @every_format
@@ -172,6 +197,9 @@ def test_casts_reach_neither_the_weights_nor_a_float32_bias(name):
         assert layer.to(dtype)(tokens(dtype=dtype)).dtype == layer.gate.weight.dtype == dtype
         assert_same(layer.experts.state_dict(), before)
         assert layer.experts.down_proj_bias.grad.dtype == torch.float32
+    layer.type(torch.float16).to(memory_format=torch.channels_last)  # The first casts integers too.
+    torch.testing.assert_close(layer.experts.state_dict(), before, rtol=0, atol=0, check_stride=True)
+    assert layer.experts.token_dtype == torch.float16
 
 
 @every_format
@@ -240,6 +268,8 @@ def test_prebuild_follows_the_format_and_later_casts(name, dtype):
         (lambda: make("int4"), "is int4 already"),
         (lambda: MoE(TopKGate(HIDDEN, EXPERTS, 2), experts=nn.Identity()), "not SwiGLUExperts"),
         (lambda: make().apply(lambda m: [each.data.fill_(torch.inf) for each in m.parameters()]), "an infinity"),
+        (lambda: prune.identity(make().experts, "down_proj"), "down_proj is computed from other parameters"),
+        (lambda: parametrize.register_parametrization(make().experts, "down_proj", nn.Identity()), "parametrisation"),
     ],
 )
 def test_nothing_is_quantised_unless_all_can_be(layer, cause):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_gate.interop.torch_internals import may_autocast, module_attribute
 from moe_gate.nn.moe.experts import Adapters, LowRanks, low_ranks, stacked_parameters
-from moe_gate.nn.moe.packing import quick_weight
+from moe_gate.nn.moe.packing import fp8_weight
 from moe_gate.ops import Activation, apply_experts, combine, dispatch
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.experts import grouped_linear
@@ -70,10 +70,7 @@ def _fp8_weight(experts: Any, name: str) -> QuantizedWeight:
     data, scales = module_attribute(experts, name), module_attribute(experts, f"{name}_scale_inv")
     if data.dtype == torch.float8_e4m3fn and tuple(experts.block_size or ()) != (128, 128):
         raise ValueError(f"its fp8 blocks are {experts.block_size}, and we serve (128, 128)")
-    # transformers marks both as trainable, though nothing gives them gradients. Some checkpoints have 16-bit scales.
-    scales = scales.detach().float() if scales.itemsize == 2 else scales.detach()
-    weight = quick_weight(data.detach(), scales, None)
-    return weight if weight.halves is not None else quick_weight(weight.data, scales, name == "gate_up_proj")
+    return fp8_weight(data, scales, name == "gate_up_proj")
 
 
 def _operands(experts: Any, tokens: Tensor) -> Operands:

@@ -42,7 +42,7 @@ class Packing(NamedTuple):
         """A view of the stored tensors."""
         name, dtype, halves = self
         data = data.view(torch.float8_e4m3fn) if name == "fp8" else data
-        return quick_weight(data, scales if dtype == "e8m0" else scales.view(_SCALES[dtype]), halves)
+        return _quick_weight(data, scales if dtype == "e8m0" else scales.view(_SCALES[dtype]), halves)
 
     def empty(self, shape: Sequence[int], device: torch.device | str) -> QuantizedWeight:
         experts, outputs, inputs = shape
@@ -85,7 +85,17 @@ def pack(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     return data, scales.flatten().view(torch.uint8).view(*scales.shape[:2], -1)
 
 
-def quick_weight(data: Tensor, scales: Tensor, halves: bool | None) -> QuantizedWeight:
+def fp8_weight(data: Tensor, scale_inv: Tensor, stacks_halves: bool) -> QuantizedWeight:
+    """From the two parameters of a projection of transformers' `FP8Experts`, which may also be in MXFP4."""
+    if data.itemsize > 1:
+        raise ValueError(f"the fp8 weights were cast to {data.dtype}: give from_pretrained a dtype, and do not cast")
+    # transformers marks both as trainable, though nothing gives them gradients. Some checkpoints have 16-bit scales.
+    data, scales = data.detach(), scale_inv.detach().float() if scale_inv.itemsize == 2 else scale_inv.detach()
+    weight = _quick_weight(data, scales, None)
+    return weight if weight.halves is not None else _quick_weight(data, scales, stacks_halves)
+
+
+def _quick_weight(data: Tensor, scales: Tensor, halves: bool | None) -> QuantizedWeight:
     """A `QuantizedWeight` for one call. Each combination of shapes, dtypes and devices is checked only once."""
     if is_compiling() or type(data.shape[0]) is not int:
         return QuantizedWeight(data, scales, halves=halves)

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from moe_gate.formats import GROUP
 from moe_gate.interop.torch_internals import is_fsdp_managed, module_attribute
-from moe_gate.nn.moe.packing import Packing, pack, packing_of, saved_packing
+from moe_gate.nn.moe.packing import Packing, fp8_weight, pack, packing_of, saved_packing
 from moe_gate.nn.parallel.dtensors import is_dtensor, local_part, sharded_like
 from moe_gate.operators import is_plain
 from moe_gate.projection import Layout
@@ -143,39 +143,52 @@ class QuantizableExperts(nn.Module):
             self.register_parameter(key, parameter)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """What `to`, `half` and the like call. The float32 bias of a quantised projection stays float32."""
+        """What `to`, `half`, `type` and the like call. It moves a quantised projection, and changes nothing else of it.
+
+        That projection's float32 bias stays float32.
+        """
+        stored = [each for name in self.packings for each in self.stored(name)]
         biases = [getattr(self, f"{name}_bias", None) for name in self.packings]
         kept = [t for bias in biases if bias is not None and bias.dtype == torch.float32 for t in (bias, bias.grad)]
 
         def convert(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            is_rounded = result.itemsize < 4 and any(tensor is each for each in kept)
-            return tensor.to(result.device) if is_rounded else result
+            if any(tensor is each for each in stored):
+                is_harmed = (result.dtype, result.stride()) != (tensor.dtype, tensor.stride())
+            else:
+                is_harmed = result.itemsize < 4 and any(tensor is each for each in kept)
+            return tensor.to(result.device) if is_harmed else result
 
-        for name in self.packings:
-            vars(self.stored(name)[0]).pop(_VIEW, None)  # It would keep the old device's memory.
-        if self.packings:
-            device = self.stored(next(iter(self.packings)))[0].device
-            self.token_dtype = fn(torch.empty(0, dtype=self.token_dtype, device=device)).dtype
+        for each in stored:
+            vars(each).pop(_VIEW, None)  # It would keep the old device's memory.
+        if stored:
+            self.token_dtype = fn(torch.empty(0, dtype=self.token_dtype, device=stored[0].device)).dtype
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
-        """The dictionary is PyTorch's copy, and may be changed."""
-        for name in self.projection_names():
-            if saved := saved_packing(state_dict, prefix + name):
-                tensors = [state_dict[key] for key in saved.keys(prefix + name)]
-                self._check_saved(name, prefix + name, saved, tensors)
-                if name not in self.packings:
-                    self._make_room(name, saved, local_metadata.get("assign_to_params_buffers", False))
-            elif name in self.packings and prefix + name in state_dict:
-                tensors = self._quantize_saved(name, prefix + name, state_dict.pop(prefix + name))
-                state_dict.update(zip(self.packings[name].keys(prefix + name), tensors, strict=True))
+        """The dictionary is PyTorch's copy, and may be changed. No weight is dropped until all have been checked."""
+        saved = {name: self._pack_saved(name, prefix + name, state_dict) for name in self.projection_names()}
+        for name, packing in saved.items():
+            if packing and name not in self.packings:
+                self._make_room(name, packing, local_metadata.get("assign_to_params_buffers", False))
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
+    def _pack_saved(self, name: str, key: str, state_dict: dict[str, Any]) -> Packing | None:
+        """Rewrites a projection's entries as the module is to store them. Returns None if that is as floats."""
+        if key in state_dict and f"{key}_scale_inv" in state_dict:  # As transformers' `FP8Experts` hold them.
+            weight = fp8_weight(state_dict.pop(key), state_dict.pop(f"{key}_scale_inv"), self.stacks_halves(name))
+            state_dict.update(zip(packing_of(weight, False).keys(key), pack(weight), strict=True))
+        elif key in state_dict and name in self.packings:
+            tensors = self._quantize_saved(name, key, state_dict.pop(key))
+            state_dict.update(zip(self.packings[name].keys(key), tensors, strict=True))
+        if packing := saved_packing(state_dict, key):
+            self._check_saved(name, key, packing, [state_dict[each] for each in packing.keys(key)])
+        return packing
+
     def _check_saved(self, name: str, key: str, saved: Packing, tensors: list[Tensor]) -> None:
-        """Before anything is replaced. PyTorch would cast a tensor of the wrong dtype."""
+        """PyTorch would cast a tensor of the wrong dtype."""
         if self.packings.get(name, saved) != saved:
             raise ValueError(
                 f"{key} is {saved} in the checkpoint, and {self.packings[name]} in the layer: "
@@ -190,6 +203,7 @@ class QuantizableExperts(nn.Module):
             if is_dtensor(got) != is_dtensor(self.stored(name)[0]):
                 raise ValueError(f"{part} must be a DTensor if the experts are sharded, and only then")
 
+    @torch.inference_mode(False)  # The layer may be trained later, as after any other load.
     def _make_room(self, name: str, packing: Packing, will_be_assigned: bool) -> None:
         like = self.stored(name)[0]
         shape = len(local_part(like)), *self.projection_shape(name)[1:]
