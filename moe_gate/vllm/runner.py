@@ -28,6 +28,9 @@ _HOOKS = {
 _PLAIN_PACKAGES = "deepseek_v32", "deepseek_v4", "qwen3_5"
 """Models under `vllm.models` have kernels of their own. These few never reach into their `MoERunner`."""
 
+_LOADERS_FROM_PEERS = "ipc_cache", "model_share", "modelexpress"
+"""They copy weights that another engine may have reordered for its kernels."""
+
 
 class Runner(MoERunner):
     """The layer is one opaque operator to `torch.compile`, so all that we change lies inside that operator."""
@@ -106,6 +109,7 @@ def _check_engine(moe: Any) -> None:
         "microbatches": parallel.use_ubatching,
         "LoRA": config.lora_config is not None,
         "offloaded weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        "loading another engine's weights": config.load_config.load_format in _LOADERS_FROM_PEERS,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
     }
     if used := [name for name, is_on in features.items() if is_on]:

@@ -114,10 +114,11 @@ QUANTIZATION = {
     "mxfp4": {"quant_method": "mxfp4"},
     "int4": int4(),
 }
+QUANTIZATION["v4-mxfp4"] = QUANTIZATION["fp8"] | {"store_dtype": "mxfp4"}  # It gets the method that DeepSeek-V4 gets.
 _SUFFIXES = {
     "fp8": ("weight", "weight_scale_inv"),
     "compressed-fp8": ("weight", "weight_scale"),
-    "mxfp4": ("weight", "weight_scale"),
+    "v4-mxfp4": ("weight", "weight_scale"),
     "int4": ("weight_packed", "weight_scale"),
 }
 
@@ -221,5 +222,5 @@ class Tensors(dict):
         weight = self.random(name, EXPERTS, outputs, inputs) * sizes.repeat_interleave(128, 1)[:, :outputs] * gain
         if self.format is None:
             return weight
-        weight = QuantizedWeight.quantize(weight, self.format.removeprefix("compressed-"))
+        weight = QuantizedWeight.quantize(weight, self.format.rpartition("-")[2])
         return weight.dequantize() if self.expand else weight

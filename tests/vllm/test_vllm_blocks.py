@@ -16,6 +16,7 @@ from moe_gate import jit
 from moe_gate.cuda.card import HOPPER
 from moe_gate.cuda.experts import gemm
 from moe_gate.cuda.router import builds, sharing
+from moe_gate.operators import is_plain
 from moe_gate.ops.router import verbs
 from moe_gate.ops.router.plan import cached_plan
 from moe_gate.vllm import logger
@@ -31,6 +32,7 @@ MODELS = [
     ("deepseek", "compressed-fp8"),
     ("deepseek", "int4"),
     ("gpt-oss", "mxfp4"),
+    ("mixtral", "v4-mxfp4"),
 ]
 
 
@@ -87,6 +89,16 @@ def test_a_block_gives_stocks_result(lab, family, format):
     lab.apply_experts.assert_called_once()
     assert (lab.route_by_rule.call_args.args[1] is not None) == (family in GATES_HANDED_OVER)
     assert engine.runner.gate is (engine.block.gate if family in GATES_HANDED_OVER else None)
+    for weight in lab.apply_experts.call_args.args[2:]:  # On a GPU, a tensor subclass would get the slow reference.
+        assert is_plain(weight.data, weight.scales) if format else is_plain(weight)
+
+
+@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+def test_float16_gives_stocks_result(lab, format):
+    """DeepSeek's block then divides its shared expert by the routed scale, so that no sum overflows."""
+    expected = lab.Engine(lab.write("deepseek", format, expand=True), stock=True, dtype="float16")(X.half())
+    assert_same(lab.Engine(lab.write("deepseek", format), dtype="float16")(X.half()), expected, format)
+    assert lab.apply_experts.call_args.args[0].dtype == torch.float16 and not lab.warnings
 
 
 @pytest.mark.parametrize("split", ["tensor", "expert"])
@@ -148,21 +160,28 @@ def test_eplb_maps_our_ids_and_moves_our_weights(lab, monkeypatch):
     assert lab.apply_experts.call_count == 3
 
 
-@pytest.mark.parametrize("layerwise", [False, True], ids=["load_weights", "layerwise"])
+@pytest.mark.parametrize("way", ["load_weights", "layerwise", "direct"])
 @pytest.mark.parametrize(
     ("family", "format"), [("qwen3", None), ("qwen3", "fp8"), ("deepseek", "int4"), ("gpt-oss", "mxfp4")]
 )
-def test_weights_reload_in_place(lab, family, format, layerwise):
+def test_weights_reload_in_place(lab, family, format, way):
     from vllm.model_executor.model_loader import reload
 
+    if way == "direct":
+        pytest.importorskip(f"{reload.__name__}.direct")  # Later releases have it, and prefer it.
     engine, other = lab.Engine(lab.write(family, format)), lab.write(family, format, seed=1)
     before, addresses = engine(X), [each.data_ptr() for each in engine.block.parameters()]
     with engine.active():
-        if layerwise:
+        if way == "layerwise":
             reload.initialize_layerwise_reload(engine.model)
+        elif way == "direct":
+            assert reload.direct.reloads_directly(engine.model)
+            reload.start_reload(engine.model)
         engine.model.load_weights(load_file(other / "model.safetensors").items())
-        if layerwise:
+        if way == "layerwise":
             reload.finalize_layerwise_reload(engine.model, engine.config.model_config)
+        elif way == "direct":
+            reload.finish_reload(engine.model, engine.config.model_config, torch.device("cpu"))
     assert addresses == [each.data_ptr() for each in engine.block.parameters()]  # So CUDA graphs stay valid.
     assert torch.equal(engine(X), lab.Engine(other)(X)) and not torch.equal(engine(X), before)
 
@@ -345,6 +364,7 @@ def test_another_format_stays_stock(lab, quantization, reason):
         ({"moe_backend": "triton"}, "moe_backend asks for 'triton'"),
         ({"enable_lora": True}, "LoRA"),
         ({"cpu_offload_gb": 1}, "offloaded weights"),
+        ({"load_format": "modelexpress"}, "another engine's weights"),
     ],
 )
 def test_a_feature_that_we_lack_leaves_the_layer_stock(lab, options, reason):
