@@ -99,6 +99,26 @@ def test_generating(options, padding, calls):
     assert len(calls) == (0 if padding and not TAKES_COUNTS else 10)
 
 
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str)
+@pytest.mark.parametrize("local_blocks", [0, 1, 2])
+def test_generating_after_padding_on_the_right(options, local_blocks):
+    """The first token then comes from a query that is padding, and the others follow a gap."""
+    options = options | {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    models, mask = pair(index_local_blocks=local_blocks), mask_of((0, 26), (5, 17))
+    expected, got = (model.eval().generate(IDS, attention_mask=mask, **options) for model in models)
+    torch.testing.assert_close(got.logits, expected.logits, **CLOSE)
+
+
+@pytest.mark.skipif(not TAKES_COUNTS, reason="a compiled model keeps its own attention")
+@torch.no_grad()
+def test_a_compiled_step_takes_padding_anywhere():
+    stock, ours = pair(mlp_layer_types=["dense", "dense", "sparse"])
+    mask, cache = 1 - mask_of((3, 5), (7, 27)), m3.DynamicCache(config=ours.config)
+    ours(IDS[:, :-1], attention_mask=mask[:, :-1], cache=cache)
+    got = torch.compile(ours, backend="eager", fullgraph=True)(IDS[:, -1:], attention_mask=mask, cache=cache).logits
+    torch.testing.assert_close(got, stock(IDS, attention_mask=mask).logits[:, -1:], **CLOSE)
+
+
 def test_checkpointing_and_a_pickle():
     stock, ours = pair()
     ours = pickle.loads(pickle.dumps(ours))
@@ -114,7 +134,7 @@ def test_it_compiles_into_one_graph():
     compiled = torch.compile(ours, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
     assert_trains_alike(stock, compiled, mask)
     assert graphs[0].count("ops.moe_gate.route_blocks") == 2
-    with pytest.raises(RuntimeError, match="padding between real tokens"):
+    with pytest.raises(RuntimeError, match="padding between a prompt's tokens"):
         compiled(IDS, attention_mask=1 - mask_of((0, 0), (7, 9)))
 
 
@@ -156,6 +176,26 @@ def test_prebuild_builds_what_the_model_looks_up():
     wanted = looked_up(lambda: model(IDS))
     assert prebuilt(model) == wanted
     assert any("16 blocks of 64" in build.name for build in wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("queries", [1, 700])
+def test_left_padding_on_the_kernels(queries):
+    """Against the reference, which the tests above compare with the model. It needs no recent transformers."""
+    layer = pair(head_dim=128, index_head_dim=128, index_block_size=128)[1].model.layers[1].self_attn
+    shapes = (queries, 4), (750, 2), (750, 2), (queries, 2), (750, 1)
+    operands = [torch.randn(4, *shape, 128, device="cuda").round() for shape in shapes]  # The scores are exact.
+    rows = minimax._Rows(torch.full((4,), 700, device="cuda"), torch.tensor([0, 37, 256, 650], device="cuda"))
+    real, results = torch.arange(700 - queries, 700, device="cuda") >= rows.first[:, None], []
+    for layer.backend, dtype in ("cutlass", torch.bfloat16), ("torch", torch.float64):
+        q, k, v, index_q, index_k = (each.to(dtype).requires_grad_() for each in operands)
+        blocks = layer._route(index_q, index_k, rows)
+        out = layer._attend(q, k, v, blocks, rows)[real]
+        results.append((blocks, out, *torch.autograd.grad(out, (q, k, v), operands[0][real].to(dtype))))
+    assert torch.equal(results[0][0], results[1][0])
+    for got, expected in zip(results[0][1:], results[1][1:], strict=True):
+        assert (got - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.gpu

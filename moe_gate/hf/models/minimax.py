@@ -1,7 +1,8 @@
 """MiniMax-M3's sparse attention layers, on `route_blocks` and `attend`.
 
 The model counts blocks from the first slot of a row, padding included. So with left padding, the first block that has
-real keys has padding too. `attend` cannot hide part of a block, so PyTorch attends to that one.
+real keys has padding too. `attend` cannot hide part of a block, so PyTorch attends to that one. PyTorch also serves
+the query that `generate` reads, wherever that may follow padding on the right.
 """
 
 import copy
@@ -9,6 +10,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -19,17 +21,20 @@ from moe_gate.interop.bypass import may_bypass
 from moe_gate.interop.torch_internals import assert_on_device
 from moe_gate.ops import attend, route_blocks
 from moe_gate.ops.attention.heads import Rotary
+from moe_gate.reference.sorting import best
 
-_GAPS = "a compiled or captured MiniMax-M3 that moe_gate has patched takes no padding between real tokens"
+_GAPS = "a compiled or captured MiniMax-M3 that moe_gate has patched takes no padding between a prompt's tokens"
 
 
 class _Rows(NamedTuple):
-    """Where the keys of each row lie. Both fields are `[batch]`."""
+    """Where the keys of each row lie."""
 
     filled: Tensor
-    """The slots up to the last query's. A static cache has more."""
+    """`[batch]`: the slots up to the last query's. A static cache has more."""
     first: Tensor | None = None
-    """The slot of the first real token, or None if that is 0 in every row."""
+    """`[batch]`: the slot of the first real token, or None if that is 0 in every row."""
+    counts: Tensor | None = None
+    """As `_rows_of_counts` takes them, or None if no padding follows a real token."""
 
 
 class PatchedSparseAttention(Patched):
@@ -63,8 +68,14 @@ class PatchedSparseAttention(Patched):
             index_q, index_k = _queries_and_keys(self.indexer, x, rotary)
             if cache is not None:
                 index_k = self._cache_index_keys(index_k, cache, attention_mask)
-            blocks = self._route(index_q, index_k, rows)
-        return self.o_proj(self._attend(q, k.to(q.dtype), v.to(q.dtype), blocks, rows).flatten(2)), None
+        k, v = k.to(q.dtype), v.to(q.dtype)
+        if rows.counts is not None and x.shape[1] == 1:
+            heads = self._attend_last(q, k, v, index_q, index_k, rows)
+        else:
+            heads = self._attend(q, k, v, self._route(index_q, index_k, rows), rows)
+            if rows.counts is not None and not torch.is_grad_enabled():
+                heads[:, -1:] = self._attend_last(q, k, v, index_q, index_k, rows)
+        return self.o_proj(heads.flatten(2)), None
 
     def _route(self, q: Tensor, k: Tensor, rows: _Rows) -> Tensor:
         indexer, (batch, queries), keys = self.indexer, q.shape[:2], k.shape[1]
@@ -77,7 +88,7 @@ class PatchedSparseAttention(Patched):
         # Each row begins at its first real block. There, copies of the first real key leave the maximum as it is.
         slots = torch.arange(keys, device=k.device).maximum(rows.first[:, None]).clamp(max=keys - 1)
         numbers, skipped = torch.arange(batch + 1, device=k.device), rows.first // size
-        starts = numbers * keys + nn.functional.pad(skipped * size, (0, 1))
+        starts = numbers * keys + F.pad(skipped * size, (0, 1))
         q, k, used = q.flatten(0, 1), _take(k, slots).flatten(0, 1), rows.filled - skipped * size
         ids = route(q, k, top_k, cu_seqlens_q=numbers * queries, cu_seqlens_k=starts, seqused_k=used)
         ids = ids.unflatten(0, (batch, queries))
@@ -108,6 +119,27 @@ class PatchedSparseAttention(Patched):
         within = torch.einsum("bqhgk,bkhd->bqhgd", weights[..., :-1].masked_fill(hidden, 0), v)
         return torch.addcmul(within.flatten(2, 3), weights[..., -1:].flatten(2, 3), out)
 
+    def _attend_last(self, q: Tensor, k: Tensor, v: Tensor, index_q: Tensor, index_k: Tensor, rows: _Rows) -> Tensor:
+        """The result of each row's last query, with padding anywhere. It reads only the chosen blocks of k and v."""
+        assert rows.counts is not None
+        indexer, (batch, keys, key_heads, _) = self.indexer, k.shape
+        size, numbers = indexer.block_size, functools.partial(torch.arange, device=k.device)
+        places = (numbers(keys + -keys % size) - rows.counts[:, :1]).clamp(max=rows.counts.shape[1] - 1)
+        real = F.pad(rows.counts.diff(), (0, 1)).gather(1, places)[:, None] > 0
+
+        scores = F.pad(index_q[:, -1].float() @ index_k[:, :keys, 0].float().mT, (0, -keys % size))
+        scores = scores.masked_fill(~real, -torch.inf).unflatten(-1, (-1, size)).amax(-1)
+        is_local = numbers(scores.shape[-1]) > ((rows.filled - 1) // size - indexer.local_blocks)[:, None, None]
+        scores = scores.masked_fill(is_local & (scores != -torch.inf), torch.inf)
+        blocks = best(scores, min(indexer.topk_blocks, scores.shape[-1]))
+
+        slots = (blocks[..., None] * size + numbers(size)).flatten(2)
+        seen = real.expand(-1, key_heads, -1).gather(2, slots)[:, :, None]
+        chosen = numbers(batch)[:, None, None], slots.clamp(max=keys - 1), numbers(key_heads)[:, None]
+        groups = q[:, -1].unflatten(1, (key_heads, -1))
+        out = F.scaled_dot_product_attention(groups, k[chosen], v[chosen], seen, scale=self.scaling)
+        return out.flatten(1, 2)[:, None]
+
     # transformers 5.17 gives the indexer `position_ids` and a mask of every query and key, and has a cache layer of its
     # own for it. Later releases give it the running counts of real tokens.
 
@@ -118,9 +150,10 @@ class PatchedSparseAttention(Patched):
         """None if only the original will do."""
         if self._takes_counts():
             if may_read(mask):
-                return read_once(mask, self, lambda: _read_counts(mask))
+                return read_once(mask, self, lambda: _read_counts(mask, x))
             rows, has_gaps = _rows_of_counts(mask)
-            assert_on_device(~has_gaps, _GAPS)
+            if x.shape[1] > 1:
+                assert_on_device(~has_gaps, _GAPS)
             return rows
         if positions is None or not may_read(positions):
             return None
@@ -157,13 +190,18 @@ def _rows_of_counts(counts: Tensor) -> tuple[_Rows, Tensor]:
     """
     total = counts[:, -1:]
     has_gaps = ((counts > 0) & (counts < total)).sum(1, keepdim=True) > (total - 1).clamp(min=0)
-    return _Rows((counts >= 0).sum(1) - 1, (counts == 0).sum(1) - 1), has_gaps.any()
+    return _Rows((counts >= 0).sum(1) - 1, (counts == 0).sum(1) - 1, counts), has_gaps.any()
 
 
-def _read_counts(counts: Tensor) -> _Rows | None:
-    (filled, first), has_gaps = _rows_of_counts(counts)
+def _read_counts(counts: Tensor, x: Tensor) -> _Rows | None:
+    (filled, first, _), has_gaps = _rows_of_counts(counts)
     assert first is not None
-    return None if has_gaps else _Rows(filled, first if first.any() else None)
+    flags = has_gaps, first.any(), (first + counts[:, -1] < filled).any()
+    gaps, leading, later = torch.stack(flags).tolist()
+    if gaps and x.shape[1] > 1:
+        return None
+    kept = counts.clone() if later else None  # `read_once` keeps a reading for as long as the mask lives.
+    return _Rows(filled, first if leading else None, kept)
 
 
 def _read_positions(positions: Tensor, mask: Tensor | None, past: int | Tensor, x: Tensor) -> _Rows | None:
