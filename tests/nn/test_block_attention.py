@@ -79,6 +79,17 @@ def test_a_cache_gives_the_whole_sequences_result(mask):
     torch.testing.assert_close(torch.cat(steps, 1), layer(x, mask))
 
 
+@torch.no_grad()
+def test_beams_and_a_cropped_cache_choose_as_their_own_sequences_do():
+    layer, x, cache, beams = make(), tokens(MASK), KeyValueCache(LENGTH), [1, 0, 1, 2]
+    layer(x[:, :11], MASK[:, :11], cache=cache)
+    cache.reorder(beams)
+    cache.crop(8)
+    x = torch.cat([x[beams, :8], torch.randn(4, 6, 16, dtype=x.dtype)], 1)
+    steps = [layer(x[:, [place]], MASK[beams][:, [place]], cache=cache) for place in range(8, LENGTH)]
+    torch.testing.assert_close(torch.cat(steps, 1), layer(x, MASK[beams])[:, 8:])
+
+
 def test_it_compiles_into_one_graph_and_runs_under_autocast():
     layer, x, documents = make(dtype=torch.float32), tokens(MASK).float(), torch.arange(3 * LENGTH).view(3, -1) // 11
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
