@@ -12,6 +12,8 @@ from moe_gate.check.case import FLOAT32, Case, Gap, NotUsedError, Target, close,
 from moe_gate.check.inputs import Inputs, cap_error, draw
 from moe_gate.cuda import card
 from moe_gate.cuda.router import Call, forward_for, invariant, source, support
+from moe_gate.ops.router.verbs import histogram_of
+from moe_gate.options import RouterOptions
 from moe_gate.presets import Preset
 from moe_gate.routing import Routing
 from moe_gate.rule import Rule
@@ -27,7 +29,8 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str, weight_dtype: 
     of_route = (*kinds.values(), *of_select)
     many = min(40_000, 2**23 // rule.experts) + 37  # more tiles than any card has SMs
 
-    for kind, tokens in ("decode", 37), ("split", 1031), ("persistent", many), ("select", many):
+    counts = {"decode": 37, "split": 1031, "persistent": many, "select": many}
+    for kind, tokens in counts.items():
         kernel = "cuBLAS + select" if kind == "select" else kind
         if kind != "select" and kind not in kinds and not (kind == "persistent" and "blackwell" in kinds):
             yield Case(kernel, name, _why_not(kind, rule, dtype, arch))
@@ -36,6 +39,13 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str, weight_dtype: 
             count = 131 if kind == "decode" and extras else tokens  # A wide gate's tiles then come by TMA.
             compare = partial(compare_route, gate=gate, kind=kind, tokens=count, extras=extras, wide=wide)
             yield Case(kernel, f"{name}: {label}", compare, of_route)
+    if gate.selection_bias and not rule.grouped and rule.top_k < rule.experts:
+        counting = call._replace(histogram=True)
+        of_histogram = (*source.builds(counting, arch), source.select(counting, arch))
+        for kind, tokens in counts.items():
+            if kind in kinds or kind == "select":
+                compare = partial(compare_histogram, gate=gate, kind=kind, tokens=tokens, wide=wide)
+                yield Case("quantile histogram", f"{name}: {kind}", compare, of_histogram)
     if dtype in card.HALVES:
         of_invariant = (*of_route, invariant.KERNEL.build(arch))
         yield Case("invariant GEMM", name, partial(compare_invariant, gate=gate, wide=wide), of_invariant)
@@ -63,11 +73,24 @@ def compare_route(
         # The second call meets what the first left in the kernel's workspace.
         route = partial(ops.route, inputs.x, inputs.weight, bias=inputs.bias, backend=target.backend, **options)
         ours = route(), route()
-        if target.backend == "cutlass" and (ran := _kind_that_ran(inputs, gate, extras)) != kind:
-            raise NotUsedError(f"this shape takes the {ran} kernel")
+        _require_kind(kind, target, inputs, gate, logits=extras, stats=extras)
     expected = ops.select(inputs.logits, backend="torch", **options)
     for routing in ours:
         yield from _gaps(routing, expected, gate.rule)
+
+
+def compare_histogram(target: Target, gate: Preset, kind: str, tokens: int, wide: bool) -> Iterator[Gap]:
+    """A margin at the edge of a bin may be counted on either side of it."""
+    inputs = draw(target, gate, tokens, masked=True, wide=wide)
+    rest = gate.rule, inputs.options["selection_bias"], inputs.options["mask"]
+    with cuda.force_schedule(kind):
+        ours = histogram_of(inputs.x, inputs.weight, inputs.bias, *rest, options=RouterOptions(backend=target.backend))
+        _require_kind(kind, target, inputs, gate, histogram=True)
+    expected = histogram_of(inputs.logits, None, None, *rest, options=RouterOptions(backend="torch"))
+    assert ours is not None and expected is not None
+    below, bounds = ours.cumsum(1), expected.cumsum(1)
+    yield equal("tokens", below[:, -1:], bounds[:, -1:])
+    yield equal("bins", below[:, 1:-1], below[:, 1:-1].clamp(bounds[:, :-2], bounds[:, 2:]))
 
 
 def compare_invariant(target: Target, gate: Preset, wide: bool) -> Iterator[Gap]:
@@ -133,10 +156,10 @@ def _gradient_floor(rule: Rule) -> float:
     return 0.1 * abs(rule.scale) + 1e-30
 
 
-def _kind_that_ran(inputs: Inputs, gate: Preset, extras: bool) -> str:
+def _require_kind(kind: str, target: Target, inputs: Inputs, gate: Preset, **fields: Any) -> None:
     """A forced schedule is only a preference, so a row asks the launcher before it credits a kernel."""
-    call = Call.of_preset(gate, inputs.x.dtype, inputs.x.device, inputs.weight.dtype)._replace(
-        logits=extras, stats=extras
-    )
-    (launch,) = forward_for(call).launches.values()
-    return launch.option.kind
+    if target.backend == "cutlass":
+        call = Call.of_preset(gate, inputs.x.dtype, inputs.x.device, inputs.weight.dtype)._replace(**fields)
+        (launch,) = forward_for(call).launches.values()
+        if launch.option.kind != kind:
+            raise NotUsedError(f"this shape takes the {launch.option.kind} kernel")

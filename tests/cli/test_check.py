@@ -123,6 +123,21 @@ def test_a_wrong_result_is_reported(monkeypatch, kernel, name, verb, fault, name
     assert judge(case_of(kernel, name), CPU)[:2] == ("DIFFERS", named)
 
 
+@pytest.mark.parametrize(
+    ("fault", "named"), [(lambda counts: counts.roll(2, 1), "bins"), (lambda counts: counts + (counts > 9), "tokens")]
+)
+def test_a_wrong_histogram_is_reported(monkeypatch, fault, named):
+    def faulty(x, *rest, **options):
+        counts = right(x, *rest, **options)
+        return counts if x.dtype == torch.float64 else fault(counts)
+
+    right = router.histogram_of
+    monkeypatch.setattr(router, "histogram_of", faulty)
+    cases = {each[:2]: each for each in router.cases("g", ODD, CPU.dtype, "sm_90a", None)}
+    outcome = judge(cases["quantile histogram", "g: split"], CPU)
+    assert outcome.verdict == "DIFFERS" and named in outcome.detail
+
+
 @pytest.mark.parametrize("gate", [SMALL, GROUPED], ids=["plain", "grouped"])
 def test_the_higher_id_winning_ties_is_reported(monkeypatch, gate):
     def backwards(x, weight, bias, selection_bias, **options):
@@ -298,6 +313,15 @@ def test_build_can_include_what_it_runs(monkeypatch):
     monkeypatch.setattr(jit, "build", lambda builds, on_done: asked.extend(builds) or list(map(id, builds)))
     assert cli.main(["build", "--check", "--arch", "sm_90a"]) == 0
     assert set(asked) == set(check.builds(check.cases({"": PRESETS["qwen3"]}, torch.bfloat16, "sm_90a")))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_each_histogram_passes_on_this_card():
+    cases = router.cases("kimi-k2", PRESETS["kimi-k2"], torch.bfloat16, "sm_90a", None)
+    card = check.Target(torch.device("cuda", 0), torch.bfloat16)
+    outcomes = {case.name: judge(case, card) for case in cases if case.kernel == "quantile histogram"}
+    assert {outcome.verdict for outcome in outcomes.values()} == {"ok"}, outcomes
 
 
 @pytest.mark.gpu
