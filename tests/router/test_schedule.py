@@ -1,6 +1,6 @@
 """The choice of schedule, which is pure and needs no GPU."""
 
-import itertools
+import json
 
 import fit_cost_model
 import least_squares
@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from time_schedules import Timing
+from time_schedules import GATES, Race, draw_shapes
 
 from moe_gate import Rule
 from moe_gate.cuda.router import Call, decode
@@ -76,7 +76,8 @@ def test_the_kinds_come_in_order_and_the_estimate_has_no_cliff(experts, hidden):
     counts = sorted({bucket(round(1.25**power)) for power in range(51)})
     cases = [Problem(Rule(experts, 8), tokens, hidden) for tokens in counts]
     chosen = [choose(case, H100) for case in cases]
-    assert chosen[0].kind == "decode" and chosen[counts.index(bucket(round(1.25**34)))].kind == "split"
+    assert chosen[0].kind == "decode"
+    assert chosen[counts.index(bucket(round(1.25**34)))].kind == ("split" if experts <= 512 else "select")
     times = [microseconds(option, case, H100) for option, case in zip(chosen, cases, strict=True)]
     for n in range(1, len(counts)):
         assert 0.95 < times[n] / times[n - 1] < 1.3 * counts[n] / counts[n - 1], counts[n]
@@ -100,22 +101,44 @@ def test_cublas_is_an_option_only_where_its_build_is_listed(problem):
 
 @pytest.mark.parametrize("tokens", [8192, LARGE_BATCH])
 def test_the_widest_gates_take_cublas_on_large_batches(tokens):
-    for rule in Rule(896, 16), Rule(1024, 32):
+    for rule in Rule(512, 22), Rule(896, 16), Rule(1024, 32):
         assert choose(Problem(rule, tokens, 7168), H100) == Unfused()
     assert choose(Problem(Rule(512, 10), tokens, 2048), H100).kind == "persistent"
 
 
-def test_the_fit_finds_the_constants_of_another_card():
-    other = FITTED._replace(decode_start=2 * FITTED.decode_start, tma=FITTED.tma / 2)
-    races = []
-    for tokens in 1, 48, 320, 4096:
+def races_on(constants):
+    """As a card that has these constants would run them."""
+    for tokens in 1, 48, 320, 4096, 640:
         problem = Problem(Rule(128, 8), tokens, 4096)
         options = sorted(candidates(problem, H100), key=lambda option: microseconds(option, problem, H100))[::7][:8]
-        races.append([Timing(problem, option, microseconds(option, problem, H100, other)) for option in options])
-    fitted = least_squares.fit(races, H100, rounds=6)
-    for problem, option, time in itertools.chain(*races):
-        assert microseconds(option, problem, H100, fitted) == pytest.approx(time, rel=0.1)
-    assert max(least_squares.regrets(races, H100, fitted)) < 1.02 < max(least_squares.regrets(races, H100, FITTED))
+        times = {option: microseconds(option, problem, H100, constants) for option in (*options, Unfused())}
+        yield Race(problem, times, left_out=tokens == 640)
+
+
+def test_the_fit_finds_the_constants_of_another_card():
+    races = list(races_on(FITTED._replace(decode_start=2 * FITTED.decode_start, tma=FITTED.tma / 2)))
+    fitted = least_squares.fit(races, H100, rounds=8)
+    for problem, times, _ in races:
+        assert {each: microseconds(each, problem, H100, fitted) for each in times} == pytest.approx(times, rel=0.1)
+    after, before = (max(least_squares.losses(race, H100, each)[0] for race in races) for each in (fitted, FITTED))
+    assert after < 1.02 < before
+
+
+def test_the_tool_fits_saved_timings_without_a_card(tmp_path, capsys):
+    problem = Problem(Rule(512, 10), 16384, 2048)
+    races = [*races_on(FITTED), Race(problem, {choose(problem, H100, "persistent"): 55.0, Unfused(): 62.0})]
+    path = tmp_path / "timings.jsonl"
+    path.write_text("\n".join(map(json.dumps, [H100.clusters, *(race.as_json() for race in races)])))
+    assert fit_cost_model.load([path]) == (H100, races)
+    fit_cost_model.main(["--load", str(path), "--rounds", "1"])
+    output = capsys.readouterr().out
+    assert "On 1 shapes left out of the fit, the shipped constants choose 0.0% behind" in output
+    assert all(f"    {name}: float = " in output for name in FITTED._fields)
+
+
+def test_a_third_of_the_random_shapes_are_left_out_of_the_fit():
+    shapes = draw_shapes([(GATES["kimi-k3"], torch.bfloat16)], 30, seed=0)
+    assert sum(shape.left_out for shape in shapes) == 10 and not any(shape.left_out for shape in shapes[:-30])
 
 
 def test_the_fit_says_that_it_needs_a_card(monkeypatch, capsys):

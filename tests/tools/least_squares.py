@@ -1,68 +1,61 @@
 """Fits the constants of the router's cost model to timings of its schedules."""
 
-import math
-import statistics
 from collections.abc import Sequence
 
-import torch
-from time_schedules import Timing
-from torch import Tensor
+import numpy as np
+from time_schedules import Race
 
 from moe_gate.cuda.router.cost import FITTED, Constants, microseconds
-from moe_gate.cuda.router.options import Card
-
-Races = Sequence[Sequence[Timing]]
-"""For each problem, the timings of its options."""
+from moe_gate.cuda.router.options import Card, Option, Unfused
+from moe_gate.cuda.router.schedule import may_choose_unfused
 
 _SHARED_ERROR = 0.3  # An error that all of a problem's options share changes no choice, so it counts for less.
 _CHOICE = 6.0  # What a wrong choice counts for, beside a wrong time.
-_DOUBT = 0.02  # Estimates this close are about as likely to be chosen.
+_BEHIND_CUBLAS = 12.0  # And a choice that loses to cuBLAS, besides.
+_DOUBT = 0.015  # Estimates this close are about as likely to be chosen.
 _INERTIA = 0.03  # Holds a constant that the timings say little about near its start.
-_NUDGE = 1e-3
+_NUDGE = 1e-4
+_DAMPINGS = 4.0 ** np.arange(-3, 8)
 
 
-def fit(races: Races, card: Card, start: Constants = FITTED, rounds: int = 20) -> Constants:
-    """Levenberg-Marquardt on the logarithms of the constants, which keeps them positive."""
-    origin = torch.tensor(start, dtype=torch.float64).log()
+def fit(races: Sequence[Race], card: Card, start: Constants = FITTED, rounds: int = 20) -> Constants:
+    """Levenberg-Marquardt on the logarithms of the constants, which keeps them positive.
 
-    def residuals(logs: Tensor) -> Tensor:
-        return torch.cat([_errors(races, card, Constants(*logs.exp().tolist())), _INERTIA * (logs - origin)])
+    The model is plain arithmetic on its constants, so one pass takes a whole batch of them: all the nudged ones for the
+    slopes, or the steps of every damping.
+    """
+    logs = origin = np.log(start)
+    identity = np.eye(len(start))
 
-    logs, errors, damping, identity = origin, residuals(origin), 0.1, torch.eye(len(origin), dtype=torch.float64)
+    def residuals(batch: np.ndarray) -> np.ndarray:
+        errors = [_errors(race, card, Constants(*np.exp(batch.T))) for race in races]
+        return np.concatenate([*errors, _INERTIA * (batch - origin).T])
+
     for _ in range(rounds):
-        slopes = torch.stack([(residuals(logs + _NUDGE * row) - errors) / _NUDGE for row in identity], 1)
-        while damping < 1e6:
-            trial = logs - torch.linalg.solve(slopes.T @ slopes + damping * identity, slopes.T @ errors).clamp(-1, 1)
-            if (tried := residuals(trial)).norm() < errors.norm():
-                logs, errors, damping = trial, tried, damping / 4
-                break
-            damping *= 4
-    return Constants(*(float(f"{value:.3g}") for value in logs.exp().tolist()))
+        nudged = residuals(np.vstack([logs, logs + _NUDGE * identity]))
+        errors, slopes = nudged[:, 0], (nudged[:, 1:] - nudged[:, :1]) / _NUDGE
+        steps = [np.linalg.solve(slopes.T @ slopes + each * identity, slopes.T @ errors) for each in _DAMPINGS]
+        trials = np.vstack([logs, logs - np.clip(steps, -1, 1)])
+        logs = trials[np.square(residuals(trials)).sum(0).argmin()]
+    return Constants(*(float(f"{value:.3g}") for value in np.exp(logs)))
 
 
-def regrets(races: Races, card: Card, constants: Constants) -> list[float]:
-    """For each problem, the time of the option that the model prefers over that of the fastest."""
-    return [
-        min(race, key=lambda each: microseconds(each.option, each.problem, card, constants)).microseconds
-        / min(each.microseconds for each in race)
-        for race in races
-    ]
+def losses(race: Race, card: Card, constants: Constants) -> tuple[float, float]:
+    """The time of the option that the model prefers, over that of the fastest and over cuBLAS's."""
+    chosen = race.times[min(_choices(race), key=lambda each: microseconds(each, race.problem, card, constants))]
+    return chosen / min(race.times.values()), chosen / race.times[Unfused()]
 
 
-def _errors(races: Races, card: Card, constants: Constants) -> Tensor:
-    """Of the logarithm of each time, and of each choice. Options far behind the fastest count for less."""
-    errors: list[float] = []
-    for race in races:
-        best = min(each.microseconds for each in race)
-        weights = [(best / each.microseconds) ** 2 for each in race]
-        estimates = [microseconds(option, problem, card, constants) for problem, option, _ in race]
-        wrong = [math.log(estimate / each.microseconds) for estimate, each in zip(estimates, race, strict=True)]
-        odds = [(min(estimates) / estimate) ** (1 / _DOUBT) for estimate in estimates]
-        losses = [1 - best / each.microseconds for each in race]
-        errors.append(_CHOICE * sum(a * b for a, b in zip(odds, losses, strict=True)) / sum(odds))
-        shared = (1 - _SHARED_ERROR) * statistics.fmean(
-            each * weight for each, weight in zip(wrong, weights, strict=True)
-        )
-        shared /= statistics.fmean(weights)
-        errors += [weight * (each - shared) for each, weight in zip(wrong, weights, strict=True)]
-    return torch.tensor(errors, dtype=torch.float64)
+def _choices(race: Race) -> list[Option]:
+    return [option for option in race.times if option != Unfused() or may_choose_unfused(race.problem)]
+
+
+def _errors(race: Race, card: Card, batch: Constants) -> np.ndarray:
+    """`[errors, batch]`: of the logarithm of each time, and of the choice. Slow options count for less."""
+    times = np.array([[race.times[option]] for option in _choices(race)])
+    estimates = np.array([microseconds(option, race.problem, card, batch) for option in _choices(race)])
+    weights, wrong = (times.min() / times) ** 2, np.log(estimates / times)
+    shared = (1 - _SHARED_ERROR) * (weights * wrong).sum(0) / weights.sum()
+    odds = (estimates.min(0) / estimates) ** (1 / _DOUBT)
+    regrets = _CHOICE * (1 - times.min() / times) + _BEHIND_CUBLAS * (1 - race.times[Unfused()] / times).clip(0)
+    return np.vstack([weights * (wrong - shared), (odds * regrets).sum(0) / odds.sum(0)])

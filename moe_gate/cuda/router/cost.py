@@ -40,7 +40,7 @@ class Constants(NamedTuple):
     persistent_start: float = 5.13
     persistent_select: float = 0.025  # per expert of a tile
     persistent_rank: float = 0.00497  # for each pair of the entries that a row ranks, in its parts and between them
-    persistent_half_step: float = 0.05  # the fraction that stages of half a step add
+    persistent_half_step: float = 0.312  # the fraction that stages of half a step add
     persistent_terms: float = 0.349  # to store the bfloat16 terms of a float32 weight
     split_start: float = 0.796
     split_wave: float = 1.19
@@ -78,12 +78,12 @@ class Constants(NamedTuple):
     decode_tma_publish: float = 0.00342  # for each token of a tile
     decode_collect: float = 0.000353  # per partial logit of a token
     decode_selector: float = 0.0365  # for each further token of a selector
-    unfused_start: float = 4.21
-    unfused_tensor: float = 2.84e6  # cuBLAS's multiply-adds, for an SM
-    unfused_stream: float = 0.168  # how many times the memory's time it takes
-    unfused_step: float = 0.103
-    unfused_logit: float = 0.000289  # an SM's time to write a logit, read it again and select
-    unfused_choice: float = 0.00357  # and for each chosen expert
+    unfused_start: float = 9.49
+    unfused_tensor: float = 3.43e6  # cuBLAS's multiply-adds, for an SM
+    unfused_stream: float = 0.146  # how many times the memory's time it takes
+    unfused_step: float = 0.019
+    unfused_logit: float = 0.000356  # an SM's time to write a logit, read it again and select
+    unfused_choice: float = 0.000147  # and for each chosen expert
 
 
 FITTED = Constants()
@@ -202,7 +202,7 @@ def _waves(problem: Problem, tiles: int, resident: int, multiply: float, after: 
 
 
 def _step(size: int, logits: int, c: Constants) -> float:
-    return max(size / c.tma, STEP * logits / c.tensor, c.tma_step)
+    return _longer(_longer(size / c.tma, STEP * logits / c.tensor), c.tma_step)
 
 
 def _stream(problem: Problem, c: Constants) -> float:
@@ -215,6 +215,12 @@ def _weight_bytes(problem: Problem) -> int:
     return 2 * problem.weight_lines * problem.hidden * problem.rule.experts
 
 
+def _longer(a: float, b: float) -> float:
+    """`max`, which also takes the arrays of constants that the fit passes."""
+    return (a + b + abs(a - b)) / 2
+
+
 def _overlapped(a: float, b: float) -> float:
     """The longer of two things that run at once, and somewhat more when they are close."""
-    return float((a**6 + b**6) ** (1 / 6))
+    longer: float = (a**6 + b**6) ** (1 / 6)
+    return longer
