@@ -1,18 +1,18 @@
 """`attend` with `blocks`, against float64."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
 from attention_cases import Way, on
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe_gate
 from moe_gate.cuda import attention
-from moe_gate.cuda.attention.blocks import sections
+from moe_gate.cuda.attention.blocks import cuts
 from moe_gate.cuda.attention.schedule import deterministic_algorithms as deterministic
-from moe_gate.options import AttentionOptions
 from moe_gate.reference.attention import definition as reference
 
 CPU = Way("torch")
@@ -139,7 +139,7 @@ def test_a_million_keys(way):
 @every_tiling
 def test_chunks_and_sections_of_strided_operands_repeat_their_bits(way, head_dim, block_size, monkeypatch):
     """Every query chooses the first block, so many CTAs add to its gradients."""
-    monkeypatch.setattr(sections, "LEAST_SCRATCH", 0)
+    monkeypatch.setattr(cuts, "LEAST_SCRATCH", 0)
     q, k, v = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in way.operands(2, 999, 999, 6, 2, head_dim))
     options = {"blocks": way.blocks(q, k, 8, 999 // block_size), "block_size": block_size, "causal": True}
     options["blocks"][..., 3] = 0
@@ -152,33 +152,70 @@ def test_chunks_and_sections_of_strided_operands_repeat_their_bits(way, head_dim
 
 
 @on_kernel
-@pytest.mark.parametrize(("heads", "key_heads", "top_k"), [(64, 4, 16), (16, 8, 32), (16, 16, 8)])
-def test_scratch_memory_is_within_three_times_the_queries(way, heads, key_heads, top_k):
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("least_scratch", [0, 2**21, 2**23])
+def test_chunks_of_several_planes(way, is_packed, least_scratch, monkeypatch):
+    """The last chunk has fewer planes than the others, and the keys' and values' sums differ in width."""
+    monkeypatch.setattr(cuts, "LEAST_SCRATCH", least_scratch)
+    q, k, v = way.operands(None if is_packed else 5, 150, 700, 14, 7, (40, 64))
+    options = {"blocks": way.blocks(q, k, 3, 8), "block_size": 64, "causal": True}
+    options |= way.packing([49, 0, 100], [200, 50, 440]) if is_packed else {}
+    way.check(q, k, v, **options)
+    way.check_gradients(q, k, v, **options)
+
+
+@on_kernel
+@pytest.mark.parametrize(
+    ("keys", "heads", "key_heads", "head_dim", "top_k"),
+    [
+        (4096, 64, 4, 128, 16),
+        (4096, 16, 8, 128, 32),
+        (4096, 16, 16, 128, 8),
+        (4096, 16, 16, 64, 32),
+        (2**15, 16, 16, 64, 4),
+    ],
+)
+def test_scratch_memory_is_within_three_times_the_queries(way, keys, heads, key_heads, head_dim, top_k):
     def scratch(call):
         torch.cuda.reset_peak_memory_stats()
-        kept = call()
-        return kept, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        kept, stats = call(), torch.cuda.memory_stats()
+        return kept, stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
 
-    q, k, _ = leaves = [each.requires_grad_() for each in way.operands(1, 4096, 4096, heads, key_heads, 128)]
-    blocks, d_out = way.blocks(q, k, top_k, 32), torch.ones_like(q)
+    q, k, _ = leaves = [each.requires_grad_() for each in way.operands(1, 4096, keys, heads, key_heads, head_dim)]
+    blocks = way.blocks(q, k, top_k, keys // 128)
     out, forward = scratch(lambda: way.attend(*leaves, blocks=blocks))
+    d_out = q.new_ones(()).expand(q.shape) if keys == 4096 else torch.ones_like(q)  # The first kind must be copied.
     _, backward = scratch(lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True))
-    row_terms = 8 * q[..., 0].numel() if key_heads == heads else 0  # The float32 sums then take all of it.
-    assert forward <= 3 * q.nbytes and backward <= 3 * q.nbytes + row_terms
+    assert 0 < forward <= 3 * q.nbytes and 0 < backward <= 3 * q.nbytes
 
 
 @given(
-    length=st.sampled_from([1, 100, 8192, 2**20]),
-    keys=st.sampled_from([1, 8192, 2**21]),
-    heads=st.sampled_from([(1, 1), (64, 4), (32, 32)]),
+    batch=st.sampled_from([1, 2, 37]),
+    length=st.sampled_from([1, 100, 8191, 2**18]),
+    keys=st.sampled_from([1, 100, 8192, 2**21, 2**29 - 1]),
+    heads=st.sampled_from([(1, 1), (2, 2), (21, 3), (64, 4), (32, 32)]),
     top_k=st.integers(1, 32),
+    is_backward=st.booleans(),
 )
-def test_cuts_keep_to_the_scratch_memory_and_to_32_bits(length, keys, heads, top_k):
-    q, k = (torch.empty(2, *shape, 128, device="meta") for shape in zip((length, keys), heads, strict=True))
-    options = AttentionOptions(None, None, None, True, None, 1.0, None, q.new_empty(2, length, heads[1], top_k))
-    cuts = sections.cut(q, k, options, sections.Tiling(torch.bfloat16, 128, 128), held_bytes=0, stretch=4)
-    assert 260 * cuts.chunk_rows + 64 * top_k * cuts.section_queries <= max(6 * q.numel(), sections.LEAST_SCRATCH)
-    assert cuts.section_queries // cuts.chunk_queries * (k.numel() // 128 + 1) < 2**31
+@settings(max_examples=200)
+def test_cuts_cover_the_queries_within_the_scratch_memory_and_32_bits(batch, length, keys, heads, top_k, is_backward):
+    shapes = zip((length, keys), heads, strict=True)
+    q, k = (torch.empty(batch, *shape, 128, device="meta", dtype=torch.bfloat16) for shape in shapes)
+    needs = cuts.Needs(q.nbytes // 32, 1024 * keys, 4) if is_backward else cuts.Needs(q.nbytes // 64)
+    made, limit = cuts.cut(q, k, top_k, 128, 128, needs), max(3 * q.nbytes, cuts.LEAST_SCRATCH)
+
+    starts = [made.first_query(chunk) for chunk in range(made.chunks + 1)]
+    assert starts[0] == 0 and starts[-1] == batch * heads[1] * length
+    for begin, end in itertools.pairwise(starts):
+        assert 0 < end - begin <= made.chunk_queries and (end - 1) // length - begin // length < made.chunk_planes
+    assert made.section_chunks * (made.chunk_planes * keys + 1) < 2**31
+
+    slots = top_k * min(made.section_chunks * made.chunk_queries, starts[-1])
+    parts = 260 * made.chunk_queries * top_k * heads[0] // heads[1]
+    working = max(cuts.SORTING_BYTES * slots, cuts.SLOT_BYTES * slots + parts)
+    least_held = needs.held_bytes + needs.plane_bytes
+    allowed = limit if least_held <= limit * 7 // 8 else limit + least_held
+    assert needs.held_bytes + made.chunk_planes * needs.plane_bytes + working <= allowed
 
 
 @on_kernel

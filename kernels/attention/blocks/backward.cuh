@@ -1,5 +1,6 @@
 // The backward pass over chosen blocks. Its steps are the dense kernel's. A step's gradient of the queries is a part,
-// and a block's gradients are added to float32 sums once the CTA leaves the block.
+// and a block's gradients are added to float32 sums once the CTA leaves the block. The sums are those of one chunk's
+// planes, and are rounded after a plane's last chunk.
 #pragma once
 
 #include "attention/backward/rows.cuh"
@@ -24,10 +25,12 @@ struct BackwardArguments {
   HeadTensor d_out;
   float const* lse_log2;
   float const* delta;
-  void* d_q;   // as q, contiguous
-  float* d_k;  // as k, contiguous, and zero at first
-  float* d_v;
-  int* turns;  // [CTAs, kMathWarps], zero at first; null unless deterministic
+  void* d_q;  // as q, contiguous, and so on
+  void* d_k;
+  void* d_v;
+  float* k_sums;  // [planes of a chunk, keys, head_dim], zero before and after a plane's chunks
+  float* v_sums;
+  int* turns;  // [CTAs, kMathWarps], zero before the first chunk; null unless deterministic
 };
 
 template <class Config>
@@ -115,29 +118,28 @@ class BackwardMainloop : public backward::Steps<Config, BackwardStorage<Config>,
     BackwardArguments const& args = params_.args;
     Block const block = storage_.blocks[this->k_at().stage()];
     int volatile* own = args.turns + blockIdx.x * kMathWarps + first_row_of_warp() / 16;
+    int turn = args.section.first_chunk + params_.chunk.number;
     if (args.turns && agreed(block.goes_on)) {
-      while (agreed(own[-kMathWarps] <= params_.chunk.number)) {
+      while (agreed(own[-kMathWarps] <= turn)) {
       }
       __threadfence();
     }
-    add(sums.k, args.section.scale, args.section.k, args.d_k, block.first_key, used);
-    add(sums.v, 1.f, args.section.v, args.d_v, block.first_key, used);
+    add(sums.k, args.section.scale, args.k_sums, args.section.k.head_dim, block.label, used);
+    add(sums.v, 1.f, args.v_sums, args.section.v.head_dim, block.label, used);
     if (args.turns && tiles_ == 0) {
       __threadfence();
       __syncwarp();
-      if (threadIdx.x % 32 == 0) *own = params_.chunk.number + 1;
+      if (threadIdx.x % 32 == 0) *own = turn + 1;
     }
   }
 
   template <int Values>
-  MOE_DEVICE void add(float const (&sums)[Values], float scale, HeadTensor const& like, float* gradient, Place first,
-                      int used) const {
+  MOE_DEVICE void add(float const (&sums)[Values], float scale, float* total, int head_dim, int label, int used) const {
     int column = this->template first_column<2 * Values>();
     MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      int key = row_of_thread(half) % kKeys, columns = key < used ? like.head_dim - column : 0;
-      int row = (first.batch * like.length + first.position + key) * like.heads + first.key_head;
-      float2* target = reinterpret_cast<float2*>(gradient + int64_t(row) * like.head_dim + column) + threadIdx.x % 4;
+      int key = row_of_thread(half) % kKeys, columns = key < used ? head_dim - column : 0;
+      float2* target = reinterpret_cast<float2*>(total + int64_t(label + key) * head_dim + column) + threadIdx.x % 4;
       MOE_UNROLL
       for (int i = 0; i < Values / 4; ++i) {
         if (8 * i >= columns) break;
@@ -202,6 +204,29 @@ __global__ void __launch_bounds__(kRowThreads)
   sum.store(params.args.d_q, params.args.section.q.head_dim, 1.f);
 }
 
+// Moves the sums of a chunk's finished planes to the gradients, and leaves zeros. A thread takes a pack of each.
+template <class Config>
+__global__ void __launch_bounds__(kRowThreads)
+    round_sums_kernel(__grid_constant__ Params<BackwardArguments> const params) {
+  BackwardArguments const& args = params.args;
+  HeadTensor const& k = args.section.k;
+  Cell cell(Config::kHeadDim / 8);
+  wait_for_previous_kernel();
+  if (cell.row >= params.chunk.finished_planes * k.length) return;
+
+  Place key = params.chunk.key(cell.row);
+  int64_t row = (int64_t(key.batch) * k.length + key.position) * k.heads + key.key_head;
+  auto move = [&](float* total, void* gradient, int packs) {
+    if (cell.column >= packs) return;
+    auto* place = reinterpret_cast<Vector<8>*>(total) + cell.row * packs + cell.column;
+    Vector<8> sums = *place;
+    *place = {};
+    Pack<Codec<Config::kDtype>, true>::store(gradient, row * packs + cell.column, [&](int i) { return sums.at[i]; });
+  };
+  move(args.k_sums, args.d_k, k.head_dim / 8);
+  move(args.v_sums, args.d_v, args.section.v.head_dim / 8);
+}
+
 template <class Config>
 cudaError_t launch_terms(Queue queue, TermsArguments const& args) {
   return launch<terms_kernel<Config>>(backward::QueryRow::geometry(args.out), queue, args);
@@ -213,7 +238,10 @@ cudaError_t launch_backward(Queue queue, BackwardArguments const& args) {
   static_assert(kBytes <= 227 * 1024);
   return for_each_chunk<Config>(args, [&](Params<BackwardArguments> const& params, dim3 ctas) {
     MOE_TRY(launch<block_backward_kernel<Config>>({ctas, backward::kThreads, kBytes}, queue, params));
-    return launch<add_parts_kernel<Config>>(PartSum<Config>::geometry(params.chunk), queue, params);
+    MOE_TRY(launch<add_parts_kernel<Config>>(PartSum<Config>::geometry(params.chunk), queue, params));
+    int keys = params.chunk.finished_planes * args.section.k.length;
+    if (keys == 0) return cudaSuccess;
+    return launch<round_sums_kernel<Config>>(Cell::geometry(keys, Config::kHeadDim / 8), queue, params);
   });
 }
 

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kRowThreads) label_kernel(__grid_constant__ Ch
   Section const& section = whole.section;
   int slot = blockIdx.x * kRowThreads + threadIdx.x, number = slot / whole.top_k, size = section.block_size;
   wait_for_previous_kernel();
-  if (number >= section.queries) return;
+  if (number >= whole.queries) return;
   Place query = whole.query(number);
   Sequence sequence = sequence_of(section, query);
 
@@ -32,8 +32,10 @@ __global__ void __launch_bounds__(kRowThreads) label_kernel(__grid_constant__ Ch
   int begin = most(reach - section.window, 0), end = least(reach, keys);
   kept &= begin < end;
 
-  int chunk = number / section.chunk_queries;
-  int label = (query.batch * section.k.heads + query.key_head) * section.k.length + sequence.first_key + first;
+  int plane = query.batch * section.k.heads + query.key_head;
+  int chunk = plane / section.chunk_planes * section.plane_chunks + query.position / section.chunk_queries;
+  int label = plane % section.chunk_planes * section.k.length + sequence.first_key + first;
+  chunk -= section.first_chunk;
   section.labels[slot] = chunk * (section.no_block() + 1) + (kept ? label : section.no_block());
   section.spans[slot] = {uint8_t(begin), uint8_t(end), uint8_t(keys)};
   section.places[slot] = -1;
@@ -44,7 +46,8 @@ __global__ void __launch_bounds__(kRowThreads) label_kernel(__grid_constant__ Ch
 
 template <class Config>
 cudaError_t launch_label(Queue queue, Section const& section) {
-  return launch<label_kernel>(Cell::geometry(section.queries, section.top_k), queue, Chunk(section, 0));
+  Chunk whole(section, 0, section.chunks);
+  return launch<label_kernel>(Cell::geometry(whole.queries, section.top_k), queue, whole);
 }
 
 }  // namespace moe_gate::attention::blocks

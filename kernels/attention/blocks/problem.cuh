@@ -1,10 +1,12 @@
 // Attention over chosen blocks of keys, turned round as for experts: a block stays in shared memory, and the queries
 // that chose it are gathered.
 //
-// Here a query is a position together with the group of heads that share a key head. Queries are numbered as
-// [batch, key heads, length], and each has `top_k` slots. A launch takes a section of the queries, whose slots have
-// been sorted by block within each chunk. One kernel writes the part of the result that each of a chunk's slots gives,
-// and a second merges each query's parts. A slot has a row for each head of the group.
+// Here a query is a position together with the group of heads that share a key head, and it has `top_k` slots. A slot
+// has a row for each head of the group. A plane is one key head of one entry of the batch, and queries are numbered as
+// [planes, length]. A chunk of them is some whole planes, or a piece of one.
+//
+// A launch takes a section: some chunks, in each of which the slots have been sorted by block. One kernel writes the
+// part of the result that each of a chunk's slots gives, and a second merges each query's parts.
 #pragma once
 
 #include "attention/operands.cuh"
@@ -31,10 +33,14 @@ struct Section {
   void* parts;           // [rows of a chunk, Config::kHeadDim]: see `store_part`
   int sequences, causal, window, top_k, block_size;
   float scale;
-  int first_query, queries, chunk_queries, resident_ctas;
+  int chunk_planes, plane_chunks;  // at least one of them is 1
+  int chunk_queries;               // the last chunk of a plane, or of all, may have fewer
+  int first_chunk, chunks, resident_ctas;
 
-  // A block's label is the number of its first key in [batch, key heads, keys]. This one follows all of those.
-  MOE_HOST_DEVICE int no_block() const { return k.batch * k.heads * k.length; }
+  MOE_HOST_DEVICE int planes() const { return k.batch * k.heads; }
+
+  // A block's label is the number of its first key in its chunk's [planes, keys]. This one follows all of those.
+  MOE_HOST_DEVICE int no_block() const { return chunk_planes * k.length; }
 };
 
 // A place in [batch, key heads, length], of a query or of a key.
@@ -42,12 +48,16 @@ struct Place {
   int batch, key_head, position;
 };
 
+// One chunk of a section, or several together.
 struct Chunk {
   Section section;
   Divisor group, top_k, key_heads, query_length, key_length;
-  int number, first_query, queries;  // within the section
+  int number, first_plane;   // the number counts from the section's first
+  int section_start;         // the number of the section's first query
+  int first_query, queries;  // within the section
+  int finished_planes;       // those whose last query it holds
 
-  Chunk(Section const& section, int number)
+  Chunk(Section const& section, int number, int count = 1)
       : section(section),
         group(section.q.heads / section.k.heads),
         top_k(section.top_k),
@@ -55,12 +65,15 @@ struct Chunk {
         query_length(section.q.length),
         key_length(section.k.length),
         number(number),
-        first_query(number * section.chunk_queries),
-        queries(least(section.queries - first_query, section.chunk_queries)) {}
+        first_plane(start_of(number) / section.q.length),
+        section_start(start_of(0)),
+        first_query(start_of(number) - section_start),
+        queries(start_of(number + count) - start_of(number)),
+        finished_planes(start_of(number + count) / section.q.length - first_plane) {}
 
   MOE_HOST_DEVICE int slots() const { return queries * top_k.value; }
-  MOE_DEVICE Place query(int in_section) const { return place(section.first_query + in_section, query_length); }
-  MOE_DEVICE Place key(int label) const { return place(label, key_length); }
+  MOE_DEVICE Place query(int in_section) const { return place(0, section_start + in_section, query_length); }
+  MOE_DEVICE Place key(int label) const { return place(first_plane, label, key_length); }
 
   // The number of a head's row in [batch, length, heads].
   MOE_DEVICE int row(Place query, int in_group) const {
@@ -69,9 +82,15 @@ struct Chunk {
   MOE_DEVICE int head(Place query, int in_group) const { return query.key_head * group.value + in_group; }
 
  private:
-  MOE_DEVICE Place place(int index, Divisor const& length) const {
-    int plane = index / length, batch = plane / key_heads;
-    return {batch, plane - batch * key_heads.value, index - plane * length.value};
+  int start_of(int in_section) const {
+    int chunk = section.first_chunk + in_section;
+    int plane = least(chunk / section.plane_chunks * section.chunk_planes, section.planes());
+    return plane * section.q.length + chunk % section.plane_chunks * section.chunk_queries;
+  }
+
+  MOE_DEVICE Place place(int from_plane, int index, Divisor const& length) const {
+    int passed = index / length, plane = from_plane + passed, batch = plane / key_heads;
+    return {batch, plane - batch * key_heads.value, index - passed * length.value};
   }
 };
 
@@ -90,7 +109,7 @@ cudaError_t for_each_chunk(Arguments const& args, Launch launch) {
   Params<Arguments> params{{}, {}, Chunk(section, 0), args, section.scale * kLog2E};
   MOE_TRY(encode_tiles(params.k, section.k, Config::kBlockKeys, 1));
   MOE_TRY(encode_tiles(params.v, section.v, Config::kBlockKeys, 1));
-  for (int number = 0; number < ceil_div(section.queries, section.chunk_queries); ++number) {
+  for (int number = 0; number < section.chunks; ++number) {
     params.chunk = Chunk(section, number);
     MOE_TRY(launch(params, dim3(least(params.chunk.slots(), section.resident_ctas))));
   }

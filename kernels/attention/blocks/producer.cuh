@@ -14,7 +14,7 @@ struct Step {
 };
 
 struct Block {
-  Place first_key;
+  int label;
   int goes_on;  // in the next share, which is the previous CTA's
 };
 
@@ -116,7 +116,7 @@ MOE_DEVICE void produce(Params<Arguments> const& params, Storage& storage, Gathe
     if (is_first && threadIdx.x == 0) {
       Cursor<Config::kKeyStages> k_at{blocks};
       Barrier& full = storage.k_ring.acquire(k_at);
-      storage.blocks[k_at.stage()] = {key, label == next_label};
+      storage.blocks[k_at.stage()] = {block, label == next_label};
       storage.k[k_at.stage()].load(params.k, key.batch, key.position, key.key_head, full);
     }
     __syncwarp();

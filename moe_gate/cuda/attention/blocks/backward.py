@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from moe_gate import jit
-from moe_gate.cuda.attention.blocks.sections import Section, Tiling, cut, sections, tiling_for
+from moe_gate.cuda.attention.blocks.cuts import Needs
+from moe_gate.cuda.attention.blocks.sections import Section, Sections, Tiling, tiling_for
 from moe_gate.cuda.attention.operands import HeadTensor, readable
 from moe_gate.cuda.card import HOPPER
 from moe_gate.cuda.green import usable_sms
@@ -36,6 +37,8 @@ class BackwardArguments(NamedTuple):
     d_q: Pointer
     d_k: Pointer
     d_v: Pointer
+    k_sums: Pointer
+    v_sums: Pointer
     turns: Pointer
 
 
@@ -66,19 +69,19 @@ def gradients(
     """As the dense `backward`. No operand is empty, and each has a head size that 8 divides."""
     device, tiling = q.get_device(), tiling_for(q.dtype, q.shape[-1], v.shape[-1], options.block_size)
     label, find_terms, launch = _bound(device, tiling)
-    (out, out_fields), (d_out, d_out_fields) = readable(out), readable(d_out)
-    lse, d_lse, (lse_log2, delta) = lse.contiguous(), contiguous(d_lse), lse.new_empty(2, *q.shape[:3])
+    lse_log2, delta = lse.new_empty(2, *q.shape[:3])
+    plane_bytes = 4 * k.shape[1] * (k.shape[-1] + v.shape[-1])
+    sections = Sections((q, k, v, d_out), options, tiling, Needs(2 * lse.nbytes, plane_bytes, _STRETCH))
+    (out, out_fields), d_out_fields, lse, d_lse = readable(out), sections.fields[3], lse.contiguous(), contiguous(d_lse)
     find_terms(out_fields, d_out_fields, *map(address, (lse, d_lse, lse_log2, delta)))
 
-    d_q, d_k, d_v = q.new_empty(q.shape), lse.new_zeros(k.shape), lse.new_zeros(v.shape)
-    held_bytes = 2 * lse.nbytes + k.nbytes + v.nbytes  # The other half of the sums' room is the results'.
-    cuts = cut(q, k, options, tiling, held_bytes, _STRETCH)
-    for section in sections(q, k, v, options, tiling, cuts, label, sort=True):
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        turns = q.new_zeros(usable_sms(device) * _MATH_WARPS, dtype=torch.int32) if deterministic else None
-        launch(section, d_out_fields, *map(address, (lse_log2, delta, d_q, d_k, d_v, turns)))
-    d_k = d_k.to(q.dtype)  # This frees one sum before the other is rounded.
-    return d_q, d_k, d_v.to(q.dtype), delta.mT
+    d_q, d_k, d_v = (each.new_empty(each.shape) for each in (q, k, v))
+    sums = [lse.new_zeros(sections.cuts.chunk_planes, k.shape[1], each.shape[-1]) for each in (k, v)]
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    turns = q.new_zeros(usable_sms(device) * _MATH_WARPS, dtype=torch.int32) if deterministic else None
+    pointers = [address(each) for each in (lse_log2, delta, d_q, d_k, d_v, *sums, turns)]
+    sections.run(label, lambda section: launch(section, d_out_fields, *pointers))
+    return d_q, d_k, d_v, delta.mT
 
 
 @functools.cache

@@ -6,7 +6,8 @@ from typing import Annotated, NamedTuple
 from torch import Tensor
 
 from moe_gate import jit
-from moe_gate.cuda.attention.blocks.sections import Section, Tiling, cut, sections, tiling_for
+from moe_gate.cuda.attention.blocks.cuts import Needs
+from moe_gate.cuda.attention.blocks.sections import Section, Sections, Tiling, tiling_for
 from moe_gate.cuda.card import HOPPER
 from moe_gate.cuda.kernel import Kernel, Launcher
 from moe_gate.cuda.structs import Pointer, address, contiguous
@@ -40,11 +41,19 @@ def write(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, options: At
     """Fills `out` and `lse`. No operand is empty, and each has a head size that 8 divides."""
     tiling = tiling_for(q.dtype, q.shape[-1], v.shape[-1], options.block_size)
     label, launch = _bound(q.get_device(), tiling)
-    cuts = cut(q, k, options, tiling, lse.nbytes)
-    part_lse, sinks = lse.new_empty(cuts.chunk_rows), contiguous(options.sinks)
-    sort = q.shape[1] > 1 and cuts.queries * cuts.top_k > _FEW_SLOTS  # A sequence's only query shares no block.
-    for section in sections(q, k, v, options, tiling, cuts, label, sort):
-        launch(section, out.data_ptr(), lse.data_ptr(), part_lse.data_ptr(), address(sinks))
+    sections = Sections((q, k, v), options, tiling, Needs(held_bytes=lse.nbytes))
+    part_lse, sinks = lse.new_empty(sections.chunk_rows), contiguous(options.sinks)
+    pointers = [address(each) for each in (out, lse, part_lse, sinks)]
+    sections.run(
+        label, lambda section: launch(section, *pointers), _gains_by_sorting(q, k, options, sections.sequences)
+    )
+
+
+def _gains_by_sorting(q: Tensor, k: Tensor, options: AttentionOptions, sequences: int) -> bool:
+    """A sequence's only query shares no block. In packed training data, most sequences may be empty."""
+    assert options.blocks is not None
+    is_decoding = q.shape[0] * q.shape[1] <= sequences and k.shape[1] > 2 * q.shape[1]
+    return not is_decoding and options.blocks.numel() > _FEW_SLOTS
 
 
 @functools.cache

@@ -1,29 +1,19 @@
-"""What both passes share: their tiling, how the queries are cut up to bound the scratch memory, and the sort.
+"""What both passes share: their tiling, and the loop that sorts and launches one section of the queries at a time."""
 
-kernels/attention/blocks/problem.cuh says what a query, a slot, a chunk and a section are.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moe_gate.cuda.attention.blocks.cuts import Needs, cut
 from moe_gate.cuda.attention.operands import HeadTensor, count_sequences, readable, window_field
 from moe_gate.cuda.green import usable_sms
-from moe_gate.cuda.integers import ceil_div
 from moe_gate.cuda.kernel import Launcher, config_struct
 from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Pointer, address, contiguous, pack
 from moe_gate.options import AttentionOptions
 
 BLOCK_SIZES = HEAD_DIMS = (64, 128)
-LEAST_SCRATCH = 2**24
-"""The bytes that any call may use, so that a small one needs few launches."""
-
-_SORT_BYTES = 64  # for each slot: its label, span and place, and what `torch.sort` needs
-_MOST_INDICES = 2**30
-_CACHED_BYTES = 2**24  # of a chunk's queries, which stay in L2 while its blocks gather them
-_ROWS_PER_BLOCK = 1024  # With fewer in a chunk, fetching the blocks costs more than missing L2 does.
 
 
 class Tiling(NamedTuple):
@@ -78,60 +68,52 @@ class Section(NamedTuple):
     top_k: Int
     block_size: Int
     scale: Float
-    first_query: Int
-    queries: Int
+    chunk_planes: Int
+    plane_chunks: Int
     chunk_queries: Int
+    first_chunk: Int
+    chunks: Int
     resident_ctas: Int
 
 
-class Cuts(NamedTuple):
-    top_k: int
-    queries: int
-    section_queries: int
-    chunk_queries: int
-    chunk_rows: int
+class Sections:
+    """One call's work. `operands` are q, k, v and any others that the pass gathers from."""
 
+    def __init__(self, operands: Sequence[Tensor], options: AttentionOptions, tiling: Tiling, needs: Needs) -> None:
+        assert options.blocks is not None
+        (q, k, *_), given = operands, (*operands, options.blocks)
+        self._options, self._tiling, self._top_k = options, tiling, options.blocks.shape[-1]
+        self._operands, self.fields = zip(*map(readable, operands), strict=True)
+        self._integers = blocks, *_ = [contiguous(each) for each in (options.blocks, *options[:3])]
+        self.sequences = count_sequences(q, k, options.cu_seqlens_q)
 
-def cut(q: Tensor, k: Tensor, options: AttentionOptions, tiling: Tiling, held_bytes: int, stretch: int = 1) -> Cuts:
-    """Keeps the scratch memory, `held_bytes` of which the caller has already, within three times the size of `q`.
+        copied = sum(old.nbytes for old, new in zip(given, (*self._operands, blocks), strict=True) if new is not old)
+        needs = needs._replace(held_bytes=needs.held_bytes + copied)
+        self.cuts = cut(q, k, self._top_k, tiling.block_size, tiling.head_dim, needs)
+        self.chunk_rows = self.cuts.chunk_queries * self._top_k * q.shape[2] // k.shape[2]
 
-    Within that, a chunk is `stretch` times as long as suits the forward pass.
-    """
-    assert options.blocks is not None
-    (batch, length, heads, _), (_, keys, key_heads, _), top_k = q.shape, k.shape, options.blocks.shape[-1]
-    if (labels := batch * key_heads * keys + 1) > _MOST_INDICES:
-        raise ValueError(f"k has {labels - 1} keys times heads, but with blocks the kernel takes under {_MOST_INDICES}")
-    queries, group = batch * key_heads * length, heads // key_heads
-    scratch, rows = max(6 * q.numel() - held_bytes, LEAST_SCRATCH), top_k * group
-    sortable = min(scratch // 4 // _SORT_BYTES, _MOST_INDICES) // top_k
-    storable = min(scratch * 7 // 10 // (2 * tiling.head_dim + 4), _MOST_INDICES) // rows
-    wanted = max(_CACHED_BYTES // (2 * group * tiling.head_dim), keys // tiling.block_size * _ROWS_PER_BLOCK // rows)
-    chunk = ceil_div(queries, ceil_div(queries, max(min(stretch * wanted, storable, sortable), 1)))
-    return Cuts(top_k, queries, chunk * max(min(sortable // chunk, _MOST_INDICES // labels), 1), chunk, chunk * rows)
+    def run(self, label: Launcher, launch: Callable[[bytes], None], sort: bool = True) -> None:
+        """Labels and sorts each section's slots, and gives its `Section` to `launch`."""
+        chunks, step = self.cuts.chunks, self.cuts.section_chunks
+        for first in range(0, chunks, step):
+            self._run_section(first, min(chunks - first, step), label, launch, sort)
 
-
-def sections(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, tiling: Tiling, cuts: Cuts, label: Launcher, sort: bool
-) -> Iterator[bytes]:
-    """Labels and sorts each section's slots, and yields its `Section`, whose memory lasts until the next."""
-    top_k, sequences = cuts.top_k, count_sequences(q, k, options.cu_seqlens_q)
-    operands = [readable(each) for each in (q, k, v)]
-    integers = [contiguous(each) for each in (options.blocks, *options[:3])]
-    parts = q.new_empty(cuts.chunk_rows, tiling.head_dim)
-    for first in range(0, cuts.queries, cuts.section_queries):
-        queries = min(cuts.queries - first, cuts.section_queries)
-        labels, spans, places = q.new_empty((3, queries * top_k), dtype=torch.int32)
-        counts = labels.new_zeros(ceil_div(queries, cuts.chunk_queries)) if sort else None
+    def _run_section(
+        self, first: int, chunks: int, label: Launcher, launch: Callable[[bytes], None], sort: bool
+    ) -> None:
+        q, options, tiling, cuts = self._operands[0], self._options, self._tiling, self.cuts
+        slots = (cuts.first_query(first + chunks) - cuts.first_query(first)) * self._top_k
+        labels, spans, places = (q.new_empty(slots, dtype=torch.int32) for _ in range(3))
+        counts = labels.new_zeros(chunks) if sort else None
         section = Section._make(
             [
-                *(fields for _, fields in operands),
-                *map(address, (*integers, labels, spans, places, None, counts, parts)),
-                *(sequences, options.causal, window_field(options.window), top_k, tiling.block_size, options.scale),
-                *(first, queries, cuts.chunk_queries, usable_sms(q.get_device())),
+                *self.fields[:3],
+                *map(address, (*self._integers, labels, spans, places, None, counts, None)),
+                *(self.sequences, options.causal, window_field(options.window), self._top_k, tiling.block_size),
+                *(options.scale, *cuts[-3:], first, chunks, usable_sms(q.get_device())),
             ]
         )
         label(*section)
-        if sort:
-            labels, order = labels.sort(stable=True)
-            section = section._replace(labels=labels.data_ptr(), order=order.data_ptr())
-        yield pack(section)
+        labels, order = labels.sort(stable=True) if sort else (labels, None)
+        parts = q.new_empty(self.chunk_rows, tiling.head_dim)  # It takes the memory that the sort has freed.
+        launch(pack(section._replace(labels=labels.data_ptr(), order=address(order), parts=parts.data_ptr())))
