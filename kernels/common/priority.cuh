@@ -27,6 +27,9 @@ struct alignas(8) Priority {
     return (uint64_t(high) << 32 | low) > (uint64_t(other.high) << 32 | other.low);
   }
 
+  friend MOE_DEVICE Priority better(Priority a, Priority b) { return a.precedes(b) ? a : b; }
+  friend MOE_DEVICE Priority worse(Priority a, Priority b) { return a.precedes(b) ? b : a; }
+
   // Adds 1 to `rank` if `other` comes first.
   MOE_DEVICE void count(Priority other, int& rank) const {
 #if __CUDA_ARCH__ == 900
@@ -37,20 +40,6 @@ struct alignas(8) Priority {
 #else
     rank += other.precedes(*this);
 #endif
-  }
-};
-
-// The best K of a stream, in order, in one thread's registers. It has no branch, so its time is that of any data.
-template <class Entry, int K>
-struct RunningTopK {
-  Entry best[K];
-
-  MOE_DEVICE void insert(Entry entry) {
-    MOE_UNROLL
-    for (int i = K - 1; i >= 0; --i) {
-      if (entry.precedes(best[i])) best[i] = entry;
-      if (i > 0 && entry.precedes(best[i - 1])) best[i] = best[i - 1];
-    }
   }
 };
 

@@ -11,7 +11,7 @@
 #include "common/barrier.cuh"
 #include "common/priority.cuh"
 #include "common/row.cuh"
-#include "router/sorted_keys.cuh"
+#include "common/sorted_keys.cuh"
 
 namespace moe_gate {
 

@@ -6,6 +6,7 @@
 
 #include "attention/mask.cuh"
 #include "attention/route/means.cuh"
+#include "common/sorted_keys.cuh"
 #include "common/wgmma_chain.cuh"
 
 namespace moe_gate::attention::route {
@@ -14,7 +15,7 @@ template <class Config>
 class Mainloop {
   using Sizes = Storage<Config>;
   using Product = float[kStepRows / 2];
-  using List = RunningTopK<Choice, Config::kRoom>;
+  using List = Keys<Config::kRoom, Choice>;
   static constexpr int kStepBlocks = kStepRows / Config::kBlockRows;
 
  public:
@@ -32,7 +33,7 @@ class Mainloop {
       List list;
       MOE_UNROLL
       for (int i = 0; i < Config::kRoom; ++i)
-        list.best[i] = Choice::forced(scored + i, work.split == 0 && scored + i < seen);
+        list.at[i] = Choice::forced(scored + i, work.split == 0 && scored + i < seen);
 
       int step = work.begin;
       // A warpgroup without queries, as in decoding, leaves the tensor cores to the other.
@@ -59,13 +60,15 @@ class Mainloop {
     MOE_UNROLL
     for (int i = 0; Masked && i < 4; ++i)
       mask_row(products[i / 2], i % 2, 0, work.reach + position(i) - step * kStepRows);
+    Keys<kStepBlocks, Choice> offered;
     MOE_UNROLL
     for (int block = 0; block < kStepBlocks; ++block) {
       float first = exchange(pool(products[0], 0, block), pool(products[0], 1, block), 1);
       float second = exchange(pool(products[1], 0, block), pool(products[1], 1, block), 1);
       int id = step * kStepBlocks + block;
-      list.insert(Choice::of(exchange(first, second, 2), id, id < scored));
+      offered.at[block] = Choice::of(exchange(first, second, 2), id, id < scored);
     }
+    list = merged(list, best_of<Config::kRoom>(offered)).template slice<Config::kRoom>();
   }
 
   MOE_DEVICE void multiply(Product (&products)[2]) {
@@ -112,8 +115,8 @@ class Mainloop {
     int64_t first = (output_row * args.splits + work.split) * args.top_k;
     MOE_UNROLL
     for (int i = 0; i < Config::kRoom; ++i) {
-      if (i < args.top_k && args.splits > 1) args.partial[first + i] = list.best[i];
-      if (i < args.top_k && args.splits == 1) args.blocks[first + i] = list.best[i].id();
+      if (i < args.top_k && args.splits > 1) args.partial[first + i] = list.at[i];
+      if (i < args.top_k && args.splits == 1) args.blocks[first + i] = list.at[i].id();
     }
   }
 
