@@ -35,7 +35,7 @@ class ForwardMainloop {
 
  public:
   MOE_DEVICE ForwardMainloop(Params<ForwardArguments> const& params, Sizes& storage, int warpgroup)
-      : params_(params), storage_(storage), warpgroup_(warpgroup) {}
+      : params_(params), storage_(storage), warpgroup_(warpgroup), first_row_(64 * warpgroup) {}
 
   MOE_DEVICE void run() {
     for (bool is_first = true;; at_.advance(Config::kQueryStages)) {
@@ -44,15 +44,17 @@ class ForwardMainloop {
       if (agreed(step.rows == 0)) return;
       storage_.k_ring.wait(k_at());
       storage_.v_ring.wait(v_at());
-      if (agreed(64 * warpgroup_ < step.rows)) {
+      if (agreed(first_row_ < step.rows)) {
         if (is_first) clear_unused_values();
         attend(step);
       } else {
-        storage_.q_ring.template release<1>(at_);
+        release_operands(step);
       }
+      // The next step begins with the first warpgroup that this one leaves idle, so short steps overlap.
+      first_row_ -= 64 * ceil_div(step.rows, 64);
+      if (first_row_ < 0) first_row_ += Config::kBlockQueries;
       is_first = agreed(step.is_last);
       if (!is_first) continue;
-      storage_.k_ring.template release<1>(k_at());
       storage_.v_ring.release(v_at());
       ++blocks_;
     }
@@ -68,14 +70,14 @@ class ForwardMainloop {
 
   MOE_DEVICE void attend(Step const& step) {
     float scores[2 * Row::kValues];
-    uint64_t q = advanced(stage_descriptor(storage_.q, at_.stage()), warpgroup_ * 64 * kTileRowBytes);
+    uint64_t q = advanced(stage_descriptor(storage_.q, at_.stage()), first_row_ * kTileRowBytes);
     uint64_t k = stage_descriptor(storage_.k, k_at().stage());
     start_product<Config::kDtype, Sizes::Keys::kSlabs>(q, Sizes::Queries::kSlabBytes, k, kKeySlab, scores);
-    Span spans[] = {storage_.spans[at_.stage()][row_of_thread(0)], storage_.spans[at_.stage()][row_of_thread(1)]};
+    Span spans[] = {storage_.spans[at_.stage()][own_row(0)], storage_.spans[at_.stage()][own_row(1)]};
     bool masked = agreed(least(spans[0].end - spans[0].begin, spans[1].end - spans[1].begin) < Config::kBlockKeys);
     wgmma_wait<0>();
     pin(scores);
-    storage_.q_ring.template release<1>(at_);
+    release_operands(step);
     if (masked) {
       MOE_UNROLL
       for (int half = 0; half < 2; ++half) mask_row(scores, half, spans[half].begin, spans[half].end);
@@ -94,25 +96,32 @@ class ForwardMainloop {
       softmax[half].template finish<Row>();
       factors[half] = softmax[half].sum == 0.f ? 0.f : reciprocal(softmax[half].sum);
       float lse = softmax[half].log_sum_exp(exponent);
-      int row = row_of_thread(half);
+      int row = own_row(half);
       if (row < step.rows && Row::lane() == 0) params_.args.part_lse[step.first_row + row] = lse;
     }
     wgmma_wait<0>();
     pin(sums), pin(probabilities);
     MOE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      int row = row_of_thread(half);
+      int row = own_row(half);
       if (row < step.rows)
         store_part<Config>(params_.chunk.section, step.first_row + row, 0, sums, half, factors[half]);
     }
   }
 
+  // Those of the first GEMM.
+  MOE_DEVICE void release_operands(Step const& step) {
+    storage_.q_ring.template release<1>(at_);
+    if (step.is_last) storage_.k_ring.template release<1>(k_at());
+  }
+
+  MOE_DEVICE int own_row(int half) const { return first_row_ + row_of_thread(half) % 64; }
   MOE_DEVICE Cursor<Config::kKeyStages> k_at() const { return {blocks_}; }
   MOE_DEVICE Cursor<Config::kValueStages> v_at() const { return {blocks_}; }
 
   Params<ForwardArguments> const& params_;
   Sizes& storage_;
-  int warpgroup_;
+  int warpgroup_, first_row_;
   unsigned blocks_ = 0;
   RuntimeCursor at_;
 };

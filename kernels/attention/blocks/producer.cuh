@@ -22,7 +22,7 @@ struct Block {
 // kBlockQueries (the rows of a step), kQueryStages, kKeyStages and kValueStages.
 template <class Config>
 struct Feed {
-  Span spans[Config::kQueryStages][Config::kBlockQueries];  // zeros past a step's rows
+  Span spans[Config::kQueryStages][Config::kBlockQueries];  // zeros from a step's rows to a multiple of 64
   Step steps[Config::kQueryStages];
   Block blocks[Config::kKeyStages];
   Ring<Config::kQueryStages> q_ring;
@@ -123,6 +123,7 @@ MOE_DEVICE void produce(Params<Arguments> const& params, Storage& storage, Gathe
     Barrier& full = storage.q_ring.acquire(at);
     MOE_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
+      if (64 * pass >= step.rows) break;  // No warpgroup reads these rows.
       int index = 64 * pass + own, place = (step.first_row + index) / chunk.group;
       int in_group = step.first_row + index - place * group;
       Place query = chunk.query(slots[pass] / chunk.top_k);

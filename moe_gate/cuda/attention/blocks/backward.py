@@ -52,7 +52,7 @@ KERNEL = Kernel(
 
 
 def build(tiling: Tiling) -> jit.Build:
-    config = tiling.config(step_rows=64, query_stages=3, value_stages=1)
+    config = tiling.config(step_rows=64, query_stages=3, key_stages=2, value_stages=1)
     return jit.Build(f"attention's backward kernel for {tiling.name}", KERNEL.source(config, "<Config>"), HOPPER)
 
 

@@ -14,6 +14,8 @@ from moe_gate.cuda.structs import Pointer, address, contiguous
 from moe_gate.options import AttentionOptions
 
 _FEW_SLOTS = 2048  # Up to this many, fetching a block for each slot is quicker than sorting.
+# By head size and block size: the stages of the queries, and those of the keys and values.
+_STAGES = {(64, 64): (4, 4), (64, 128): (3, 4), (128, 64): (3, 2), (128, 128): (2, 2)}
 
 
 class ForwardArguments(NamedTuple):
@@ -33,7 +35,8 @@ KERNEL = Kernel(
 
 
 def build(tiling: Tiling) -> jit.Build:
-    config = tiling.config(step_rows=192, query_stages=2, value_stages=2)
+    query_stages, block_stages = _STAGES[tiling.head_dim, tiling.block_size]
+    config = tiling.config(step_rows=192, query_stages=query_stages, key_stages=block_stages, value_stages=block_stages)
     return jit.Build(f"the attention kernel for {tiling.name}", KERNEL.source(config, "<Config>"), HOPPER)
 
 

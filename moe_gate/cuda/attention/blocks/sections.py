@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     def name(self) -> str:
         return f"blocks of {self.block_size} keys and {self.dtype} heads of up to {self.head_dim}"
 
-    def config(self, step_rows: int, query_stages: int, value_stages: int) -> str:
+    def config(self, step_rows: int, query_stages: int, key_stages: int, value_stages: int) -> str:
         return config_struct(
             "Config",
             kDtype=DTYPE_NAMES[self.dtype],
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
             kBlockKeys=self.block_size,
             kBlockQueries=step_rows,
             kQueryStages=query_stages,
-            kKeyStages=2,
+            kKeyStages=key_stages,
             kValueStages=value_stages,
         )
 
