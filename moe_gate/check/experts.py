@@ -150,7 +150,7 @@ def _with_exact_scales(weight: Tensor, format: str) -> Tensor:
     """Gives each 32 inputs a peak whose scale is a power of two, so that quantising leaves the weights on a grid."""
     step = weight.abs()[weight != 0].min()
     weight = weight.clamp(-6 * step, 6 * step)
-    weight[..., ::32] = -step * {"fp8": 7, "mxfp4": 6, "int4": 7.5}[format]
+    weight[..., ::32] = -step * {"fp8": 7, "mxfp4": 6, "int4": 8}[format]
     return weight
 
 

@@ -84,6 +84,14 @@ def test_mxfp4_rounds_to_the_nearest_even_code_and_keeps_what_it_holds():
     assert torch.equal(QuantizedWeight.quantize(held, "mxfp4").dequantize(), held)
 
 
+@given(st.sampled_from([torch.bfloat16, torch.float16, torch.float32]), st.integers(0, 99))
+def test_int4_that_was_expanded_gets_its_codes_back(dtype, seed):
+    held = QuantizedWeight.quantize(CPU.normal(2, 32, 64, dtype=dtype, seed=seed), "int4")
+    again = QuantizedWeight.quantize(held.dequantize(dtype), "int4")
+    assert torch.equal(again.data, held.data)
+    torch.testing.assert_close(again.scales, held.scales, rtol=torch.finfo(held.scales.dtype).eps, atol=0)
+
+
 @every_format
 def test_zeros_stay_zeros_and_nan_is_refused(name):
     weight = QuantizedWeight.quantize(torch.zeros(2, 32, 32), name)
