@@ -108,7 +108,7 @@ for name in "fp8", "mxfp4", "int4":
         with tiled(tiling):
             quantized_layer(GPU, GPU.routing(5, 3, 4, keep=0.8), name, 96, 160).run("cutlass").sum().backward()
             routing = GPU.routing(141, 3, 2, keep=0.8)
-            quantized_layer(GPU, routing, name, 672, 96, activation=gpt_oss, bias=True).run("cutlass").sum().backward()
+            quantized_layer(GPU, routing, name, 672, 544, activation=gpt_oss, bias=True).run("cutlass").sum().backward()
     for options in {}, {"activation": gpt_oss, "bias": True}:  # The decode kernels.
         quantized_layer(GPU, GPU.routing(2, 3, 24, keep=0.8), name, 1184, 96, trained=(), **options).run("cutlass")
 make_layer(GPU, GPU.routing(1, 3, 4), 520, 136, trained=()).run("cutlass")

@@ -8,11 +8,11 @@ namespace moe_gate::experts {
 
 constexpr int kPassBytes = 8 * kTileRowBytes;  // the lines after which the swizzle repeats
 
-// `copy_pack`, or nothing unless `wanted`, with no branch.
+// `copy_pack`, or nothing unless `wanted`, with no branch. L2 fetches no more than is asked for.
 MOE_DEVICE void copy_pack_if(bool wanted, uint32_t target, void const* source, bool exists) {
   asm volatile(
       "{ .reg .pred zeros, p; setp.eq.s32 zeros, %2, 0; setp.ne.s32 p, %3, 0; "
-      "@p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(target),
+      "@p cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(target),
       "l"(source), "r"(int(exists)), "r"(int(wanted))
       : "memory");
 }

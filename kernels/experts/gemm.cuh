@@ -35,6 +35,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
   auto& storage = *reinterpret_cast<Storage*>(shared);
   int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   bool paired = params.tiling.cluster > 1, starts_early = params.args.only_activations_are_new;
+  bool waits_by_expert = Format::kIsQuantized && params.args.awaited_tiles;
   if (warp == 0 && elect_one()) storage.initialize<Format>(params, kParts<kForm>);
   if (threadIdx.x == 32) prefetch_map(params.weights);
   if (paired) cluster::arrive(), cluster::wait();
@@ -48,14 +49,20 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
     if (warp == 0) {
       TileAnnouncer announcer(params, storage);
       if constexpr (kForm == Form::kWeightGradient) announcer.weight_gradient();
-      else announcer.linear<Format::kHasRowsOnM ? kBlock : 8>(ceil_div(params.args.inputs, Format::kDepth));
+      else announcer.linear<Format>();
+      if (waits_by_expert) wait_for_previous_kernel();  // The next launch waits for this one alone.
     } else if (warp == 1) {
       typename Format::template WeightLoader<kForm> loader(params, storage);
       for (Tiles tiles(storage); tiles.valid(); tiles.advance()) loader.load(tiles.work);
     } else {
-      if (starts_early) wait_for_previous_kernel();  // No result is stored before its activations have come.
+      // No result is stored before its activations have come.
+      if (starts_early && !waits_by_expert) wait_for_previous_kernel();
       typename Format::template ActivationLoader<kForm> loader(params, storage);
-      for (Tiles tiles(storage); tiles.valid(); tiles.advance()) loader.load(tiles.work, tiles.slots());
+      for (Tiles tiles(storage); tiles.valid(); tiles.advance()) {
+        if (waits_by_expert)
+          params.args.progress->wait(tiles.work.expert, tiles.work.expert_rows, params.args.awaited_tiles);
+        loader.load(tiles.work, tiles.slots());
+      }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
   } else if (warp < 4 + kMathWarps) {
@@ -82,9 +89,10 @@ cudaError_t launch_gemm(Queue queue, Params& params) {
                     : args.sort != Sort::kGiven          ? sizeof(OwnSort)
                                                          : 0;
   int fixed_bytes = sizeof(Storage) + params.stagings * params.staging_bytes + extra_bytes;
-  params.stage_bytes = kBlocks<kForm> * Format::kBlockBytes + tiling.rows * Format::kRowBytes;
+  params.stage_bytes =
+      kStageSteps<Format, kForm> * (kBlocks<kForm> * Format::kBlockBytes + tiling.rows * Format::kRowBytes);
   for (params.stages = least(kMostStages, tiling.stages);; --params.stages) {
-    if constexpr (Format::kIsQuantized) Format::size_scales(params);
+    if constexpr (Format::kIsQuantized) Format::size_scales(params, kStageSteps<Format, kForm>);
     params.scales_start = fixed_bytes + params.stages * params.stage_bytes;
     if (params.scales_start + params.scale_stages * params.scale_bytes <= kSharedBytes) break;
   }
@@ -96,6 +104,9 @@ cudaError_t launch_gemm(Queue queue, Params& params) {
     clusters = StaticPersistentScheduler::ctas(params.dense, clusters);
   } else {
     params.ragged = {{nullptr, least(args.experts, args.rows), args.rows}, cluster_rows, output_tiles, 1, {}};
+    if (args.progress && tiling.draws)
+      params.ragged.tickets = {args.epilogue == Epilogue::kActivate ? &args.progress->up_tickets
+                                                                    : &args.progress->down_tickets};
     clusters = RaggedScheduler::ctas(params.ragged, clusters);
   }
   int shared_bytes = params.scales_start + params.scale_stages * params.scale_bytes;

@@ -12,6 +12,7 @@
 #include "common/dynamic_scheduler.cuh"
 #include "common/tma.cuh"
 #include "experts/activation.cuh"
+#include "experts/progress.cuh"
 
 namespace moe_gate::experts {
 
@@ -28,6 +29,9 @@ template <Form kForm>
 constexpr int kParts = kForm == Form::kNarrow ? 1 : 2;
 template <Form kForm>
 constexpr int kBlocks = 2 * kParts<kForm>;
+// A narrow step of 4-bit weights is too small to be worth a barrier of its own.
+template <class Format, Form kForm>
+constexpr int kStageSteps = Format::kIsQuantized && kForm == Form::kNarrow ? 4 : 1;
 
 // Where `linear` learns which rows belong to which expert.
 enum class Sort : int {
@@ -90,6 +94,8 @@ struct GemmArguments {
   int scale_halves;        // fp8: the two halves of the outputs have blocks of scales of their own
   int exponent_scales;     // fp8: the scales are e8m0, and not float32
   int float32_bias;
+  Progress* progress;  // if not null, what the two projections of a layer share
+  int awaited_tiles;   // the down projection waits for so many tiles of each row, and not for the whole launch before
 
   // An adapter of 16-bit weights: `linear` adds factor[expert]^T narrow[row] to the product, as further steps of its
   // sum.
@@ -108,6 +114,7 @@ struct Tiling {
   int stages;     // at most
   int stagings;   // of a quantised tile whose result is not prepared: 1 leaves room for another stage
   int chunk;      // 4-bit weights: the most bytes of an output's scales in one copy. A multiple of 16, up to 96
+  int draws;      // with `progress`, a CTA that has no pair draws its next tile when it is ready for one
 };
 
 struct Params {
@@ -162,7 +169,8 @@ struct Work {
   int output_tile;
   int first_row, rows;  // linear: the tile's. weight_gradient: the expert's
   int first_input;      // weight_gradient only
-  int steps;            // stages along the dimension that is summed
+  int steps;            // along the dimension that is summed
+  int expert_rows;      // linear only
 };
 
 }  // namespace moe_gate::experts

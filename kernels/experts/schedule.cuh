@@ -65,9 +65,11 @@ class TileAnnouncer {
         segments_{sorts_ ? own_.ends : args_.offsets, sorts_ ? args_.slots : args_.experts, args_.rows},
         paired_(params.tiling.cluster - 1) {}
 
-  // An expert's rows are shared out evenly, `Unit` at a time, over as few tiles as hold them.
-  template <int Unit>
-  MOE_DEVICE void linear(int steps) {
+  // An expert's rows are shared out evenly, a few at a time, over as few tiles as hold them.
+  template <class Format>
+  MOE_DEVICE void linear() {
+    constexpr int kUnit = Format::kHasRowsOnM ? kBlock : 8;
+    int steps = ceil_div(args_.inputs, Format::kDepth);
     RaggedGrid grid = params_.ragged;
     grid.segments = segments_;
     for (RaggedScheduler tiles(grid, blockIdx.x >> paired_, gridDim.x >> paired_); tiles.valid(); tiles.advance()) {
@@ -81,13 +83,18 @@ class TileAnnouncer {
       if (int parts = columns << paired_; parts > 1) {
         Tile tile = banded(ragged.column * rows + work.output_tile, rows, columns, params_.tiling.band);
         int part = tile.column << paired_ | blockIdx.x & paired_;
-        int units = ceil_div(work.rows, Unit);
+        int units = ceil_div(work.rows, kUnit);
         auto start = [&](int part) {
-          return least(work.rows, Unit * (units / parts * part + least(part, units % parts)));
+          return least(work.rows, kUnit * (units / parts * part + least(part, units % parts)));
         };
         work = {expert, tile.row, work.first_row + start(part), start(part + 1) - start(part), 0, work.steps};
       }
+      if constexpr (Format::kIsQuantized) work.expert_rows = segments_.length(segment);
       announce(work);
+      if (Format::kIsQuantized && grid.tickets.counters) {
+        if (!args_.awaited_tiles) wait_for_previous_kernel();  // which clears the tickets
+        storage_.wants_tile.wait(~at_.count & 1);
+      }
     }
     finish();
   }

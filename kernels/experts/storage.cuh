@@ -40,6 +40,7 @@ struct alignas(1024) Storage {
   Ring<kWorkStages> work_ring;
   Ring<2> parts;
   Barrier scales_read[kMostStages];  // Scales are announced with the first stage that needs them.
+  Barrier wants_tile;                // The weights' loader is near the end of its tile.
   Work work[kWorkStages];
   int slots[kWorkStages][kMostRows];  // of a tile's first rows
 
@@ -70,6 +71,7 @@ struct alignas(1024) Storage {
     if constexpr (Format::kIsQuantized) {
       MOE_UNROLL
       for (Barrier& each : scales_read) each.initialize(32 * kMathWarps);
+      wants_tile.initialize(1);
     }
     Barrier::publish();
   }

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from expert_cases import QUANTIZED_TILINGS, as_on_other_cards, check_layer, tiled
+from expert_cases import QUANTIZED_TILINGS, as_on_other_cards, check_layer, tiled, without_cached_launches
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import CPU, GPU
@@ -12,6 +12,7 @@ from quantized_cases import FORMATS, FP8, expanded, quantized_layer, random_weig
 
 from moe_gate import Activation, QuantizedWeight, Routing, apply_experts, formats, grouped_linear
 from moe_gate.cuda.experts import linear
+from moe_gate.cuda.experts import tiling as tiling_rules
 
 GPT_OSS = Activation(alpha=1.702, limit=1.4, shift=1.0, interleaved=True)
 FUSED = pytest.mark.gpu, pytest.mark.hopper
@@ -211,9 +212,9 @@ def test_float32_biases_are_rounded_as_a_cast_would(place, name):
 @pytest.mark.parametrize("activation", ["swiglu", "relu2", GPT_OSS], ids=str)
 def test_a_token_gets_the_same_bits_in_any_batch_and_tiling(name, activation):
     routing = GPU.routing(1031, 4, 8, keep=0.9)
-    layer = quantized_layer(GPU, routing, name, 544, 352, activation=activation, bias=activation == GPT_OSS, trained=())
+    layer = quantized_layer(GPU, routing, name, 672, 544, activation=activation, bias=activation == GPT_OSS, trained=())
     options = {"activation": activation, "up_bias": layer.up_bias, "down_bias": layer.down_bias, "backend": "cutlass"}
-    x = GPU.normal(1031, 544).masked_fill(layer.x.isnan(), torch.nan)  # Off the grid, so that sums round.
+    x = GPU.normal(1031, 672).masked_fill(layer.x.isnan(), torch.nan)  # Off the grid, so that sums round.
 
     def run(part):
         some = Routing(routing.weights[part], routing.indices[part], 8, routing.kept[part])
@@ -227,6 +228,23 @@ def test_a_token_gets_the_same_bits_in_any_batch_and_tiling(name, activation):
         with tiled(tiling):
             assert torch.equal(run(slice(None)), y)
             assert torch.equal(run(slice(7, 20)), y[7:20])
+
+
+@fused
+@every_format
+@pytest.mark.parametrize("tokens", [12, 64, 150, 1500])
+def test_overlapping_the_projections_changes_no_bit(name, tokens, monkeypatch):
+    """The calls share their scratch memory, so a tile that started too early would read the last call's rows."""
+    routing = GPU.routing(tokens, 4, 96, keep=0.9)
+    layer = quantized_layer(GPU, routing, name, 1184, 544, trained=())
+    batches = [GPU.normal(tokens, 1184) * scale for scale in (1, -2, 0.5)] * 4
+
+    def run(overlaps):
+        monkeypatch.setattr(tiling_rules, "overlaps", lambda *_: overlaps)
+        with without_cached_launches():
+            return [apply_experts(x, routing, layer.up_proj, layer.down_proj, backend="cutlass") for x in batches]
+
+    assert torch.equal(torch.stack(run(True)), torch.stack(run(False)))
 
 
 @fused

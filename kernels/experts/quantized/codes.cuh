@@ -25,11 +25,13 @@ class Mxfp4Codes {
 
   MOE_DEVICE bool is_unusual() const { return factors_ > powers(254); }
 
-  // One integer multiplication puts a copy of each nibble where its magnitude belongs, and one where its sign does.
+  // The signs of a byte's two nibbles come from one copy of the word, and their magnitudes from a copy that lies six
+  // bits lower. That leaves the upper nibble in its place, and the lower one a shift away.
   template <bool kAnyScale>
   MOE_DEVICE uint32_t pair(uint32_t word, int i) const {
-    uint32_t bytes = word >> i / 2 * 8;
-    uint32_t pair = (i % 2 ? (bytes & 0x00f000f0) * 0x0104 : (bytes & 0x000f000f) * 0x1040) & 0x81c081c0;
+    uint32_t signs = i / 2 ? word : word << 8, magnitudes = i / 2 ? word >> 6 : word << 2, both;
+    asm("lop3.b32 %0, %1, %2, 0x88008800, 0xe4;" : "=r"(both) : "r"(signs), "r"(magnitudes));
+    uint32_t pair = (i % 2 ? both : both << 4) & 0x81c081c0;
     if constexpr (kAnyScale) {
       unsigned scale = (unshared(factors_) >> 23) - 126;
       pair = multiply(multiply(pair, powers(min(scale, 128) + 126)), scale == 255 ? ~0u : powers(max(scale, 128) - 1));

@@ -6,6 +6,10 @@
 #include "experts/quantized/gemm.cuh"
 
 namespace moe_gate::experts {
+
+template <class Codes>
+struct FourBit;
+
 namespace four_bit {
 
 constexpr int kMostMmaRows = 32;
@@ -74,20 +78,19 @@ class ScaleLoader {
   RuntimeCursor at_;
 };
 
+// A warpgroup's way through the stages and the chunks of scales.
 template <class Codes, Form kForm>
-class Mainloop {
+class StageReader {
  public:
   static constexpr bool kInterleavesBlocks = false;
 
-  MOE_DEVICE Mainloop(Params const& params, Storage& storage, int warpgroup)
+  // `output` is the first of this thread's in the tile.
+  MOE_DEVICE StageReader(Params const& params, Storage& storage, int warpgroup, int output)
       : params_(params), storage_(storage), stages_(params, storage), warpgroup_(warpgroup) {
-    int lane = threadIdx.x % 4, first = warpgroup * kOwn * kBlock + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-    code_place_ = first * kLineBytes + 16 * lane;
     MOE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      int output = first + 8 * half;
+    for (int half = 0; half < 2; ++half, output += 8) {
       scale_places_[half] =
-          output * Layout(params).window_bytes() + Layout(params).lead(output) + lane * Layout::kBytes;
+          output * Layout(params).window_bytes() + Layout(params).lead(output) + threadIdx.x % 4 * Layout::kBytes;
     }
   }
 
@@ -95,7 +98,7 @@ class Mainloop {
   MOE_DEVICE bool skips(Work const& work) {
     if (!BlockPlaces<kForm>(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), warpgroup_)) return false;
     MOE_NO_UNROLL
-    for (int step = 0; step * kDepth < params_.args.inputs; ++step) {
+    for (int step = 0; step * kDepth < params_.args.inputs; step += kSteps) {
       stages_.wait();
       finish_scales(step);
       stages_.release_by_all(stages_.advance());
@@ -103,57 +106,147 @@ class Mainloop {
     return true;
   }
 
+ protected:
+  using Layout = ScaleLayout<Codes>;
+  static constexpr int kSteps = kStageSteps<FourBit<Codes>, kForm>, kOwn = kParts<kForm>;  // a warpgroup's blocks
+
+  MOE_DEVICE int tile_bytes() const { return params_.tiling.rows * kTileRowBytes; }
+
+  // The stage's `step`-th step, once the stage is full. `codes(block, half)` is where the thread's 16 bytes are.
+  template <class Place>
+  MOE_DEVICE Step<Codes, kOwn> read(int step, Place codes) const {
+    char const* windows = storage_.scales(params_, scales_at_.stage()) + (chunk_step_ + step) * Layout::kStepBytes;
+    Step<Codes, kOwn> result;
+    MOE_UNROLL
+    for (int i = 0; i < 2 * kOwn; ++i) {
+      int block = i / 2, half = i % 2;
+      auto* scale = reinterpret_cast<typename Codes::Scale const*>(windows + scale_places_[half] +
+                                                                   block * kBlock * Layout(params_).window_bytes());
+      result.scaled[block][half] = Codes(*scale);
+      result.words[block][half] = *reinterpret_cast<Vector<4, uint32_t> const*>(stages_.data() + codes(block, half));
+    }
+    return result;
+  }
+
+  // Adds the stage's `step`-th step to `sums`, on mma.
+  template <bool kAnyScale, int Values>
+  MOE_DEVICE void multiply(float (&sums)[kOwn][Values], Step<Codes, kOwn> const& codes, int step) const {
+    int line = threadIdx.x % 8, pack = threadIdx.x % 32 / 8;
+    uint32_t lines = shared_address(stages_.data()) + kSteps * kBlocks<kForm> * kBlockBytes + line * kTileRowBytes;
+    codes.template multiply<kAnyScale>(sums, [&](int quarter, int eight) {
+      return load_matrices(lines + (2 * step + quarter / 2) * tile_bytes() + eight * kPassBytes +
+                           (quarter % 2 * 4 + pack ^ line) * 16);
+    });
+  }
+
+  // Gives a chunk of scales back after its last stage, which starts at `step`.
+  MOE_DEVICE void finish_scales(int step) {
+    if ((chunk_step_ += kSteps) < params_.chunk_steps && (step + kSteps) * kDepth < params_.args.inputs) return;
+    chunk_step_ = 0;
+    storage_.scales_read[scales_at_.stage()].arrive();
+    scales_at_.advance(params_.scale_stages);
+  }
+
+  Params const& params_;
+  Storage& storage_;
+  Stages stages_;
+  int warpgroup_;
+  uint32_t scale_places_[2];
+  RuntimeCursor scales_at_;
+  int chunk_step_ = 0;
+};
+
+// A warp has 16 outputs, and takes all the steps of a stage together.
+template <class Codes>
+class NarrowMainloop : public StageReader<Codes, Form::kNarrow> {
+ public:
+  MOE_DEVICE NarrowMainloop(Params const& params, Storage& storage, int warpgroup)
+      : Base(params, storage, warpgroup, warpgroup * kBlock + output()),
+        code_place_(warpgroup * kSteps * kBlockBytes + output() * kTileRowBytes +
+                    (threadIdx.x % 4 ^ output() % 8) * 16) {}
+
+  template <int Values>
+  MOE_DEVICE void run(float (&sums)[1][Values], Work const&, int) {
+    MOE_NO_UNROLL
+    for (int first = 0, left = params_.args.inputs; left > 0; first += kSteps, left -= kSteps * kDepth) {
+      stages_.wait();
+      Step<Codes, 1> steps[kSteps];
+      bool is_unusual = left < kSteps * kDepth;
+      MOE_UNROLL
+      for (int i = 0; i < kSteps; ++i) steps[i] = read(i), is_unusual |= steps[i].has_unusual_scale();
+      if (__builtin_expect(__any_sync(kWholeWarp, is_unusual), false)) {
+        MOE_NO_UNROLL
+        for (int i = 0; i < kSteps && i * kDepth < left; ++i) {
+          Step<Codes, 1> step = read(i);
+          with_constant(__any_sync(kWholeWarp, step.has_unusual_scale()),
+                        [&](auto any_scale) { this->template multiply<any_scale>(sums, step, i); });
+        }
+      } else {
+        MOE_UNROLL
+        for (int i = 0; i < kSteps; ++i) this->template multiply<false>(sums, steps[i], i);
+      }
+      this->finish_scales(first);
+      stages_.release_by_all(stages_.advance());
+    }
+    int quad = threadIdx.x % 32 / 4;
+    MOE_UNROLL
+    for (float& sum : sums[0]) sum = __shfl_sync(kWholeWarp, sum, (quad % 4 * 2 + quad / 4) * 4 + threadIdx.x % 4);
+  }
+
+ private:
+  using Base = StageReader<Codes, Form::kNarrow>;
+  using Base::kSteps, Base::params_, Base::stages_;
+
+  // In its block. Neighbouring quads take outputs four apart, which the swizzle puts in other banks. The sums go to
+  // their usual lanes at the end.
+  static MOE_DEVICE int output() { return threadIdx.x / 32 % 4 * 16 + (threadIdx.x & 4) + threadIdx.x % 32 / 8; }
+
+  MOE_DEVICE Step<Codes, 1> read(int step) const {
+    return Base::read(step, [&](int, int half) {
+      return (code_place_ ^ step % 2 * kLineBytes) + (step / 2 * kBlock + 8 * half) * kTileRowBytes;
+    });
+  }
+
+  uint32_t code_place_;
+};
+
+// A warp has 16 outputs in each of two blocks.
+template <class Codes>
+class WideMainloop : public StageReader<Codes, Form::kWide> {
+ public:
+  MOE_DEVICE WideMainloop(Params const& params, Storage& storage, int warpgroup)
+      : Base(params, storage, warpgroup, output(warpgroup)),
+        code_place_(output(warpgroup) * kLineBytes + threadIdx.x % 4 * 16) {}
+
   // A wgmma takes 32 cycles or more however few its columns, so small tiles run on mma. Both give the same bits.
-  template <int Blocks, int Values>
-  MOE_DEVICE void run(float (&sums)[Blocks][Values], Work const&, int) {
+  template <int Values>
+  MOE_DEVICE void run(float (&sums)[2][Values], Work const&, int) {
     if constexpr (2 * Values <= kMostMmaRows) on_mma(sums);
     else on_wgmma(sums);
   }
 
  private:
-  using Layout = ScaleLayout<Codes>;
-  static constexpr int kOwn = kParts<kForm>;  // a warpgroup's blocks
+  using Base = StageReader<Codes, Form::kWide>;
+  using Base::finish_scales, Base::params_, Base::stages_, Base::tile_bytes;
 
-  MOE_DEVICE int tile_bytes() const { return params_.tiling.rows * kTileRowBytes; }
-
-  template <bool kAnyScale, int Values>
-  MOE_DEVICE void multiply(float (&sums)[kOwn][Values], Step<Codes, kOwn> const& codes, int stage) const {
-    int line = threadIdx.x % 8, pack = threadIdx.x % 32 / 8;
-    uint32_t lines =
-        shared_address(storage_.stage(params_, stage)) + kBlocks<kForm> * kBlockBytes + line * kTileRowBytes;
-    codes.template multiply<kAnyScale>(sums, [&](int quarter, int eight) {
-      return load_matrices(lines + quarter / 2 * tile_bytes() + eight * kPassBytes +
-                           (quarter % 2 * 4 + pack ^ line) * 16);
-    });
+  static MOE_DEVICE int output(int warpgroup) {
+    return warpgroup * 2 * kBlock + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
   }
 
-  // A narrow tile takes two steps at a time, or its warps would have too little to do between their waits.
+  MOE_DEVICE Step<Codes, 2> read() const {
+    stages_.wait();
+    return Base::read(0, [&](int block, int half) { return code_place_ + (block * kBlock + 8 * half) * kLineBytes; });
+  }
+
   template <int Values>
-  MOE_DEVICE void on_mma(float (&sums)[kOwn][Values]) {
-    auto take = [&](int step, int& stage) {
-      Step<Codes, kOwn> codes = read();
-      finish_scales(step);
-      stage = stages_.advance();
-      return codes;
-    };
-    int step = 0;
-    if constexpr (kForm == Form::kNarrow) {
-      MOE_NO_UNROLL
-      for (int stages[2]; (step + 1) * kDepth < params_.args.inputs; step += 2) {
-        Step<Codes, kOwn> first = take(step, stages[0]), second = take(step + 1, stages[1]);
-        bool is_unusual = first.has_unusual_scale() | second.has_unusual_scale();
-        with_constant(__any_sync(kWholeWarp, is_unusual), [&](auto any_scale) {
-          multiply<any_scale>(sums, first, stages[0]), multiply<any_scale>(sums, second, stages[1]);
-        });
-        stages_.release_by_all(stages[0]), stages_.release_by_all(stages[1]);
-      }
-    }
+  MOE_DEVICE void on_mma(float (&sums)[2][Values]) {
     MOE_NO_UNROLL
-    for (int stage; step * kDepth < params_.args.inputs; ++step) {
-      Step<Codes, kOwn> codes = take(step, stage);
+    for (int step = 0; step * kDepth < params_.args.inputs; ++step) {
+      Step<Codes, 2> codes = read();
+      finish_scales(step);
       with_constant(__any_sync(kWholeWarp, codes.has_unusual_scale()),
-                    [&](auto any_scale) { multiply<any_scale>(sums, codes, stage); });
-      stages_.release_by_all(stage);
+                    [&](auto any_scale) { this->template multiply<any_scale>(sums, codes, 0); });
+      stages_.release_by_all(stages_.advance());
     }
   }
 
@@ -206,38 +299,7 @@ class Mainloop {
     pin_all(sums);
   }
 
-  MOE_DEVICE Step<Codes, kOwn> read() const {
-    char const* lines = stages_.data() + code_place_;
-    char const* windows = storage_.scales(params_, scales_at_.stage()) + chunk_step_ * Layout::kStepBytes;
-    stages_.wait();
-    Step<Codes, kOwn> result;
-    MOE_UNROLL
-    for (int i = 0; i < 2 * kOwn; ++i) {
-      int block = i / 2, half = i % 2;
-      auto* scale = reinterpret_cast<typename Codes::Scale const*>(windows + scale_places_[half] +
-                                                                   block * kBlock * Layout(params_).window_bytes());
-      result.scaled[block][half] = Codes(*scale);
-      result.words[block][half] =
-          *reinterpret_cast<Vector<4, uint32_t> const*>(lines + (block * kBlock + 8 * half) * kLineBytes);
-    }
-    return result;
-  }
-
-  // Gives a chunk of scales back after its last step.
-  MOE_DEVICE void finish_scales(int step) {
-    if (++chunk_step_ < params_.chunk_steps && (step + 1) * kDepth < params_.args.inputs) return;
-    chunk_step_ = 0;
-    storage_.scales_read[scales_at_.stage()].arrive();
-    scales_at_.advance(params_.scale_stages);
-  }
-
-  Params const& params_;
-  Storage& storage_;
-  Stages stages_;
-  int warpgroup_;
-  uint32_t code_place_, scale_places_[2];
-  RuntimeCursor scales_at_;
-  int chunk_step_ = 0;
+  uint32_t code_place_;
 };
 
 }  // namespace four_bit
@@ -254,17 +316,19 @@ struct FourBit : quantized::Shared<FourBit<Codes>> {
   template <Form kForm>
   using ScaleLoader = four_bit::ScaleLoader<Codes, kForm>;
   template <Form kForm>
-  using Mainloop = four_bit::Mainloop<Codes, kForm>;
+  using Mainloop =
+      std::conditional_t<kForm == Form::kNarrow, four_bit::NarrowMainloop<Codes>, four_bit::WideMainloop<Codes>>;
   using Decoder = four_bit::Decoder<Codes>;
 
   // Even chunks, and enough of them for all the steps in flight. If a tile ends with a short chunk, the loader may have
   // to wait for a free one, which costs only time.
-  static void size_scales(Params& params) {
+  static void size_scales(Params& params, int stage_steps) {
     using Layout = four_bit::ScaleLayout<Codes>;
     int row_bytes = Layout(params).row_bytes, steps = ceil_div(params.args.inputs, quantized::kDepth);
-    params.chunk_steps =
-        round_up(ceil_div(row_bytes, ceil_div(row_bytes, params.tiling.chunk)), 16) / Layout::kStepBytes;
-    params.scale_stages = ceil_div(params.stages - 1, least(params.chunk_steps, steps)) + 1;
+    params.chunk_steps = round_up(ceil_div(row_bytes, ceil_div(row_bytes, params.tiling.chunk)),
+                                  most(16, stage_steps * Layout::kStepBytes)) /
+                         Layout::kStepBytes;
+    params.scale_stages = ceil_div(params.stages - 1, ceil_div(least(params.chunk_steps, steps), stage_steps)) + 1;
     params.scale_bytes = params.tiling.blocks * kBlock * Layout(params).window_bytes();
   }
 

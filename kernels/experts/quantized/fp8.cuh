@@ -289,7 +289,7 @@ struct Fp8 : quantized::Shared<Fp8<kOperands>> {
   struct Long;
 
   // Each stage has scales of its own.
-  static void size_scales(Params& params) {
+  static void size_scales(Params& params, int) {
     params.scale_stages = params.stages, params.scale_bytes = 4 * (fp8::kGroups + round_up(params.tiling.rows, 16));
   }
 

@@ -32,6 +32,8 @@ struct PrepareArguments {
   void const* prepared;
   int rows, inputs;
   bool starts_early;  // The launch before is our sort, which touches neither array, so the two run side by side.
+  int* cleared;
+  int cleared_words;
 };
 
 constexpr int kPrepareRows = 4;  // that a thread has in flight
@@ -43,6 +45,7 @@ __global__ void __launch_bounds__(kRowThreads) prepare_kernel(__grid_constant__ 
   Cell cell(result.steps * kStepPacks);
   int64_t first_row = cell.row * kPrepareRows, packs = args.inputs / 8;
   if (!args.starts_early) wait_for_previous_kernel();
+  for (int i = threadIdx.x; blockIdx.x == 0 && i < args.cleared_words; i += kRowThreads) args.cleared[i] = 0;
   uint4 values[kPrepareRows] = {};
   MOE_UNROLL
   for (int i = 0; i < kPrepareRows; ++i) {
@@ -84,18 +87,23 @@ cudaError_t launch_linear(Queue queue, GemmArguments const& args, Tiling const& 
   using namespace quantized;
   using Format = typename Config::Format;
   Params params = make_params(args, tiling);
-  MOE_TRY(encode_weights<Format>(params.weights, args));
+  MOE_TRY(encode_weights<Format>(params.weights, args, tiling));
   params.part_step = params.has_halves() ? kBlock : kPartOutputs;
   params.block_step = params.has_halves() ? args.outputs / 2 : kBlock;
   params.activation_rows = args.order ? args.slots / args.top_k : args.rows;
   int steps = ceil_div(args.inputs, kDepth);
   if (args.unprepared) {
-    PrepareArguments prepare{static_cast<uint4 const*>(args.unprepared), args.activations, params.activation_rows,
-                             args.inputs, args.follows_sort != 0};
+    PrepareArguments prepare{static_cast<uint4 const*>(args.unprepared),
+                             args.activations,
+                             params.activation_rows,
+                             args.inputs,
+                             args.follows_sort != 0,
+                             reinterpret_cast<int*>(args.progress),
+                             args.progress ? Progress::words(args.experts) : 0};
     Geometry geometry = Cell::geometry(ceil_div(prepare.rows, kPrepareRows), steps * kStepPacks);
     MOE_TRY(launch<prepare_kernel<Format>>(geometry, queue, prepare));
   }
-  params.copies_activations = !args.order;
+  params.copies_activations = !args.order && tiling.blocks != kBlocks<Form::kNarrow>;
   if (params.copies_activations) {
     int columns = steps * Format::kRowBytes / 2;
     MOE_TRY(encode_tiles(params.activations, {args.activations, args.rows, columns, columns}, tiling.rows));

@@ -7,14 +7,19 @@
 
 namespace moe_gate::experts::quantized {
 
-// A box is one step of a block. The map counts pairs of bytes.
+// The bytes of an output that a box holds: one step, or as many as fill a swizzled line.
+template <class Format, Form kForm>
+constexpr int kBoxBytes = kForm == Form::kNarrow ? kTileRowBytes : Format::kBlockBytes / kBlock;
+
+// A box is one block's. The map counts pairs of bytes.
 template <class Format>
-cudaError_t encode_weights(CUtensorMap& map, GemmArguments const& args) {
+cudaError_t encode_weights(CUtensorMap& map, GemmArguments const& args, Tiling const& tiling) {
   constexpr int kLineBytes = Format::kBlockBytes / kBlock;
+  unsigned box_bytes = tiling.blocks == kBlocks<Form::kNarrow> ? kBoxBytes<Format, Form::kNarrow> : kLineBytes;
   cuuint64_t bytes = cuuint64_t(args.inputs) * kLineBytes / kDepth, outputs = args.outputs;
   cuuint64_t shape[] = {bytes / 2, outputs, cuuint64_t(args.experts)}, strides[] = {bytes, bytes * outputs};
-  cuuint32_t box[] = {kLineBytes / 2, kBlock, 1};
-  auto swizzle = kLineBytes == kTileRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  cuuint32_t box[] = {box_bytes / 2, kBlock, 1};
+  auto swizzle = box_bytes == kTileRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   // L2 fetches the next step's line with this one. Lines that wait any longer for their step may be read twice.
   auto fetch = kLineBytes == kTileRowBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   return encode_map(map, args.weights, shape, strides, box, fetch, swizzle);
@@ -36,21 +41,29 @@ class WeightLoader {
   // Each CTA of a pair copies half of the blocks, to both.
   template <bool kPaired>
   MOE_DEVICE void load(Work const& work) {
-    constexpr int kOwn = kBlocks<kForm> >> kPaired, kBlockBytes = Format::kBlockBytes;
-    constexpr int kStepColumns = kBlockBytes / kBlock / 2;
+    constexpr int kOwn = kBlocks<kForm> >> kPaired, kBox = kBoxBytes<Format, kForm>;
+    constexpr int kStepColumns = Format::kBlockBytes / kBlock / 2,
+                  kStageColumns = kStageSteps<Format, kForm> * kStepColumns;
+    constexpr int kBoxes = 2 * kStageColumns / kBox;  // of a block
     auto uniform = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
     int tile = uniform(work.output_tile), expert = uniform(work.expert), end = uniform(work.steps) * kStepColumns;
     int first = kPaired ? blockIdx.x % 2 * kOwn : 0;
+    // The next tile is drawn as late as still hides the draw's latency.
+    constexpr int kLeadColumns = 4 * kStepColumns;
+    int drawing = params_.ragged.tickets.counters ? most(end - kLeadColumns, 0) / kStageColumns * kStageColumns : -1;
     MOE_NO_UNROLL
-    for (int column = 0; column < end; column += kStepColumns, at_.advance(params_.stages)) {
-      uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + first * kBlockBytes;
+    for (int column = 0; column < end; column += kStageColumns, at_.advance(params_.stages)) {
+      uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + first * kBlock * kBox;
       Barrier& full = storage_.operands.acquire(at_);
       if (!elect_one()) continue;
       MOE_UNROLL
-      for (int i = 0; i < kOwn; ++i)
-        copier_.template start<kPaired>(stage + i * kBlockBytes,
-                                        {column, places_.first_output(tile, first + i), expert}, full);
-      full.arrive_expecting(kBlocks<kForm> * kBlockBytes);
+      for (int i = 0; i < kOwn * kBoxes; ++i) {
+        copier_.template start<kPaired>(
+            stage + i * kBlock * kBox,
+            {column + i % kBoxes * kBox / 2, places_.first_output(tile, first + i / kBoxes), expert}, full);
+      }
+      full.arrive_expecting(kStageSteps<Format, kForm> * kBlocks<kForm> * Format::kBlockBytes);
+      if (column == drawing) storage_.wants_tile.arrive();
     }
   }
 
@@ -73,13 +86,14 @@ class ActivationLoader {
     // With bounds that the compiler knows to be the whole warp's, the loops keep their state in uniform registers.
     work.rows = __shfl_sync(kWholeWarp, work.rows, 0), work.steps = ceil_div(params_.args.inputs, kDepth);
     scales_.begin(work, slots);
-    if (params_.copies_activations) copy(work);
+    if constexpr (kForm == Form::kNarrow) gather_few(work, slots);
+    else if (params_.copies_activations) copy(work);
     else gather<kRowGroup>(work, slots);
   }
 
  private:
   static constexpr int kLines = Format::kRowBytes / kTileRowBytes;
-  static constexpr int kMostRows = kForm == Form::kNarrow ? kRowGroup : Format::kMostRows;
+  static constexpr int kMostRows = Format::kMostRows, kSteps = kStageSteps<Format, kForm>;
 
   // Rows that are already sorted come by TMA. The box may reach into the next tile's rows, whose products nobody reads.
   MOE_DEVICE void copy(Work const& work) {
@@ -135,13 +149,40 @@ class ActivationLoader {
     }
   }
 
+  // A narrow tile has few rows, and a stage holds so much of each that it takes all the threads to copy.
+  MOE_DEVICE void gather_few(Work const& work, int const* slots) {
+    static_assert(kSteps * Format::kRowBytes == 16 * kGatherThreads);
+    PreparedRows<Format> source(params_.args.activations, params_.activation_rows, params_.args.inputs);
+    int pack = thread_, own_step = 16 * pack / Format::kRowBytes;
+    unsigned own_row = slots[thread_ % 32] / params_.top_k, row_bytes = work.steps * Format::kRowBytes;
+    char const* packs = source.lines + 16 * pack;
+    MOE_NO_UNROLL
+    for (int step = 0; step < work.steps; step += kSteps, packs += 16 * kGatherThreads) {
+      uint32_t target = shared_address(lines()) + pack / 8 * params_.tiling.rows * kTileRowBytes + pack % 8 * 16;
+      Barrier& full = storage_.operands.acquire(at_);
+      MOE_NO_UNROLL
+      for (int first = 0; first < work.rows; first += 4) {
+        MOE_UNROLL
+        for (int row = first; row < first + 4; ++row) {
+          char const* from = packs + uint64_t(__shfl_sync(kWholeWarp, own_row, row)) * row_bytes;
+          copy_pack_if(row < work.rows && step + own_step < work.steps, (target ^ row % 8 * 16) + row * kTileRowBytes,
+                       from, true);
+        }
+      }
+      scales_.load(step, at_.stage());
+      finish_stage(full);
+    }
+  }
+
   MOE_DEVICE void finish_stage(Barrier& full) {
     __syncwarp();
     arrive_after_copies(full);
     at_.advance(params_.stages);
   }
 
-  MOE_DEVICE char* lines() const { return storage_.stage(params_, at_.stage()) + kBlocks<kForm> * Format::kBlockBytes; }
+  MOE_DEVICE char* lines() const {
+    return storage_.stage(params_, at_.stage()) + kSteps * kBlocks<kForm> * Format::kBlockBytes;
+  }
 
   Params const& params_;
   Storage& storage_;

@@ -82,6 +82,8 @@ class GemmArguments(NamedTuple):
     scale_halves: Int
     exponent_scales: Int
     float32_bias: Int
+    progress: Pointer
+    awaited_tiles: Int
     rank: Int
     narrow: Pointer
     factor: Pointer

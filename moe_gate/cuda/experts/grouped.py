@@ -7,13 +7,13 @@ rows that are already sorted, and so are the results.
 import itertools
 from typing import Any, NamedTuple
 
-from moe_gate.cuda.experts import gemm
+from moe_gate.cuda.experts import gemm, tiling
 from moe_gate.cuda.experts.gemm import Gemm, Sort
 from moe_gate.cuda.experts.launches import Launches, routing_fields
 from moe_gate.cuda.experts.linear import settings_of
 from moe_gate.cuda.experts.operands import Operands, Saved, Settings, projections
 from moe_gate.cuda.experts.tiling import Epilogue
-from moe_gate.cuda.integers import round_up
+from moe_gate.cuda.integers import ceil_div, round_up
 from moe_gate.cuda.kernel import with_defaults
 from moe_gate.cuda.permute import combine, dispatch
 from moe_gate.cuda.permute.sort import count_ctas
@@ -31,6 +31,7 @@ class _Scratch(NamedTuple):
     offsets: int
     order: int
     counts: int
+    progress: int
 
 
 class GroupedLaunches(Launches):
@@ -46,6 +47,7 @@ class GroupedLaunches(Launches):
 
         prepared_tokens, prepared_rows = up_gemm.prepared_bytes(tokens), down_gemm.prepared_bytes(rows)
         prepares_result = bool(prepared_tokens and prepared_rows) and up.layout.format == down.layout.format
+        self._overlaps = prepares_result and tiling.overlaps(down.layout, down_gemm.tiles())
         sizes = _Scratch(
             prepared_tokens=prepared_tokens,
             activated=prepared_rows if prepares_result else 2 * rows * intermediate,
@@ -55,6 +57,7 @@ class GroupedLaunches(Launches):
             offsets=4 * experts,
             order=4 * slots,
             counts=4 * sort_ctas * (experts + 1),
+            progress=16 + 4 * experts,  # `Progress`, in progress.cuh
         )
         *self._starts, end = itertools.accumulate((round_up(size, 256) for size in sizes), initial=0)
         super().__init__(x, sms, scratch_bytes=end)
@@ -77,6 +80,7 @@ class GroupedLaunches(Launches):
             routing_dtype=routing_dtype,
             prepares_result=prepares_result,
             follows_sort=self._sort is not None,
+            only_activations_are_new=bool(prepared_tokens) and not self._sort,
         )
         down_sort = int(Sort.REPEAT if sorts_itself else Sort.GIVEN)
         self._down = with_defaults(
@@ -85,6 +89,7 @@ class GroupedLaunches(Launches):
             **settings_of(down),
             sort=down_sort,
             only_activations_are_new=True,
+            awaited_tiles=ceil_div(up.layout.outputs, 64 * up_gemm.tiles().blocks) if self._overlaps else 0,
         )
         if slots:
             self._combine = with_defaults(
@@ -99,7 +104,10 @@ class GroupedLaunches(Launches):
 
     def launch(self, addresses: list[int], scratch: int, y: int, saved: Saved | None) -> None:
         at: Any = tuple.__new__(Operands, addresses)
-        tokens, activated, rows, results, positions, offsets, order, counts = map(scratch.__add__, self._starts)
+        tokens, activated, rows, results, positions, offsets, order, counts, progress = map(
+            scratch.__add__, self._starts
+        )
+        progress = progress if self._overlaps else 0
         pre_activation = 0
         if saved is not None:
             pre_activation, positions, offsets, order = [each.data_ptr() for each in saved[:4]]
@@ -122,6 +130,7 @@ class GroupedLaunches(Launches):
             positions=positions,
             offsets=offsets,
             order=order,
+            progress=progress,
         )
         self._down(
             activations=rows if self._prepares_activated else activated,
@@ -134,6 +143,7 @@ class GroupedLaunches(Launches):
             kept=at.kept,
             expert_map=at.expert_map,
             offsets=offsets,
+            progress=progress,
         )
         if self._combine:
             weights = at.routing_weights if self._weighs_results else 0

@@ -31,6 +31,7 @@ class Tiling(NamedTuple):
     stages: Int = 12
     stagings: Int = 2
     chunk: Int = 16
+    draws: Int = False
 
 
 def for_weight_gradient(sms: int) -> Tiling:
@@ -39,7 +40,7 @@ def for_weight_gradient(sms: int) -> Tiling:
 
 def for_linear(layout: Layout, epilogue: Epilogue, mean_rows: float, sms: int) -> Tiling:
     if layout.format:
-        return (_fp8 if layout.format == "fp8" else _four_bit)(layout, mean_rows, sms)
+        return _fp8(layout, epilogue, mean_rows, sms) if layout.format == "fp8" else _four_bit(layout, mean_rows, sms)
     if mean_rows <= 24:
         busy_experts = min(round(mean_rows * layout.experts), layout.experts)
         leaves_half_idle = 2 * busy_experts * ceil_div(layout.outputs, 128) <= sms
@@ -54,15 +55,24 @@ def for_linear(layout: Layout, epilogue: Epilogue, mean_rows: float, sms: int) -
     return Tiling(sms, stages=3 if layout.inputs >= 4096 and mean_rows * layout.inputs >= 2**23 else 12)
 
 
+def overlaps(down: Layout, tiles: Tiling) -> bool:
+    """Whether a quantised down projection starts on each expert as soon as the up projection has finished that one.
+
+    Each tile then has a wait of its own, which costs more than it saves in the shortest tiles.
+    """
+    return tiles.cluster == 1 and down.inputs >= (256 if down.format == "fp8" else 512)
+
+
 def _rows_needed(mean_rows: float, step: int) -> int:
     """The shorter a quantised tile is, the more stages fit. So it is no longer than nearly every expert needs."""
     return max(round_up(math.ceil(mean_rows + 2.5 * math.sqrt(mean_rows)), step), 32)
 
 
-def _fp8(layout: Layout, mean_rows: float, sms: int) -> Tiling:
+def _fp8(layout: Layout, epilogue: Epilogue, mean_rows: float, sms: int) -> Tiling:
     if (rows := _rows_needed(mean_rows, 8)) <= 88:
         # Where most experts are busy and memory is the limit, four stages measure 2 to 5% faster than more.
-        return Tiling(sms, cluster=1, rows=rows, streaming=True, stages=4 if mean_rows >= 2 else 12)
+        tiles = Tiling(sms, cluster=1, rows=rows, streaming=True, stages=4 if mean_rows >= 2 else 12)
+        return tiles._replace(draws=mean_rows >= 2 or epilogue == Epilogue.STORE)
     if mean_rows <= 160:  # One pair of tiles holds most experts' rows.
         return Tiling(sms, rows=88, streaming=True)
     # Tiles of 128 rows are faster, but waste some 100 of each expert's.
@@ -73,10 +83,10 @@ def _four_bit(layout: Layout, mean_rows: float, sms: int) -> Tiling:
     """Steps share lines of L2, so the weights never stream: lines that left first would be read twice."""
     # A narrow tile reads a line that two outputs share only once. Without such lines it needs most experts busy.
     if mean_rows <= 12 and layout.inputs > 512 and (layout.inputs % 256 or mean_rows >= 1):
-        return Tiling(sms, cluster=1, blocks=2, rows=32, stages=10, chunk=96)
+        return Tiling(sms, cluster=1, blocks=2, rows=24, stages=3, chunk=96, draws=True)
     if mean_rows <= 12:
-        return Tiling(sms, cluster=1, rows=32, stages=4)
+        return Tiling(sms, cluster=1, rows=32, stages=4, draws=True)
     rows = min(_rows_needed(mean_rows, 8 if mean_rows <= 64 else 16), 128)
     if rows <= 64:
-        return Tiling(sms, cluster=1, rows=rows, stages=6, chunk=64 if rows <= 48 else 32)
-    return Tiling(sms, cluster=2 if mean_rows >= 768 else 1, rows=rows)
+        return Tiling(sms, cluster=1, rows=rows, stages=6, chunk=64 if rows <= 48 else 32, draws=True)
+    return Tiling(sms, cluster=1, rows=rows, draws=True)
