@@ -204,27 +204,33 @@ __global__ void __launch_bounds__(kRowThreads)
   sum.store(params.args.d_q, params.args.section.q.head_dim, 1.f);
 }
 
-// Moves the sums of a chunk's finished planes to the gradients, and leaves zeros. A thread takes a pack of each.
+// Moves the sums of a chunk's finished planes to the gradients, and leaves zeros. A thread takes four of each, so
+// that a warp reads and clears whole sectors.
 template <class Config>
 __global__ void __launch_bounds__(kRowThreads)
     round_sums_kernel(__grid_constant__ Params<BackwardArguments> const params) {
   BackwardArguments const& args = params.args;
   HeadTensor const& k = args.section.k;
-  Cell cell(Config::kHeadDim / 8);
+  Cell cell(Config::kHeadDim / 4);
   wait_for_previous_kernel();
   if (cell.row >= params.chunk.finished_planes * k.length) return;
 
   Place key = params.chunk.key(cell.row);
   int64_t row = (int64_t(key.batch) * k.length + key.position) * k.heads + key.key_head;
-  auto move = [&](float* total, void* gradient, int packs) {
-    if (cell.column >= packs) return;
-    auto* place = reinterpret_cast<Vector<8>*>(total) + cell.row * packs + cell.column;
-    Vector<8> sums = *place;
-    *place = {};
-    Pack<Codec<Config::kDtype>, true>::store(gradient, row * packs + cell.column, [&](int i) { return sums.at[i]; });
-  };
-  move(args.k_sums, args.d_k, k.head_dim / 8);
-  move(args.v_sums, args.d_v, args.section.v.head_dim / 8);
+  float* totals[] = {args.k_sums, args.v_sums};
+  void* gradients[] = {args.d_k, args.d_v};
+  int widths[] = {k.head_dim / 4, args.section.v.head_dim / 4};
+  auto place = [&](int i) { return reinterpret_cast<float4*>(totals[i]) + cell.row * widths[i] + cell.column; };
+  float4 sums[2];
+  MOE_UNROLL
+  for (int i = 0; i < 2; ++i) sums[i] = cell.column < widths[i] ? __ldcg(place(i)) : float4{};
+  MOE_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    if (cell.column >= widths[i]) continue;
+    static_cast<uint2*>(gradients[i])[row * widths[i] + cell.column] = {
+        encode_pair<Config::kDtype>(sums[i].x, sums[i].y), encode_pair<Config::kDtype>(sums[i].z, sums[i].w)};
+    *place(i) = {};
+  }
 }
 
 template <class Config>
@@ -241,7 +247,7 @@ cudaError_t launch_backward(Queue queue, BackwardArguments const& args) {
     MOE_TRY(launch<add_parts_kernel<Config>>(PartSum<Config>::geometry(params.chunk), queue, params));
     int keys = params.chunk.finished_planes * args.section.k.length;
     if (keys == 0) return cudaSuccess;
-    return launch<round_sums_kernel<Config>>(Cell::geometry(keys, Config::kHeadDim / 8), queue, params);
+    return launch<round_sums_kernel<Config>>(Cell::geometry(keys, Config::kHeadDim / 4), queue, params);
   });
 }
 
