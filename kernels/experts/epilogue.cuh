@@ -236,7 +236,7 @@ class TileEpilogue {
     release();
     if (kIsWide) release();
     static_assert(kEpilogueThreads == 32 * Progress::kCountingWarps);
-    if (args_.progress) args_.progress->count(work.expert, work.rows);
+    if (kTakesProgress<Format> && args_.progress) args_.progress->count(work.expert, work.rows);
   }
 
   // The product is the unweighted gradient of the activation. Half a warp has a row at a time, and its lane n keeps

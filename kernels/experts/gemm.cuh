@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
   auto& storage = *reinterpret_cast<Storage*>(shared);
   int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   bool paired = params.tiling.cluster > 1, starts_early = params.args.only_activations_are_new;
-  bool waits_by_expert = Format::kIsQuantized && params.args.awaited_tiles;
+  bool waits_by_expert = kTakesProgress<Format> && params.args.awaited_tiles;
   if (warp == 0 && elect_one()) storage.initialize<Format>(params, kParts<kForm>);
   if (threadIdx.x == 32) prefetch_map(params.weights);
   if (paired) cluster::arrive(), cluster::wait();

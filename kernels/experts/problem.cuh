@@ -168,9 +168,11 @@ struct Work {
   int expert;  // negative after the last tile
   int output_tile;
   int first_row, rows;  // linear: the tile's. weight_gradient: the expert's
-  int first_input;      // weight_gradient only
-  int steps;            // along the dimension that is summed
-  int expert_rows;      // linear only
+  union {
+    int first_input;  // weight_gradient
+    int expert_rows;  // linear
+  };
+  int steps;  // along the dimension that is summed
 };
 
 }  // namespace moe_gate::experts

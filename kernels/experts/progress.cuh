@@ -9,6 +9,10 @@
 
 namespace moe_gate::experts {
 
+// The kernel with the rows on M serves only long calls, and has no registers to spare.
+template <class Format>
+constexpr bool kTakesProgress = Format::kIsQuantized && !Format::kHasRowsOnM;
+
 // The launch that prepares the tokens fills it with zeros.
 struct Progress {
   static constexpr int kCountingWarps = 4;

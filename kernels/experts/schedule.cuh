@@ -89,9 +89,9 @@ class TileAnnouncer {
         };
         work = {expert, tile.row, work.first_row + start(part), start(part + 1) - start(part), 0, work.steps};
       }
-      if constexpr (Format::kIsQuantized) work.expert_rows = segments_.length(segment);
+      if constexpr (kTakesProgress<Format>) work.expert_rows = segments_.length(segment);
       announce(work);
-      if (Format::kIsQuantized && grid.tickets.counters) {
+      if (kTakesProgress<Format> && grid.tickets.counters) {
         if (!args_.awaited_tiles) wait_for_previous_kernel();  // which clears the tickets
         storage_.wants_tile.wait(~at_.count & 1);
       }
