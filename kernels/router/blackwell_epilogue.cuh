@@ -59,7 +59,9 @@ class TensorMemoryEpilogue<TopKSoftmaxNode<Rule, Tiling>, Memory>
                         Coordinate tile, MmaShape, Mma, Accumulator const& accumulator, typename Base::TensorStorage&) {
     static_assert(!Overlapping && is_laid_out_as_above<decltype(cute::layout<0>(accumulator))>());
     int thread = threadIdx.x % ThreadCount;  // A warp can reach only the lanes of its place in a warpgroup.
-    auto callbacks = this->node_.get_consumer_store_callbacks(TilePlace{cute::get<0>(tile), 0, thread});
+    int row = cute::get<0>(tile);
+    TokenTile tokens{row * Tiling::kTokens, INT_MAX};
+    auto callbacks = this->node_.get_consumer_store_callbacks(TilePlace{tokens, row, 0, thread});
     callbacks.begin();
 
     cutlass::Array<float, kValues> fragment;

@@ -32,7 +32,7 @@ struct DecodeSelector {
   static MOE_DEVICE void run(DecodeParams const& params, Shared& shared, int index) {
     Tables::prefetch(params.args, threadIdx.x);
     wait_for_previous_kernel();
-    shared.tables.fill(params.args, 0, group());
+    shared.tables.template fill<32 * kDecodeWarps>(params.args, 0, group());
     __syncthreads();
     if (!Rule::kHistogram && params.is_inference) select(params, params.args.for_inference(), shared, index);
     else select(params, params.args, shared, index);
@@ -169,7 +169,7 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
       schedule, tiles, args.is_inference(), slice, prefetched, static_cast<float*>(partial), args};
   if constexpr (Config::Tiles::kByTma) {
     if (by_tma)
-      MOE_TRY(Mainloop::encode(params.weight, params.x, args, Rule::kExperts, kTmaTileExperts, schedule.tile_tokens));
+      MOE_TRY(Mainloop::encode(params.weight, params.x, args, Rule::kExperts, kTmaTileExperts, schedule.token_lines));
   }
   int shared_bytes = most(kDecodeWarps * schedule.warp_bytes, sizeof(typename DecodeSelector<Rule>::Shared));
   Geometry geometry{dim3(schedule.splits, tiles + ceil_div(schedule.selectors, schedule.splits)), 32 * kDecodeWarps,

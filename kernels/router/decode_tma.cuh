@@ -17,12 +17,15 @@ struct DecodeTmaParams : DecodeParams {
 };
 
 // The first warpgroup multiplies, and the last warp loads. Shared memory is the ring, and from 1024 bytes on the
-// stages.
+// stages. As in the split kernel, the last tiles are moved back to end with their matrices.
 template <Dtype kOperands, bool kFloat32Weight, int AllExperts, int Tokens>
 MOE_DEVICE void multiply_by_tma(DecodeTmaParams const& params, char* shared) {
   using Mainloop = SplitMainloop<kOperands, kFloat32Weight>;
   constexpr int kThreads = 32 * kDecodeWarps;
   DecodeWork<AllExperts, Tokens, kTmaTileExperts> work(params);
+  int token_lines = params.schedule.token_lines;
+  int tokens_back = most(0, work.first_token + token_lines - params.args.tokens);
+  int experts_back = most(0, work.first_expert + kTmaTileExperts - int(work.kPitch));
   Mainloop mainloop{params.weight,
                     params.x,
                     *reinterpret_cast<SplitRing*>(shared),
@@ -30,8 +33,9 @@ MOE_DEVICE void multiply_by_tma(DecodeTmaParams const& params, char* shared) {
                     params.schedule.stages,
                     kTmaTileExperts,
                     params.schedule.stage_bytes,
-                    work.first_expert,
-                    work.first_token,
+                    params.schedule.stage_bytes - (Tokens - token_lines) * kTileRowBytes,
+                    work.first_expert - experts_back,
+                    work.first_token - tokens_back,
                     int(unsigned(work.begin) / kTileDepth),
                     (work.length + kTileDepth - 1) / kTileDepth};
   int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
@@ -49,8 +53,8 @@ MOE_DEVICE void multiply_by_tma(DecodeTmaParams const& params, char* shared) {
   if (warp >= 4) return;
   wait_for_previous_kernel();
 
-  int token = lane % 4 * 2, expert = 16 * warp + Mainloop::row_of_lane();
-  int tokens_left = params.args.tokens - work.first_token - token;
+  int token = lane % 4 * 2 - tokens_back, expert = 16 * warp + Mainloop::row_of_lane() - experts_back;
+  unsigned new_tokens = token_lines - tokens_back;
   float* first = work.partial(params, token, expert);
   compute_now(first);
   float sums[Tokens / 2];
@@ -58,7 +62,7 @@ MOE_DEVICE void multiply_by_tma(DecodeTmaParams const& params, char* shared) {
   MOE_UNROLL
   for (int i = 0; i < Tokens / 2; ++i) {
     int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * 8;
-    publish_if((down < tokens_left) & work.has_expert(expert + across),
+    publish_if((unsigned(token + down) < new_tokens) & (expert + across >= 0),
                first + down * (gridDim.x * work.kPitch) + across, sums[i]);
   }
 }

@@ -69,7 +69,7 @@ class RegisterEpilogue {
   MOE_DEVICE auto store_tail(NoPipeline, State, NoPipeline, State) { return cute::make_tuple(State{}, State{}); }
 
   template <class Problem, class Shape, class Coordinate, class Accumulator, class Mma>
-  MOE_DEVICE auto store(NoPipeline, State, NoPipeline, State, Problem, Shape, Coordinate tile,
+  MOE_DEVICE auto store(NoPipeline, State, NoPipeline, State, Problem problem, Shape, Coordinate tile,
                         Accumulator const& accumulator, Mma, int thread, TensorStorage&, int /*subtile*/ = -1) {
     constexpr int kValues = decltype(cute::size(accumulator))::value;
     static_assert(decltype(cute::size<0>(accumulator))::value == kValues, "a warpgroup's tile is one wgmma's");
@@ -77,7 +77,9 @@ class RegisterEpilogue {
     MOE_UNROLL
     for (int i = 0; i < kValues; ++i) fragment[i] = accumulator.data()[i];
 
-    auto callbacks = node_.get_consumer_store_callbacks(TilePlace{cute::get<0>(tile), cute::get<1>(tile), thread});
+    auto tokens = TokenTile::from_end(cute::get<0>(tile), cute::size<0>(Shape{}), cute::get<0>(problem));
+    auto callbacks =
+        node_.get_consumer_store_callbacks(TilePlace{tokens, cute::get<0>(tile), cute::get<1>(tile), thread});
     callbacks.begin();
     callbacks.visit(fragment, 0, 0, 0);
     callbacks.end();

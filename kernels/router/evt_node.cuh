@@ -8,11 +8,13 @@
 
 #include "router/peers.cuh"
 #include "router/selector.cuh"
+#include "router/token_loads.cuh"
 
 namespace moe_gate {
 
-// What the epilogue tells the node: the tile's place in the grid, and the thread's in the epilogue.
+// What the epilogue tells the node: the tile's tokens, its place in the grid, and the thread's in the epilogue.
 struct TilePlace {
+  TokenTile tokens;
   int row, column, thread;
 };
 
@@ -87,6 +89,7 @@ class TopKSoftmaxNode {
 
   MOE_DEVICE TopKSoftmaxNode(Params const& args, SharedStorage const& shared)
       : args_(args), shared_(const_cast<SharedStorage&>(shared)) {
+    Tables::prefetch(args, threadIdx.x);
     if constexpr (kParts > 1) {
       if (int warp = consumer_warp(); warp >= 0) Cluster::initialize(shared_.mailboxes[warp]);
     }
@@ -103,7 +106,8 @@ class TopKSoftmaxNode {
   struct Callbacks : cutlass::epilogue::fusion::EmptyConsumerStoreCallbacks {
     TopKSoftmaxNode& node;
     ThreadGroup group;
-    int first_token, tile, part;
+    TokenTile tokens;  // from the thread's first
+    int tile, part;
     float rows[Rows::kRows][Row::kValues];
 
     MOE_DEVICE void begin() {
@@ -112,7 +116,7 @@ class TopKSoftmaxNode {
       if (!node.filled_) asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
       if (!node.filled_ || node.args_.stats.records) {
-        node.shared_.tables.fill(node.args_, part * Tiling::kExperts, group);
+        node.shared_.tables.template fill<kThreads>(node.args_, part * Tiling::kExperts, group);
         sync();
       }
       node.filled_ = true;
@@ -127,14 +131,14 @@ class TopKSoftmaxNode {
     // `maxima` are as `Selector::route` takes them.
     template <int Blocks = 0>
     MOE_DEVICE void end(Keys<Blocks> const& maxima = {}) {
-      node.route(rows, maxima, first_token, tile, part, group);
+      node.route(rows, maxima, tokens, tile, part, group);
     }
   };
 
   MOE_DEVICE auto get_consumer_store_callbacks(TilePlace tile) {
     int thread = unsigned(tile.thread) % kThreads, part = kParts == 1 ? 0 : tile.column;
-    return Callbacks{{},       *this, {thread, kThreads}, Rows::first_token(tile.row * Tiling::kTokens, thread),
-                     tile.row, part};
+    TokenTile tokens{Rows::first_token(tile.tokens.first, thread), tile.tokens.end};
+    return Callbacks{{}, *this, {thread, kThreads}, tokens, tile.row, part};
   }
 
  private:
@@ -145,8 +149,8 @@ class TopKSoftmaxNode {
   static MOE_DEVICE int consumer_warp() { return cutlass::canonical_warp_idx_sync() - cutlass::NumWarpsPerWarpGroup; }
 
   template <int Blocks>
-  MOE_DEVICE void route(float (&rows)[Rows::kRows][Row::kValues], Keys<Blocks> const& maxima, int first_token, int tile,
-                        int part, ThreadGroup group) {
+  MOE_DEVICE void route(float (&rows)[Rows::kRows][Row::kValues], Keys<Blocks> const& maxima, TokenTile tokens,
+                        int tile, int part, ThreadGroup group) {
     if constexpr (kParts > 1) peers_.bind(shared_.mailboxes[consumer_warp()], part);
     Selector<Rule, Row, Tables, Peers> selector(args_, shared_.tables, shared_.scratch, group, peers_);
     Token owned{};  // part 0 finishes the threads' first rows, and part 1 their second
@@ -155,10 +159,12 @@ class TopKSoftmaxNode {
     auto& z = rows[0];
     MOE_NO_UNROLL
     for (int r = 0; r < Rows::kRows; ++r) {
+      int index = tokens.first + Rows::kRowStep * r;
+      if (index >= tokens.end) index = args_.tokens;
       if constexpr (kParts == 1) {
-        selector.template route<false>(z, first_token + Rows::kRowStep * r, maxima);
+        selector.template route<false>(z, index, maxima);
       } else {
-        Token token = selector.prepare(z, first_token + Rows::kRowStep * r);
+        Token token = selector.prepare(z, index);
         selector.choose(z, token);
         peers_.send_best(selector.chosen(), r);
         if constexpr (Rule::kHistogram) {  // All parts need the row's best K while they still hold its logits.

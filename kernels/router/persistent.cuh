@@ -46,11 +46,11 @@ struct PersistentParams {
   void* workspace;
 };
 
-template <class Rule, class Emitted>
+template <class Rule, class Tiling, class Emitted>
 __global__ void __launch_bounds__(kPersistentThreads, 1)
     persistent_kernel(__grid_constant__ PersistentParams const params) {
 #ifdef __CUDA_ARCH__
-  using Gemm = GemmFor<Rule, Emitted>;
+  using Gemm = GemmFor<Rule, Tiling, Emitted>;
   using Theirs = typename Gemm::Params;
   using Mainloop = typename Gemm::MainloopParams;
   using Ours = PersistentParams;
@@ -69,11 +69,11 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
 #endif
 }
 
-// CUTLASS copies tiles of [batch, rows, columns]. Each CTA of a multicast copies its share of the rows.
+// Each CTA of a multicast copies its share of the rows.
 inline cudaError_t encode_operand(CUtensorMap& map, Matrix matrix, int tile_rows, int depth) {
-  cuuint64_t shape[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows), 1};
-  cuuint64_t strides[] = {cuuint64_t(matrix.stride) * 2, 0};
-  cuuint32_t tile[] = {cuuint32_t(depth), cuuint32_t(tile_rows), 1};
+  cuuint64_t shape[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
+  cuuint64_t strides[] = {cuuint64_t(matrix.stride) * 2};
+  cuuint32_t tile[] = {cuuint32_t(depth), cuuint32_t(tile_rows)};
   auto swizzle = depth == kTileDepth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   return encode_map(map, matrix.data, shape, strides, tile, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, swizzle);
 }
@@ -109,7 +109,7 @@ cudaError_t launch_persistent(Queue queue, Arguments const& args, Residency cons
   params.scheduler.initialize(tiles, cluster, params.card, 1, order);
   dim3 ctas = Scheduler::get_grid_shape(tiles, cluster, params.card, 1, order);
   Geometry geometry{ctas, kPersistentThreads, kPersistentSharedBytes, {kAcross, kParts}};
-  MOE_TRY((launch<persistent_kernel<Rule, Emitted>>(geometry, queue, params)));
+  MOE_TRY((launch<persistent_kernel<Rule, Tiling, Emitted>>(geometry, queue, params)));
   return launch_totals<Rule>(queue, args, tiles.x * tiles.y);
 }
 

@@ -1,4 +1,4 @@
-// What the emitted GEMM needs on Hopper, and how it takes a float32 weight.
+// What the emitted GEMM needs on Hopper, and the order in which it loads its operands.
 #pragma once
 
 // Only Hopper's mainloop and kernels: the umbrella headers bring every architecture's, and lengthen each build.
@@ -12,29 +12,50 @@
 
 namespace moe_gate {
 
-// CUTLASS's mainloop over the terms of a float32 weight, [experts, kTerms * pitch]. Only the order of its tiles is
-// ours: each tile of x comes three times running, and so from L2, to meet the same columns of each term.
-template <class Mainloop>
-struct TermsMainloop : Mainloop {
+// CUTLASS's mainloop, with our order of loads: see token_loads.cuh. The terms of a float32 weight are a matrix of
+// [experts, kTerms * pitch]. Each tile of x then comes three times running, and so from L2, to meet each term.
+template <class Mainloop, class Tiling, int Terms>
+struct RouterMainloop : Mainloop {
   template <class Problem>
   MOE_DEVICE auto load_init(Problem const& problem, typename Mainloop::Params const& params) const {
-    using namespace cute;
-    auto [x, weight] = Mainloop::load_init(problem, params);  // coordinates, as (rows, columns, row, step, batch)
-    int steps = size<3>(x) / kTerms;
-    auto by_term = [steps](auto const& tiles, auto term_stride) {
-      auto order = make_layout(make_shape(Int<kTerms>{}, steps), make_stride(term_stride, stride<3>(tiles)));
-      return make_tensor(tiles.data(), replace<3>(tiles.layout(), order));
-    };
-    return make_tuple(by_term(x, 0 * stride<3>(x)), by_term(weight, steps * stride<3>(weight)));
+    return cute::append(Mainloop::load_init(problem, params), problem);
   }
+
+  // Each CTA of a cluster copies its share of the rows of a tile that they all need.
+  template <class Inputs, class Coordinate, class Steps>
+  MOE_DEVICE void load(typename Mainloop::Params const& params, typename Mainloop::MainloopPipeline pipeline,
+                       typename Mainloop::PipelineState state, Inputs const& inputs, Coordinate const& tile, Steps,
+                       int steps, int /*thread*/, uint32_t rank, typename Mainloop::TensorStorage& stages) {
+    constexpr int kTokens = Tiling::kTokens, kExperts = Tiling::kExperts, kDepth = Tiling::kDepth;
+    constexpr int kAcross = Tiling::kAcross, kParts = Tiling::kParts;
+    static_assert(kAcross == 1 || kParts == 1);
+    if (!elect_one()) return;
+    int tokens = cute::get<2, 0>(inputs), columns = cute::get<2, 2>(inputs);
+    int x_row = rank % kParts * (kTokens / kParts), weight_row = rank % kAcross * (kExperts / kAcross);
+    int first_token = TokenTile::from_end(cute::get<0>(tile), kTokens, tokens).first;
+    int first_expert = cute::get<1>(tile) * kExperts;
+    Eviction eviction = Terms == 1 ? token_eviction(tokens, columns) : Eviction::kNormal;
+    MOE_NO_UNROLL
+    for (unsigned step = 0; step < steps; ++step, ++state) {
+      int column = step / Terms * kDepth;
+      pipeline.producer_acquire(state);
+      auto& full = *pipeline.producer_get_barrier(state);
+      load_tile(stages.smem_A.data() + (state.index() * kTokens + x_row) * kDepth,
+                params.tma_load_a.get_tma_descriptor(), first_token + x_row, column, full, eviction, all_of(kParts));
+      load_tile(stages.smem_B.data() + (state.index() * kExperts + weight_row) * kDepth,
+                params.tma_load_b.get_tma_descriptor(), first_expert + weight_row,
+                step % Terms * (columns / Terms) + column, full, Eviction::kNormal, all_of(kAcross));
+    }
+  }
+
+ private:
+  static MOE_HOST_DEVICE constexpr uint16_t all_of(int ctas) { return ctas > 1 ? (1 << ctas) - 1 : 0; }
 };
 
-template <class Rule, class Emitted>
-using GemmFor =
-    std::conditional_t<Rule::kFloat32Weight,
-                       cutlass::gemm::kernel::GemmUniversal<typename Emitted::ProblemShape,
-                                                            TermsMainloop<typename Emitted::CollectiveMainloop>,
-                                                            typename Emitted::CollectiveEpilogue>,
-                       Emitted>;
+template <class Rule, class Tiling, class Emitted>
+using GemmFor = cutlass::gemm::kernel::GemmUniversal<
+    typename Emitted::ProblemShape,
+    RouterMainloop<typename Emitted::CollectiveMainloop, Tiling, Rule::kFloat32Weight ? kTerms : 1>,
+    typename Emitted::CollectiveEpilogue>;
 
 }  // namespace moe_gate

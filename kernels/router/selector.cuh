@@ -32,22 +32,34 @@ struct alignas(16) ExpertTables {
     if (Rule::kSelectionBias) pull(args.selection_bias, args.selection_bias_dtype);
   }
 
-  // The group must synchronise before selecting.
+  // The group must synchronise before selecting. If it has `Threads` threads or more, it waits for memory only once.
+  template <int Threads>
   MOE_DEVICE void fill(Arguments const& args, int first_expert, ThreadGroup group) {
-    auto copy = [&](float* table, int size, void const* vector, Dtype dtype, int first) {
-      with_codec(dtype, [&](auto codec) {
-        MOE_NO_UNROLL
-        for (int i = group.thread; i < size; i += group.size) {
-          table[i] = first + i < Rule::kExperts ? load(codec, vector, first + i) : 0.f;
-        }
-      });
-    };
-    if (!Rule::kPlainLogits && args.bias) copy(bias, Columns, args.bias, args.bias_dtype, first_expert);
-    if (Rule::kSelectionBias) copy(selection_bias, Columns * Parts, args.selection_bias, args.selection_bias_dtype, 0);
+    if (!Rule::kPlainLogits && args.bias) copy<Threads>(bias, args.bias, args.bias_dtype, first_expert, group);
+    if (Rule::kSelectionBias) copy<Threads>(selection_bias, args.selection_bias, args.selection_bias_dtype, 0, group);
     if (args.stats.records) {
       MOE_NO_UNROLL
       for (int e = group.thread; e < Rule::kExperts; e += group.size) counts[e] = 0;
     }
+  }
+
+ private:
+  template <int Threads, int Size>
+  static MOE_DEVICE void copy(float (&table)[Size], void const* vector, Dtype dtype, int first, ThreadGroup group) {
+    constexpr int kAtOnce = least(8, ceil_div(Size, Threads));
+    with_codec(dtype, [&](auto codec) {
+      MOE_NO_UNROLL
+      for (int i = group.thread; i < Size; i += kAtOnce * group.size) {
+        float values[kAtOnce];
+        MOE_UNROLL
+        for (int n = 0; n < kAtOnce; ++n)
+          values[n] = load(codec, vector, least(first + i + n * group.size, Rule::kExperts - 1));
+        MOE_UNROLL
+        for (int n = 0; n < kAtOnce; ++n) {
+          if (i + n * group.size < Size) table[i + n * group.size] = values[n];
+        }
+      }
+    });
   }
 };
 
@@ -177,12 +189,12 @@ class Selector {
     if constexpr (kGrouped) eligible = Group::in_best(keys);
     if constexpr (!Rule::kSelectionBias) each([&](int i) { keys.at[i] = z[i]; });
     int length = Top::gather(keys.at, z, eligible, !token.real, first_expert(), list_, maxima);
-    Top::template rank<least(Top::kRoom, round_up(kExperts, 4))>(list_, length, list_, key_of(token));
+    Top::template rank<least(Top::kRoom, round_up(kExperts, 4))>(list_, length, key_of(token));
   }
 
-  // Lists the best K of the best K of every part.
+  // Lists the best K of the best K of every part, which are in order.
   MOE_DEVICE void merge(Entry const* entries, Token const& token) {
-    Top::template rank<Scratch::kMergeRoom>(entries, kParts * K, list_, key_of(token));
+    Top::template merge<kParts>(entries, list_, key_of(token));
   }
 
   // Weighs the listed experts and stores them.

@@ -131,6 +131,7 @@ struct SplitKernel {
                       schedule.stages,
                       schedule.weight_rows,
                       schedule.stage_bytes,
+                      schedule.stage_bytes,
                       first_expert(blockIdx.z),
                       first_token(),
                       slice * params.steps + least(slice, params.longer_slices),
@@ -158,7 +159,7 @@ struct SplitKernel {
     if (warp == 1) plan_exchange(threadIdx.x % 32);
     if (schedule.inbox_is_spare) cluster::arrive();
     wait_for_previous_kernel();
-    shared.tables.fill(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
+    shared.tables.template fill<128>(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
     sync_threads<1>(blockDim.x);
     if (warpgroup < math_warpgroups) accumulate<16>(mainloop, warpgroup);
   }

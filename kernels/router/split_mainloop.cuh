@@ -25,6 +25,7 @@ struct SplitMainloop {
   SplitRing& ring;
   char* buffers;
   int stages, weight_rows, stage_bytes;
+  int copied_bytes;  // of a stage, whose last rows of tokens may be left as they are
   int first_expert, first_token;
   int first_step, steps;  // of 64 hidden elements
 
@@ -72,7 +73,7 @@ struct SplitMainloop {
     for (int step = 0; step < steps; ++step, at.advance(stages)) {
       Barrier& full = step < stages ? ring.full[step] : ring.acquire(at);
       char* buffer = buffers + at.stage() * stage_bytes;
-      full.arrive_expecting(stage_bytes);
+      full.arrive_expecting(copied_bytes);
       load_tile(buffer + kWeightTiles * weight_bytes(), x, first_token, (first_step + step) * kTileDepth, full);
       MOE_UNROLL
       for (int t = 0; t < kWeightTiles; ++t) {

@@ -5,6 +5,7 @@
 //               lanes' lists. The K-th best maximum is a lower bound on the K-th best value, and a close one.
 //   2. gather   The few values that reach the bound go, with their ids, to a short list in shared memory.
 //   3. rank     Each counts how many of the others precede it.
+// A large K would need long lists in step 1, so there the bound is found by bisection.
 // Only when many values tie does the list overflow; a slower scan then finds exactly K.
 #pragma once
 
@@ -92,22 +93,18 @@ struct TopK {
     return length;
   }
 
-  // Step 3: leaves the best K of `length` <= Room entries, in order, at the head of `list`, which may be `entries`.
+  // Step 3: leaves the best K of the list's `length` <= Room entries, in order, at its head.
   template <int Room, class KeyOf>
-  static MOE_DEVICE void rank(Entry const* entries, int length, Entry* list, KeyOf key_of) {
+  static MOE_DEVICE void rank(Entry* list, int length, KeyOf key_of) {
     constexpr int kMine = ceil_div(Room, Row::kLanes), kSure = round_up(K, 4);
+    // The work grows with the square of the room, most of which a large K seldom needs.
+    if constexpr (constexpr int kUsual = round_up(K + K / 4 + 1, most(4, Row::kLanes)); kLarge && kUsual < Room) {
+      if (__builtin_expect(!in_any_row(length > kUsual), true)) return rank<kUsual>(list, length, key_of);
+    }
     Entry mine[kMine];
     Priority priorities[kMine];
     int ranks[kMine] = {};
-    MOE_UNROLL
-    for (int j = 0; j < kMine; ++j) {
-      int slot = j * Row::kLanes + Row::lane();
-      bool present = (j + 1) * Row::kLanes <= K || slot < length;
-      mine[j] = present ? entries[slot] : Entry{0.f, 0};
-      priorities[j] = Priority::of(key_of(mine[j]), mine[j].id, present);
-      list[slot] = {__uint_as_float(priorities[j].low), int(priorities[j].high)};
-    }
-    __syncwarp();
+    take(list, length, key_of, mine, priorities, list);
     MOE_UNROLL
     for (int first = 0; first < Room; first += 4) {
       if (first > kSure && !in_any_row(first < length)) break;
@@ -116,18 +113,64 @@ struct TopK {
       MOE_UNROLL
       for (int n = 0; n < 4 * kMine; ++n) priorities[n % kMine].count(others[n / kMine], ranks[n % kMine]);
     }
-    __syncwarp();
-    // An empty slot is preceded by all `length` >= K entries.
+    place(mine, ranks, list);  // An empty slot is preceded by all `length` >= K entries.
+  }
+
+  // The same for `Lists` lists of K `entries`, each in order. An entry finds its place in the others by binary search.
+  template <int Lists, class KeyOf>
+  static MOE_DEVICE void merge(Entry const* entries, Entry* list, KeyOf key_of) {
+    constexpr int kMine = ceil_div(Lists * K, Row::kLanes), kHalf = ceil_pow2(K + 1) / 2;
+    Entry mine[kMine];
+    Priority priorities[kMine];
+    int ranks[kMine];
+    take(entries, Lists * K, key_of, mine, priorities, list);
     MOE_UNROLL
     for (int j = 0; j < kMine; ++j) {
-      if (ranks[j] < K) list[ranks[j]] = mine[j];
+      unsigned slot = j * Row::kLanes + Row::lane();
+      ranks[j] = slot < Lists * K ? slot % K : K;
+      MOE_UNROLL
+      for (int after = 1; after < Lists; ++after) {
+        auto const* others = reinterpret_cast<Priority const*>(list) + (slot / K + after) % Lists * K;
+        int before = others[kHalf - 1].precedes(priorities[j]) ? K + 1 - kHalf : 0;  // kHalf - 1 remain either way
+        MOE_UNROLL
+        for (int step = kHalf / 2; step > 0; step /= 2)
+          before += others[before + step - 1].precedes(priorities[j]) * step;
+        ranks[j] += before;
+      }
+    }
+    place(mine, ranks, list);
+  }
+
+ private:
+  static constexpr bool kLarge = K > 12;
+
+  static MOE_DEVICE bool in_any_row(bool condition) {
+    return Row::kLanes == 32 ? condition : __any_sync(kWholeWarp, condition);
+  }
+
+  // Deals the entries out to the lanes, and leaves their priorities in `list`, which may be `entries`.
+  template <int Mine, class KeyOf>
+  static MOE_DEVICE void take(Entry const* entries, int length, KeyOf key_of, Entry (&mine)[Mine],
+                              Priority (&priorities)[Mine], Entry* list) {
+    MOE_UNROLL
+    for (int j = 0; j < Mine; ++j) {
+      int slot = j * Row::kLanes + Row::lane();
+      bool present = (j + 1) * Row::kLanes <= K || slot < length;
+      mine[j] = present ? entries[slot] : Entry{0.f, 0};
+      priorities[j] = Priority::of(key_of(mine[j]), mine[j].id, present);
+      list[slot] = {__uint_as_float(priorities[j].low), int(priorities[j].high)};
     }
     __syncwarp();
   }
 
- private:
-  static MOE_DEVICE bool in_any_row(bool condition) {
-    return Row::kLanes == 32 ? condition : __any_sync(kWholeWarp, condition);
+  template <int Mine>
+  static MOE_DEVICE void place(Entry const (&mine)[Mine], int const (&ranks)[Mine], Entry* list) {
+    __syncwarp();
+    MOE_UNROLL
+    for (int j = 0; j < Mine; ++j) {
+      if (ranks[j] < K) list[ranks[j]] = mine[j];
+    }
+    __syncwarp();
   }
 
   // Some lanes seldom hold much more than their share of the best K. Cutting a list short only loosens the bound.
@@ -150,11 +193,48 @@ struct TopK {
       if (i < kChunks) max = counts ? keys[i] : -INFINITY;
       else max = counts ? max_nan(max, keys[i]) : max;
     }
-    auto best = best_of<kByLane ? 1 : Depth::of(1)>(maxima);
+    if constexpr (kLarge && !kWholeLanes && Row::kLanes >= 8) {
+      return bisect(maxima);
+    } else {
+      auto best = best_of<kByLane ? 1 : Depth::of(1)>(maxima);
+      MOE_UNROLL
+      for (float& key : best.at) key = !kWholeLanes || eligible.has(0) ? key : -INFINITY;
+      if constexpr (kByLane) return kth_of_warp(best.at[0], reinterpret_cast<float*>(list));
+      else return merged_across<Row::kLanes, Depth>(best).at[K - 1];
+    }
+  }
+
+  // A bound that K of the row's `maxima` reach, and at most two more unless they tie. It halves a range of ordered
+  // integers, so it ends whatever the keys are. Random rows take some five steps.
+  template <int Chunks>
+  static MOE_DEVICE float bisect(Keys<Chunks> const& maxima) {
+    constexpr int kEach = ceil_div(K, Row::kLanes);  // All lanes have so many keys that reach the first bound.
+    int keys[Chunks], folded[kEach];
     MOE_UNROLL
-    for (float& key : best.at) key = !kWholeLanes || eligible.has(0) ? key : -INFINITY;
-    if constexpr (kByLane) return kth_of_warp(best.at[0], reinterpret_cast<float*>(list));
-    else return merged_across<Row::kLanes, Depth>(best).at[K - 1];
+    for (int i = 0; i < Chunks; ++i) {
+      keys[i] = to_ordered(maxima.at[i]);
+      folded[i % kEach] = i < kEach ? keys[i] : most(folded[i % kEach], keys[i]);
+    }
+    int low = INT_MAX, high = INT_MIN;
+    MOE_UNROLL
+    for (int key : folded) low = least(low, key), high = most(high, key);
+    low = ~Row::max(~low), high = Row::max(high);
+    do {
+      int middle = low + (unsigned(high) - low + 1) / 2;  // `low` again, in a row that has finished
+      // The warp's rows count in a byte each of one sum.
+      static_assert(Row::kLanes * Chunks < 256);
+      unsigned shift = 8 * Row::row_in_warp(), mine = 0;
+      MOE_UNROLL
+      for (int key : keys)
+        asm("{ .reg .pred p; setp.ge.s32 p, %1, %2; @p add.u32 %0, %0, %3; }"
+            : "+r"(mine)
+            : "r"(key), "r"(middle), "r"(1u << shift));
+      int count = __reduce_add_sync(kWholeWarp, mine);
+      if (Row::kLanes < 32) count = count >> shift & 255;
+      low = count >= K ? middle : low;
+      high = count > K + 2 ? high : middle - 1;
+    } while (in_any_row(low < high));
+    return from_ordered(low);
   }
 
   // The K-th best of the lanes' keys, or with NaNs among them a lower one. Each lane counts the keys above its own.

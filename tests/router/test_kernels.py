@@ -98,6 +98,13 @@ def test_a_wide_gate_takes_cublas_for_the_batches_where_that_is_faster(backend):
     assert [launch.option.kind for launch in forward.launches.values()] == ["select", "decode"]
 
 
+@on("select")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_logits_may_start_anywhere(backend, dtype):
+    logits = torch.randn(37 * 128 + 1, device="cuda").to(dtype)[1:].view(37, 128)
+    oracle.check_same_bits(backend.select(logits, 8), backend.select(logits.clone(), 8))
+
+
 @pytest.mark.hopper
 def test_decode_with_more_selectors_than_the_card_holds():
     """Selectors that started ahead of the multipliers would fill every SM, and wait for ever."""

@@ -28,62 +28,64 @@ _L2_BYTES = 20e6  # what stays of the norm's output, which both halves of the ca
 class Constants(NamedTuple):
     """Rates are per microsecond, and the rest are microseconds."""
 
-    memory: float = 3.32e6  # bytes, for the card
-    l2: float = 2.1e7  # bytes, for the card
-    tensor: float = 4.18e6  # multiply-adds, for an SM
+    memory: float = 2.95e6  # bytes, for the card
+    l2: float = 2.03e7  # bytes, for the card
+    tensor: float = 4.51e6  # multiply-adds, for an SM
     tma: float = 330000  # bytes into an SM, through the TMA engine
-    loads: float = 1.84e7  # bytes into an SM, by its own loads
-    peers: float = 29800  # bytes from an SM to its cluster
-    tma_step: float = 0.0818  # to issue a step's copies
-    cached_tokens: float = 0.00355  # the fraction of their time that tokens take from L2
-    persistent_l2: float = 1.14e7  # bytes, for the card, once every SM streams the whole weight
-    persistent_start: float = 5.13
-    persistent_select: float = 0.025  # per expert of a tile
-    persistent_rank: float = 0.00497  # for each pair of the entries that a row ranks, in its parts and between them
-    persistent_half_step: float = 0.312  # the fraction that stages of half a step add
-    persistent_terms: float = 0.349  # to store the bfloat16 terms of a float32 weight
-    split_start: float = 0.796
-    split_wave: float = 1.19
-    split_stream: float = 0.00801  # the fraction of the weight's time in memory that comes before all else
-    split_skew: float = 0.115  # and the fraction that each further CTA of a cluster adds, as all wait for the slowest
-    split_fill: float = 0.0208  # for each megabyte of the first lap, behind which the first stage queues
-    split_crowding: float = 1.67  # for each megabyte into an SM, where large clusters fill their GPC
-    split_warp: float = 0.0351
-    split_latency: float = 0.227  # for each lap of the pipeline
-    split_terms: float = 0.237  # for a warpgroup to cut a step of a float32 weight into terms
-    split_terms_latency: float = 0.235  # what that adds to a step
-    cluster: float = 0.131  # to wait until every CTA has finished with its stages
-    peer: float = 0.026
-    select_pass: float = 0.0117  # a warp's latency
+    loads: float = 1.77e7  # bytes into an SM, by its own loads
+    peers: float = 22300  # bytes from an SM to its cluster
+    tma_step: float = 0.108  # to issue a step's copies
+    cached_tokens: float = 0.00223  # the fraction of their time that tokens take from L2
+    persistent_l2: float = 1.54e7  # bytes, for the card, once every SM streams the whole weight
+    persistent_cached: float = 2.28e7  # bytes of the tokens that its order of loads finds in L2
+    persistent_start: float = 3.85
+    persistent_select: float = 0.0357  # per expert of a tile
+    persistent_rank: float = 0.0021  # for each pair of the entries that a row ranks, in its parts and between them
+    persistent_half_step: float = 0.428  # the fraction that stages of half a step add
+    persistent_terms: float = 6.74  # to store the bfloat16 terms of a float32 weight
+    split_start: float = 1.28
+    split_wave: float = 0.0896
+    split_stream: float = 0.00339  # the fraction of the weight's time in memory that comes before all else
+    split_skew: float = 0.0105  # and the fraction that each further CTA of a cluster adds, as all wait for the slowest
+    split_fill: float = 0.0358  # for each megabyte of the first lap, behind which the first stage queues
+    split_crowding: float = 1.54  # for each megabyte into an SM, where large clusters fill their GPC
+    split_distinct: float = 0.744  # for each megabyte that the fullest GPC loads, counting what its CTAs share once
+    split_warp: float = 0.0397
+    split_latency: float = 0.318  # for each lap of the pipeline
+    split_terms: float = 0.25  # for a warpgroup to cut a step of a float32 weight into terms
+    split_terms_latency: float = 0.201  # what that adds to a step
+    cluster: float = 0.0804  # to wait until every CTA has finished with its stages
+    peer: float = 0.0667
+    select_pass: float = 0.00964  # a warp's latency
     select_packed: float = 0.483  # more, when packed
-    select_groups: float = 1.41  # more again, with groups
-    select_warp: float = 0.0102  # an SM's throughput, per pass of a warp
-    select_logit: float = 0.000152  # and per logit
-    select_long: float = 0.00122  # more latency, for each logit of a lane
-    select_choice: float = 0.0236  # and for each chosen expert
-    select_rank: float = 4.38e-05  # an SM's throughput, per chosen expert
-    decode_start: float = 2
-    decode_wave: float = 0.0945
-    decode_round: float = 0.135  # each 512 hidden elements
-    decode_multiply: float = 0.0615  # each 128 logits of a tile, in each round and term
-    decode_terms: float = 0.136  # to cut eight experts' float32 weights into terms, in each round
-    decode_block: float = 0.0876  # to sum each 128 logits of a tile
-    decode_stream: float = 0.761  # the fraction of the memory's time that nothing hides
-    decode_l2: float = 0.0662  # for each megabyte that the CTAs read between them
-    decode_weight: float = 0.0838  # and for each of the weight
-    decode_cta: float = 0.000262
-    decode_tma_start: float = 0.245  # to fetch the descriptors
-    decode_tma_latency: float = 0.363  # for each lap of the pipeline
-    decode_tma_terms: float = 0.234  # to cut a step of a float32 weight into terms
-    decode_tma_publish: float = 0.00342  # for each token of a tile
-    decode_collect: float = 0.000353  # per partial logit of a token
-    decode_selector: float = 0.0365  # for each further token of a selector
-    unfused_start: float = 9.49
-    unfused_tensor: float = 3.43e6  # cuBLAS's multiply-adds, for an SM
-    unfused_stream: float = 0.146  # how many times the memory's time it takes
-    unfused_step: float = 0.019
-    unfused_logit: float = 0.000356  # an SM's time to write a logit, read it again and select
-    unfused_choice: float = 0.000147  # and for each chosen expert
+    select_groups: float = 1.78  # more again, with groups
+    select_warp: float = 0.00159  # an SM's throughput, per pass of a warp
+    select_logit: float = 4.77e-5  # and per logit
+    select_long: float = 0.00264  # more latency, for each logit of a lane
+    select_choice: float = 0.0163  # and for each chosen expert
+    select_rank: float = 0.00131  # an SM's throughput, per chosen expert
+    decode_start: float = 1.9
+    decode_wave: float = 0.182
+    decode_round: float = 0.129  # each 512 hidden elements
+    decode_multiply: float = 0.0934  # each 128 logits of a tile, in each round and term
+    decode_terms: float = 0.0372  # to cut eight experts' float32 weights into terms, in each round
+    decode_block: float = 0.0772  # to sum each 128 logits of a tile
+    decode_stream: float = 0.816  # the fraction of the memory's time that nothing hides
+    decode_l2: float = 0.0522  # for each megabyte that the CTAs read between them
+    decode_weight: float = 0.153  # and for each of the weight
+    decode_cta: float = 0.000779
+    decode_tma_start: float = 0.298  # to fetch the descriptors
+    decode_tma_latency: float = 0.00086  # for each lap of the pipeline
+    decode_tma_terms: float = 0.24  # to cut a step of a float32 weight into terms
+    decode_tma_publish: float = 0.0115  # for each token of a tile
+    decode_collect: float = 0.000262  # per partial logit of a token
+    decode_selector: float = 0.0233  # for each further token of a selector
+    unfused_start: float = 4.96
+    unfused_tensor: float = 3.62e6  # cuBLAS's multiply-adds, for an SM
+    unfused_stream: float = 0.112  # how many times the memory's time it takes
+    unfused_step: float = 0.0525
+    unfused_logit: float = 0.000303  # an SM's time to write a logit, read it again and select
+    unfused_choice: float = 0.000167  # and for each chosen expert
 
 
 FITTED = Constants()
@@ -106,9 +108,11 @@ def _persistent(option: Persistent, problem: Problem, c: Constants) -> float:
     pairs = problem.rule.top_k**2 * (2 + (tiling.parts > 1) * tiling.parts**2 / 2)
     select = tiling.experts * c.persistent_select + pairs * c.persistent_rank
     start = c.persistent_start + problem.float32_weight * c.persistent_terms
+    uncached = _longer(2 * problem.hidden * problem.tokens - c.persistent_cached, 0)
+    stream = _stream(problem, c) if problem.float32_weight else (_weight_bytes(problem) + uncached) / c.memory
     if tiling.cooperative:
-        return start + _waves(problem, tiles, option.ctas, multiply, select, c)
-    return start + _waves(problem, tiles, option.ctas, multiply, 0, c) + select  # Only the last tile's shows.
+        return start + _waves(stream, tiles, option.ctas, multiply, select)
+    return start + _waves(stream, tiles, option.ctas, multiply, 0) + select  # Only the last tile's shows.
 
 
 def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
@@ -122,7 +126,9 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     if problem.float32_weight:
         step = _overlapped(step, option.tile_experts // 64 * c.split_terms) + c.split_terms_latency / sharing
     step = _overlapped(sharing * step, min(tiles, sharing * card.resident()) * step_bytes / c.l2)
-    multiply = steps * step + steps / option.stages * c.split_latency
+    clusters = ceil_div(min(tiles, sharing * card.resident(cluster)), cluster * _GPCS)
+    distinct = 2 * STEP * option.splits * (experts * problem.weight_lines + clusters * option.tile_tokens)
+    multiply = steps * _overlapped(step, distinct / 1e6 * c.split_distinct) + steps / option.stages * c.split_latency
     if cluster >= 8 and cluster * ceil_div(tiles, _GPCS * cluster) >= 15:
         multiply += steps * step_bytes / 1e6 * c.split_crowding
 
@@ -133,7 +139,8 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     packing = option.packed * (c.select_packed + problem.rule.grouped * c.select_groups)
     select = ceil_div(owned, rows * option.warps) * (c.select_pass + packing + _row_latency(problem, rows, c))
     select += owned * (c.select_warp / rows + experts * c.select_logit + problem.rule.top_k * c.select_rank)
-    waves = _waves(problem, tiles, sharing * card.resident(cluster), multiply, c.split_wave + exchange + select, c)
+    after = c.split_wave + exchange + select
+    waves = _waves(_stream(problem, c), tiles, sharing * card.resident(cluster), multiply, after)
     stream = (c.split_stream + (cluster - 1) * c.split_skew) * _weight_bytes(problem) / c.memory
     fill = min(tiles, sharing * card.resident(cluster)) * option.stages * step_bytes / 1e6 * c.split_fill
     return c.split_start + option.warps * c.split_warp + stream + fill + waves
@@ -193,10 +200,10 @@ def _tile_by_tma(option: Decode, problem: Problem, stage_bytes: int, c: Constant
     return steps * step + option.tile_tokens * c.decode_tma_publish, latency
 
 
-def _waves(problem: Problem, tiles: int, resident: int, multiply: float, after: float, c: Constants) -> float:
+def _waves(stream: float, tiles: int, resident: int, multiply: float, after: float) -> float:
     """Tiles run `resident` at a time, and share the memory's bandwidth with those of their wave."""
     full, rest = divmod(tiles, resident)
-    per_tile = _stream(problem, c) / tiles
+    per_tile = stream / tiles
     last = _overlapped(multiply, rest * per_tile) + after if rest else 0
     return full * (_overlapped(multiply, resident * per_tile) + after) + last
 

@@ -35,8 +35,8 @@ def tiles(experts: int) -> list[tuple[int, int]]:
 
 
 def lay_out(option: Decode, problem: Problem) -> DecodeSchedule:
-    tokens = option.tile_tokens if option.by_tma else min(option.tile_tokens, problem.tokens)
-    stage = 2 * STEP * (option.tile_experts * problem.weight_lines + tokens)
+    tokens = min(option.tile_tokens, problem.tokens)
+    stage = 2 * STEP * (option.tile_experts * problem.weight_lines + (option.tile_tokens if option.by_tma else tokens))
     if option.by_tma:
         warp = (_RING_BYTES + option.stages * stage) // WARPS
     else:

@@ -107,7 +107,9 @@ class Forward:
 
         # Every tensor stays in a variable until the launch, so that its memory is not handed out again.
         if weight is None:
-            x_at, weight_at = (x := x.contiguous()).data_ptr(), 0
+            if x.data_ptr() % 16 or not x.is_contiguous():
+                x = x.clone(memory_format=torch.contiguous_format)
+            x_at, weight_at = x.data_ptr(), 0
         else:
             x_at, weight_at = x.data_ptr(), weight.data_ptr()
             if (x_at | weight_at | 2 * self._width) % 16 or not (x.is_contiguous() and weight.is_contiguous()):
@@ -147,7 +149,7 @@ class Forward:
         call, tokens = self.call, math.prod(shape[:-1])
         experts, problem, x_dtype, workspace = call.rule.experts, call.problem(tokens), call.x_dtype, 0
         if isinstance(option, Unfused):
-            ctas = schedule.SMALL_CTAS_PER_SM * usable_sms(self._device)
+            ctas = schedule.select_ctas_per_sm(call.rule) * usable_sms(self._device)
             kind, config, records = "select", pack(Residency(ctas)), min(ctas, tokens)
             x_dtype = x_dtype if call.weight_dtype is None else torch.float32  # that of cuBLAS's logits
         else:

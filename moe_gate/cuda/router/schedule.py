@@ -59,8 +59,13 @@ def persistent_tiling(rule: Rule) -> Tiling | None:
 
 
 def may_choose_unfused(problem: Problem) -> bool:
-    """Narrower gates are always faster on a fused kernel, and so are spared the select kernel's build."""
+    """cuBLAS seldom gains on narrower gates, which are spared the select kernel's build."""
     return problem.rule.experts > 256 and not (problem.batch_invariant or problem.float32_weight)
+
+
+def select_ctas_per_sm(rule: Rule) -> int:
+    """Each CTA fills its own tables, which for a wide gate costs more than further CTAs gain."""
+    return SMALL_CTAS_PER_SM if rule.experts <= 128 else SMALL_CTAS_PER_SM // 2
 
 
 def blackwell_tiling(rule: Rule, selection_bias: bool) -> Tiling:
