@@ -1,5 +1,6 @@
 """Models of Hugging Face transformers, which is imported only when a function or a class here needs it."""
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -27,5 +28,12 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_SUBCLASSES[name]}"), name)
 
 
+def _register_quantizer(_: object) -> None:
+    with contextlib.suppress(ImportError):  # A release that is too old for us must still import.
+        check_transformers()
+        importlib.import_module(f"{__name__}.quantizer")
+
+
 register()
+after_import("transformers.modeling_utils", _register_quantizer)
 after_import("peft.tuners.lora.model", wrap_peft)

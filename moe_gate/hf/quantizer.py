@@ -1,23 +1,40 @@
-"""Our quantizer for transformers: it loads gpt-oss in MXFP4, and guards the saving of other quantised models."""
+"""`save_pretrained` and `from_pretrained` for quantised experts. Importing this module registers both.
 
-from collections.abc import Iterable, Mapping, Sequence
+A model in memory carries no mark of being quantised, since its configuration may be shared and its experts may change
+again. The mark is made from the experts as the model is saved, and removed once it is loaded.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
-from torch import Tensor, nn
-from transformers.quantizers import HfQuantizer, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
+from torch import nn
+from transformers.core_model_loading import WeightConverter
+from transformers.modeling_utils import PreTrainedModel
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from moe_gate.hf.patching import patch
+from moe_gate.hf.patching import is_experts, patch
 from moe_gate.hf.quantizing import quantizable_mixin
 from moe_gate.hf.swap import Unsupported, swap
-from moe_gate.nn.moe.packing import Packing
+from moe_gate.interop.methods import wrap_method
+from moe_gate.nn.moe.packing import Packing, saved_packing
+from moe_gate.nn.moe.quantizable import PROJECTIONS, QuantizableExperts, quantized_experts
 
-_METHOD = "moe_gate_mxfp4"
+_GPT_OSS = dict.fromkeys(["gate_up_proj", "down_proj"], Packing("mxfp4", "e8m0"))
 _LEFT_IN_FLOATS = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 """As gpt-oss's configuration names them."""
+
+
+@register_quantization_config("moe_gate")
+class ExpertsConfig(QuantizationConfigMixin):
+    """Marks a checkpoint whose keys are those of the model's `state_dict`. They say how each projection is stored."""
+
+    def __init__(self, formats: list[str], quant_method: Any = "moe_gate") -> None:
+        self.formats, self.quant_method = formats, quant_method
 
 
 # transformers requires the name of the checkpoint's own class, and then takes over our loading attributes.
@@ -26,25 +43,48 @@ class Mxfp4Config(transformers.Mxfp4Config):
 
     def __init__(self) -> None:
         super().__init__()
-        self.quant_method = _METHOD  # type: ignore[assignment]
+        self.quant_method = "moe_gate_mxfp4"  # type: ignore[assignment]
 
     def get_loading_attributes(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD, "dequantize": False}
+        return {"quant_method": self.quant_method, "dequantize": False}
 
 
-class _Quantizer(HfQuantizer):
-    """All but the quantised weights can be trained, with or without adapters."""
+@register_quantizer("moe_gate")
+class ExpertsQuantizer(HfQuantizer):
+    """The experts' parameters get the checkpoint's names and shapes, so it loads with no conversion."""
 
-    is_trainable = is_qat_trainable = is_compileable = True  # type: ignore[assignment]
+    is_trainable = True  # type: ignore[assignment]
 
     def is_serializable(self) -> bool:
         return True
 
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        """A family's converter for `gate_up_proj` would also match `gate_up_proj_fp8`."""
+        return [each for each in weight_conversions if not isinstance(each, WeightConverter)]
 
-@register_quantizer(_METHOD)
-class Mxfp4Quantizer(_Quantizer):
-    """The experts' parameters get the checkpoint's names and shapes, so it loads and saves with no conversion."""
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        base = f"{model.base_model_prefix}."  # Either the checkpoint or the model may have no head.
+        saved = {key.removeprefix(base): each for key, each in _headers(kwargs.get("checkpoint_files") or ()).items()}
+        for name, experts in _experts_in(model).items():
+            prefix = f"{name.removeprefix(base)}."
+            packings = {each: packing for each in PROJECTIONS if (packing := saved_packing(saved, prefix + each))}
+            if packings:
+                _make_room(model, name, packings)
+            for key, parameter in experts.named_parameters(recurse=False):
+                # transformers would only log a missing tensor, and some of its releases ignore a quantised one's shape.
+                shape, dtype = saved.get(prefix + key, (None, None))
+                if shape != list(parameter.shape):
+                    found = "is not in the checkpoint" if shape is None else f"has shape {shape} in the checkpoint"
+                    raise ValueError(f"{name}.{key} {found}, but the experts need it as {list(parameter.shape)}")
+                if dtype == "F32" and key.removesuffix("_bias") in packings:
+                    parameter.data = parameter.data.float()
 
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        self.remove_quantization_config(model)
+
+
+@register_quantizer("moe_gate_mxfp4")
+class Mxfp4Quantizer(ExpertsQuantizer):
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         if not self.pre_quantized:
             raise ValueError(
@@ -53,100 +93,90 @@ class Mxfp4Quantizer(_Quantizer):
             )
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self.quantization_config.quant_method = QuantizationMethod.MXFP4  # As the model is to be saved.
-        if files := [file for file in kwargs.get("checkpoint_files") or () if str(file).endswith(".safetensors")]:
-            _check_checkpoint(make_room_for_mxfp4(model), files)
-        else:
-            raise ValueError("moe_gate.hf.Mxfp4Config needs a checkpoint in safetensors files")
+        make_room_for_mxfp4(model)
+        super()._process_model_before_weight_loading(model, **kwargs)
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        super().postprocess_model(model)
         patch(model, experts=True)
 
 
-def make_room_for_mxfp4(model: nn.Module) -> dict[str, Tensor]:
-    """Gives gpt-oss's experts on the meta device the parameters of an MXFP4 checkpoint, and returns those by name."""
-    found: dict[str, Any] = {name: m for name, m in model.named_modules() if type(m).__name__ == "GptOssExperts"}
+def make_room_for_mxfp4(model: nn.Module) -> None:
+    """Gives gpt-oss's experts on the meta device the parameters of the published checkpoints."""
+    found = {name: each for name, each in _experts_in(model).items() if type(each).__name__ == "GptOssExperts"}
     if not found:
         raise ValueError(f"MXFP4 checkpoints are served for gpt-oss, and this is a {type(model).__name__}")
     for name, experts in found.items():
-        try:
-            mixin, settings = quantizable_mixin(experts)
-        except Unsupported as reason:
-            raise ValueError(f"cannot keep {name} in MXFP4: {reason}") from None
-        swap(experts, mixin, **settings)
-        experts._is_hf_initialized = True  # transformers cannot draw quantised weights.
-        for projection in experts.projection_names():
-            setattr(experts, projection, Packing("mxfp4", "e8m0").empty(experts.projection_shape(projection), "meta"))
-            bias = getattr(experts, f"{projection}_bias")
-            setattr(experts, f"{projection}_bias", nn.Parameter(bias.to(torch.float32)))
-    return {key: each for name, experts in found.items() for key, each in experts.named_parameters(name)}
+        _make_room(model, name, _GPT_OSS)
+        for bias in experts.gate_up_proj_bias, experts.down_proj_bias:
+            bias.data = bias.data.to(torch.float32)
 
 
-def _check_checkpoint(expected: Mapping[str, Tensor], files: Sequence[str]) -> None:
-    """transformers would only log a missing tensor, and some of its releases ignore a quantised one's shape."""
-    shapes: dict[str, list[int]] = {}
+def _make_room(model: nn.Module, name: str, packings: dict[str, Packing]) -> None:
+    experts, block = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    try:
+        for module in (experts, block) if type(block).__name__ == "Llama4TextMoe" else (experts,):
+            if not isinstance(module, QuantizableExperts):
+                mixin, settings = quantizable_mixin(module)
+                swap(module, mixin, **settings)
+    except Unsupported as reason:
+        raise ValueError(f"cannot keep {name} quantised: {reason}") from None
+    # transformers cannot draw quantised weights. Qwen3-Omni draws them from the block.
+    for module in (experts, block) if type(block).__name__.startswith("Qwen3Omni") else (experts,):
+        vars(module)["_is_hf_initialized"] = True
+    for projection, packing in packings.items():
+        setattr(experts, projection, packing.empty(experts.projection_shape(projection), "meta"))  # type: ignore[operator]
+
+
+def _experts_in(model: nn.Module) -> dict[str, Any]:
+    modules = dict(model.named_modules())
+    return {
+        name: each
+        for name, each in modules.items()
+        if isinstance(each, QuantizableExperts) or is_experts(each, name, modules[name.rpartition(".")[0]])
+    }
+
+
+def _headers(files: Sequence[str]) -> dict[str, tuple[list[int], str]]:
+    """The shape and the dtype of each tensor of a checkpoint."""
+    if not files or not all(str(file).endswith(".safetensors") for file in files):
+        raise ValueError("quantised experts need a checkpoint in safetensors files")
+    headers: dict[str, tuple[list[int], str]] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
-            shapes |= {key.removeprefix("model."): tensors.get_slice(key).get_shape() for key in tensors.keys()}  # noqa: SIM118
-    for key, tensor in expected.items():
-        if (shape := shapes.get(key.removeprefix("model."))) != list(tensor.shape):
-            found = "is not in the checkpoint" if shape is None else f"has shape {shape} in the checkpoint"
-            raise ValueError(f"{key} {found}, but MXFP4 experts need it with shape {list(tensor.shape)}")
+            slices = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
+            headers |= {key: (each.get_shape(), each.get_dtype()) for key, each in slices.items()}
+    return headers
 
 
-class QuantizedInMemory(QuantizationConfigMixin):
-    """Marks the configuration of a model after `quantize_experts`.
-
-    It is written without a `quant_method`, which makes `from_pretrained` raise. With an unknown one it would go on,
-    and draw the experts at random.
-    """
-
-    quant_method = "moe_gate"  # type: ignore[assignment]
-
-    def __init__(self, format: str) -> None:
-        self.moe_gate_experts = format
-
-
-class _RefusesToSave(_Quantizer):
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, Any]]:
-        """`save_pretrained` calls this before it writes anything. With an adapter, it writes only that."""
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}
+def _save_pretrained(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Saves a model that has quantised experts with a marked copy of its configuration."""
+    quantized = quantized_experts(model)
+    if not quantized or getattr(model, "_hf_peft_config_loaded", False):  # With an adapter, only that is written.
+        return stock(model, *args, **kwargs)
+    if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError(
-            "from_pretrained could not load the experts that moe_gate.quantize_experts made. Save model.state_dict(), "
-            "and load it into a model whose experts were quantised the same way"
+            "another library has quantised other layers of this model, and a checkpoint can name only one method. "
+            "Save the model before quantize_experts, or save its state_dict"
         )
+    own, marked = model.config, copy.copy(model.config)
+    if all(map(_is_as_published, _experts_in(model).values())):
+        marked.quantization_config = transformers.Mxfp4Config(list(_LEFT_IN_FLOATS))
+    else:
+        formats = {packing.format for each in quantized for packing in each.packings.values()}
+        marked.quantization_config = ExpertsConfig(sorted(formats))
+        # Without moe_gate, transformers would skip the unknown method and draw the experts at random. This it refuses.
+        marked.experts_implementation = "moe_gate"
+        kwargs["save_original_format"] = False  # The family's own layout has no place for the bytes.
+    model.config = marked
+    try:
+        return stock(model, *args, **kwargs)
+    finally:
+        model.config = own
 
 
-def mark_as_quantized(model: nn.Module, format: str, experts: Iterable[nn.Module]) -> None:
-    """A whole gpt-oss in MXFP4 is then saved as the published one is. For any other model, `save_pretrained` raises.
-
-    A model around `model` can still be saved, but its checkpoint refuses to load.
-    """
-    if not (owners := _configured(model)):
-        raise ValueError(f"this {type(model).__name__} has no configuration to mark as quantised: pass the whole model")
-    layers = sum(type(each).__name__ == "GptOssExperts" for each in experts)
-    is_as_published = (
-        format == "mxfp4" and layers > 0 and layers == owners[0].config.get_text_config().num_hidden_layers
-    )
-    mark = transformers.Mxfp4Config(list(_LEFT_IN_FLOATS)) if is_as_published else QuantizedInMemory(format)
-    for owner in owners:
-        owner.config.quantization_config = mark
-        if isinstance(owner, transformers.PreTrainedModel):
-            owner.hf_quantizer = (Mxfp4Quantizer if is_as_published else _RefusesToSave)(mark)  # type: ignore[assignment]
+def _is_as_published(experts: nn.Module) -> bool:
+    return type(experts).__name__ == "GptOssExperts" and vars(experts).get("packings") == _GPT_OSS
 
 
-def allow_save_pretrained(model: nn.Module) -> None:
-    """Removes our marks from a model whose experts were expanded, unless another library has quantised other layers."""
-    owners = _configured(model)
-    loaded = [each for each in owners if isinstance(vars(each).get("hf_quantizer"), Mxfp4Quantizer)]
-    for owner in loaded:
-        owner.hf_quantizer.remove_quantization_config(owner)
-    if not any(vars(each).get("is_quantized") for each in owners):
-        for owner in owners:
-            vars(owner).pop("hf_quantizer", None)
-            vars(owner.config).pop("quantization_config", None)
-
-
-def _configured(model: nn.Module) -> list[Any]:
-    return [each for each in model.modules() if isinstance(vars(each).get("config"), transformers.PreTrainedConfig)]
+wrap_method(PreTrainedModel, "save_pretrained", _save_pretrained)

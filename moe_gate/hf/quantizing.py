@@ -33,10 +33,6 @@ def quantize_experts(model: nn.Module, format: str) -> list[str]:
     check_type("model", model, nn.Module, "a torch.nn.Module")
     check_choice("format", format, tuple(FORMATS))
     found, swaps = _find(model, format)
-    if swaps or any(isinstance(each, Patched) and not getattr(each, "packings", ()) for each in found.values()):
-        from moe_gate.hf.quantizer import mark_as_quantized  # Here, because it imports transformers.
-
-        mark_as_quantized(model, format, found.values())
     for module, mixin, settings in swaps:
         swap(module, mixin, **settings)
     for experts in found.values():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -35,6 +35,8 @@ is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 may_be_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
 
 assert_on_device: Callable[[Tensor, str], None] = torch._assert_async
+# Unlike `may_have_dispatch_mode`, it is also true while a mode handles an operator.
+under_dispatch_mode: Callable[[], bool] = is_in_torch_dispatch_mode
 outside_dispatch_modes = _disable_current_modes
 # `torch.compiler.disable`, without the seconds that it takes to import Dynamo.
 disable_compiler: Callable[[F], F] = torch._disable_dynamo  # type: ignore[assignment]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from test_patch_models import IDS, transformers
 from test_quantized_models import (
     FORMATS,
+    assert_comes_back,
     assert_near,
     calls,  # noqa: F401
     dequantised,
@@ -169,8 +170,7 @@ def test_a_merged_model_is_saved_as_a_stock_one(family, format, tmp_path):
     (merged := model.merge_and_unload()).save_pretrained(tmp_path)
     assert_near(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
     quantize_experts(merged, "fp8")
-    with pytest.raises(ValueError, match=r"Save model\.state_dict\(\)"):
-        merged.save_pretrained(tmp_path)
+    assert_comes_back(merged, tmp_path)
 
 
 def test_gpt_oss_is_tuned_in_mxfp4_and_merged_into_floats(tmp_path):

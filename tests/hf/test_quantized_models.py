@@ -117,23 +117,78 @@ def test_experts_that_cannot_be_quantised_are_named():
         quantize_experts(tiny("mixtral"), "fp8")
     with pytest.raises(ValueError, match="quantised already"):
         quantize_experts(fp8_pair()[1], "int4")
-    with pytest.raises(ValueError, match="pass the whole model"):
-        quantize_experts(experts_of(small("llama4_text")), "fp8")
     with pytest.raises(ValueError, match="no experts"):
         quantize_experts(small("mixtral").lm_head, "fp8")
 
 
-def test_no_checkpoint_is_saved_that_would_load_with_random_experts(tmp_path):
+def assert_comes_back(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    loaded = type(model).from_pretrained(folder)
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("mixtral", "fp8"), ("mixtral", "mxfp4"), ("qwen3_moe", "int4"), ("gpt_oss", "fp8"), ("gpt_oss", "int4")]
+    + [(family, "fp8") for family in ("llama4_text", "granitemoe", "deepseek_v3", "ernie4_5_moe")],
+)
+def test_a_quantised_model_is_saved_and_loaded_bit_for_bit(family, name, tmp_path):
+    small(family, num_hidden_layers=2).bfloat16().save_pretrained(tmp_path)
+    quantize_experts(model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path), name)
+    loaded = assert_comes_back(model, tmp_path / "first", max_shard_size="100KB")
+    loaded = assert_comes_back(loaded, tmp_path / "second")
+    assert_close(loaded(IDS).logits, model(IDS).logits, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_model_that_is_quantised_in_parts_comes_back_with_or_without_its_head(family, tmp_path):
+    model = small(family, num_hidden_layers=3)
+    quantize_experts(model.model.layers[0], "mxfp4")
+    quantize_experts(model.model.layers[2].mlp.experts, "int4")
+    assert_comes_back(model.bfloat16(), tmp_path)  # gpt-oss's biases stay in float32.
+    assert_close(
+        transformers.AutoModel.from_pretrained(tmp_path).state_dict(), model.model.state_dict(), rtol=0, atol=0
+    )
+
+
+def test_a_model_that_shares_the_configuration_is_saved_as_before(tmp_path):
     model = small("mixtral")
+    other, before = type(model)(model.config), model.config.to_dict()
     quantize_experts(model, "fp8")
-    with pytest.raises(ValueError, match=r"Save model\.state_dict\(\)"):
+    loaded = assert_comes_back(model, tmp_path / "quantised")
+    assert model.config is other.config and model.config.to_dict() == before
+    for each in other, type(model)(loaded.config):
+        assert isinstance(experts_of(assert_comes_back(each, tmp_path)).down_proj, torch.nn.Parameter)
+        assert "moe_gate" not in (tmp_path / "config.json").read_text()
+
+
+def test_no_checkpoint_loads_with_random_experts(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    quantize_experts(model := small("mixtral"), "fp8")
+    model.save_pretrained(tmp_path)
+    code = f"""
+import pytest, transformers
+with pytest.raises(ValueError, match="moe_gate"):
+    transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})
+import moe_gate
+model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})
+assert model.model.layers[0].mlp.experts.down_proj.format == "fp8"
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({key: each for key, each in tensors.items() if "down_proj_scales" not in key}, file, {"format": "pt"})
+    with pytest.raises(ValueError, match="down_proj is not in the checkpoint"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_model_with_two_methods_of_quantisation_is_not_saved(tmp_path):
+    quantize_experts(model := small("mixtral"), "fp8")
+    model.hf_quantizer = transformers.quantizers.AutoHfQuantizer.from_config(transformers.FineGrainedFP8Config())
+    with pytest.raises(ValueError, match="only one method"):
         model.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
-    model = small("mixtral")
-    quantize_experts(model.model.layers[0], "mxfp4")  # The model around the layer is out of reach.
-    model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="quant_method"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("wrap", [True, False])
@@ -269,6 +324,8 @@ import sys, moe_gate.hf
 assert "transformers" not in sys.modules
 from transformers.integrations import finegrained_fp8, moe
 assert "moe_gate" in moe.ALL_EXPERTS_FUNCTIONS and "moe_gate" in finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS
+from transformers import MixtralForCausalLM, quantizers
+assert "moe_gate" in quantizers.auto.AUTO_QUANTIZER_MAPPING
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -334,14 +391,6 @@ def test_gpt_oss_that_we_quantised_to_mxfp4_is_saved_as_published(source, tmp_pa
     assert_near(experts_of(load(saved)).down_proj.float(), experts_of(stock).down_proj)
 
 
-def test_a_part_of_gpt_oss_in_mxfp4_is_not_saved_as_published(tmp_path):
-    model = small("gpt_oss", num_hidden_layers=2)
-    quantize_experts(model.model.layers[0], "mxfp4")
-    model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="quant_method"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-
-
 def test_fp8_experts_that_were_cast_say_so():
     _, ours = fp8_pair()
     ours.set_experts_implementation("moe_gate")
@@ -362,7 +411,7 @@ def test_a_checkpoint_that_is_not_whole_mxfp4_is_refused(tmp_path):
         load_gpt_oss(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["gpt-oss", "fp8", "int4"])
+@pytest.mark.parametrize("kind", ["gpt-oss", "fp8", "int4", "mxfp4"])
 def test_prebuild_and_the_command_know_quantised_models(kind, tmp_path, monkeypatch):
     flags = ["build", "--arch", "sm_90a", "--model", str(tmp_path), "--dtype", "bfloat16", "--patch-experts"]
     if kind == "gpt-oss":
@@ -376,6 +425,9 @@ def test_prebuild_and_the_command_know_quantised_models(kind, tmp_path, monkeypa
         (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | extra))
         if kind == "fp8":
             model.model.layers[0].mlp.experts = experts_of(fp8_pair()[1])
+        elif kind == "mxfp4":
+            quantize_experts(model, kind)
+            model.save_pretrained(tmp_path)
         else:
             quantize_experts(model, kind)
             flags += ["--format", kind]

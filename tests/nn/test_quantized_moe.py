@@ -15,6 +15,7 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.utils import parametrize, prune
+from torch.optim import swa_utils
 
 import moe_gate
 from moe_gate import Activation, MoE, QuantizedWeight, SwiGLUExperts, TopKGate, apply_experts, quantize_experts
@@ -214,6 +215,96 @@ def test_copies_and_moves(name):
         assert other.to("meta").experts.down_proj.device.type == "meta"
         other.to_empty(device="cpu").reset_parameters()
         assert 0.8 < weights(other)[1].std() / weights(layer)[1].std() < 1.25
+
+
+AVERAGES = {
+    "swa": ({}, [1 / 3, 1 / 3, 1 / 3]),
+    "swa at once": ({"multi_avg_fn": swa_utils.get_swa_multi_avg_fn()}, [1 / 3, 1 / 3, 1 / 3]),
+    "ema": ({"avg_fn": swa_utils.get_ema_avg_fn(0.9)}, [0.81, 0.09, 0.1]),
+    "ema at once": ({"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.9)}, [0.81, 0.09, 0.1]),
+}
+
+
+@every_format
+@pytest.mark.parametrize("use_buffers", [False, True])
+@pytest.mark.parametrize("kind", AVERAGES)
+def test_averaged_model_averages_what_trains_and_keeps_the_quantised_weights(name, use_buffers, kind):
+    (options, shares), layer = AVERAGES[kind], make(name, dtype=torch.float32, bias=True)
+    average, names = swa_utils.AveragedModel(layer, use_buffers=use_buffers, **options), list(layer.state_dict())
+    for step in range(3):
+        layer.experts.down_proj_bias.data.fill_(step)
+        average.update_parameters(layer)
+    assert_same(weights(average.module), weights(make(name, dtype=torch.float32, bias=True)))
+    assert average.module.experts.down_proj_bias.detach().unique().item() == pytest.approx(shares[1] + 2 * shares[2])
+    assert list(layer.state_dict()) == list(average.module.state_dict()) == names
+
+
+def test_averaged_model_follows_replaced_weights_and_refuses_another_format():
+    layer, late = make("int4"), make()
+    average, early = swa_utils.AveragedModel(layer), swa_utils.AveragedModel(late)
+    for seed in 0, 1:
+        layer.load_state_dict(make("int4", seed=seed).state_dict())
+        average.update_parameters(layer)
+        assert_same(weights(average.module), weights(layer))
+    quantize_experts(late, "fp8")
+    with pytest.raises(ValueError, match="quantise before making the AveragedModel"):
+        early.update_parameters(late)
+    assert_same(early.module.state_dict(), make().state_dict())
+
+
+@on_ranks
+def test_averaged_model_keeps_sharded_quantised_weights(world):
+    layer = make("int4", world.device, expert_group=world.mesh())
+    average = swa_utils.AveragedModel(layer, avg_fn=swa_utils.get_ema_avg_fn(0.9))
+    for _ in range(2):
+        average.update_parameters(layer)
+    assert_same(weights(average.module), weights(layer))
+
+
+def through_a_file(layer):
+    torch.save(layer, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def through_the_meta_device(layer, assign):
+    other = copy.deepcopy(layer).to("meta")
+    other = other if assign else other.to_empty(device="cpu")
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=assign)
+    return other
+
+
+@every_format
+@pytest.mark.parametrize("way", ["parameters", "data", "assignment", "state_dict"])
+@torch.no_grad()
+def test_an_average_written_by_hand_keeps_the_weights_or_raises(name, way):
+    def average_into(ema, model):
+        pairs = [each.experts.state_dict(keep_vars=way != "state_dict").values() for each in (ema, model)]
+        for old, new in zip(*pairs, strict=True):
+            if way == "assignment":
+                old.data = 0.999 * old.data + 0.001 * new.data
+            else:
+                (old.data if way == "data" else old).copy_(0.999 * old + 0.001 * new)
+
+    layer = make(name)
+    for ema in copy.deepcopy(layer), through_a_file(layer), *(through_the_meta_device(layer, each) for each in (0, 1)):
+        average_into(ema, layer)
+        with pytest.raises(ValueError, match="same quantised weights"):
+            average_into(ema, make(name, seed=1))
+        assert_same(weights(ema), weights(layer))
+
+
+def test_the_quantised_weights_stay_frozen_when_the_whole_layer_is_made_trainable():
+    layer = make("fp8", bias=True).requires_grad_(False).requires_grad_()
+    trained = {name for name, each in layer.named_parameters() if each.requires_grad}
+    assert trained == {"gate.weight", "experts.gate_up_proj_bias", "experts.down_proj_bias"}
+
+
+@every_format
+def test_it_exports_and_runs_on_given_parameters(name):
+    layer, other, x = make(name), make(name, seed=1), tokens()
+    assert_same(torch.export.export(layer, (x,)).module()(x), layer(x))
+    assert_same(torch.func.functional_call(layer, other.state_dict(), x), other(x))
 
 
 @on_cpu_and_kernels

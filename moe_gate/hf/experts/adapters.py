@@ -4,8 +4,7 @@ PEFT would add their product to every expert's weights in each call. Its modules
 are, and so does all that it does to other modules.
 """
 
-from collections.abc import Callable, Iterator
-from functools import wraps
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,33 +17,23 @@ from moe_gate.hf.experts.stacked import PatchedExperts
 from moe_gate.hf.models.llama4 import PatchedLlama4Experts
 from moe_gate.interop.bypass import HOOKS, may_bypass
 from moe_gate.interop.lora import factors_in_use, is_plain_lora, is_taken_over
+from moe_gate.interop.methods import wrap_method
 from moe_gate.interop.torch_internals import own_parameters
 from moe_gate.interop.wrappers import is_parameter_adapter
 from moe_gate.low_rank import LowRank
 from moe_gate.nn import SwiGLUExperts
-from moe_gate.nn.moe.quantizable import PROJECTIONS, QuantizableExperts
+from moe_gate.nn.moe.quantizable import PROJECTIONS, QuantizableExperts, quantized_experts
 from moe_gate.nn.parallel.dtensors import is_dtensor
 
 
 def wrap_peft(module: ModuleType) -> None:
     """`module` is `peft.tuners.lora.model`."""
     if "ParamWrapper" in vars(module):  # Old releases have no `target_parameters`.
-        _wrap(module.ParamWrapper, "forward", _forward)
-        _wrap(module.ParamWrapper, "get_param", _get_param)
-        _wrap(module.BaseTuner, "inject_adapter", _inject)
-        _wrap(module.LoraModel, "merge_adapter", _merge)
-        _wrap(module.LoraModel, "merge_and_unload", _merge)
-
-
-def _wrap(kind: type, name: str, ours: Callable[..., Any]) -> None:
-    """`ours` gets the method that it replaces as its first argument."""
-    stock = getattr(kind, name)
-
-    @wraps(stock)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return ours(stock, *args, **kwargs)
-
-    setattr(kind, name, method)
+        wrap_method(module.ParamWrapper, "forward", _forward)
+        wrap_method(module.ParamWrapper, "get_param", _get_param)
+        wrap_method(module.BaseTuner, "inject_adapter", _inject)
+        wrap_method(module.LoraModel, "merge_adapter", _merge)
+        wrap_method(module.LoraModel, "merge_and_unload", _merge)
 
 
 def _forward(stock: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,20 +93,16 @@ def _inject(stock: Callable[..., Any], tuner: Any, /, model: nn.Module, *args: A
 
     Their order decides how the wrappers nest, and so the keys in an adapter's file. It must be the original order.
     """
-    for experts in _quantised_experts(model):
+    for experts in quantized_experts(model):
         own = own_parameters(experts)
         own |= {name: _placeholder(experts, name) for name in experts.packings}
         own |= {name: own.pop(name) for name in experts.unquantized_order if name in own}
     try:
         return stock(tuner, model, *args, **kwargs)
     finally:
-        for experts in _quantised_experts(model):  # PEFT's `layer_replication` has made copies.
+        for experts in quantized_experts(model):  # PEFT's `layer_replication` has made copies.
             for name in experts.packings:
                 own_parameters(experts).pop(name, None)
-
-
-def _quantised_experts(model: nn.Module) -> Iterator[QuantizableExperts]:
-    return (each for each in model.modules() if isinstance(each, QuantizableExperts) and each.packings)
 
 
 def _merge(stock: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,11 +116,8 @@ def _merge(stock: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) 
             "save it, load it into the whole model in 16 bits, and merge it there"
         )
     if adapted:
-        from moe_gate.hf.quantizer import allow_save_pretrained  # Here, because it imports transformers.
-
-        for experts in _quantised_experts(tuner):  # Also those without an adapter, since a checkpoint has one format.
+        for experts in quantized_experts(tuner):  # Also those without an adapter, so that it saves as a stock model.
             experts.dequantize_()
-        allow_save_pretrained(tuner)
     return stock(tuner, *args, **kwargs)
 
 

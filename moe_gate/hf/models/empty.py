@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from moe_gate.hf.patching import check_transformers
+from moe_gate.hf.quantizing import quantize_experts
 from moe_gate.ops.checks import FLOATS
 
 
@@ -47,7 +48,7 @@ def empty_model(name_or_folder: str, dtype: torch.dtype | None) -> nn.Module:
 
 
 def _quantize_as_configured(model: Any, dtype: torch.dtype) -> None:
-    """Gives the model the modules that an fp8 or MXFP4 checkpoint gets on a GPU."""
+    """Gives the model the modules that a quantised checkpoint gets on a GPU."""
     from transformers.quantizers import AutoHfQuantizer
 
     from moe_gate.hf.quantizer import make_room_for_mxfp4
@@ -59,3 +60,5 @@ def _quantize_as_configured(model: Any, dtype: torch.dtype) -> None:
         quantizer.preprocess_model(model, dtype=dtype)
     elif settings.get("quant_method") == "mxfp4":
         make_room_for_mxfp4(model)
+    elif settings.get("quant_method") == "moe_gate":
+        quantize_experts(model, settings["formats"][0])

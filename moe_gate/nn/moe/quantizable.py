@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from moe_gate.formats import GROUP
 from moe_gate.interop.torch_internals import is_fsdp_managed, module_attribute
 from moe_gate.nn.moe.packing import Packing, fp8_weight, pack, packing_of, saved_packing
+from moe_gate.nn.moe.stored_bytes import StoredBytes, protect
 from moe_gate.nn.parallel.dtensors import is_dtensor, local_part, sharded_like
 from moe_gate.operators import is_plain
 from moe_gate.projection import Layout
@@ -61,6 +62,10 @@ class QuantizableExperts(nn.Module):
         data, scales = self.packings[name].keys(name)
         return [module_attribute(self, data), module_attribute(self, scales)]
 
+    def stored_keys(self) -> list[str]:
+        """The names of the parameters that hold bytes."""
+        return [key for name in sorted(self.packings) for key in self.packings[name].keys(name)]
+
     def projection_shape(self, name: str) -> tuple[int, int, int]:
         """`[experts, outputs, inputs]`, however it is stored or sharded."""
         experts, outputs, inputs, *_ = self.stored(name)[0].shape
@@ -82,14 +87,14 @@ class QuantizableExperts(nn.Module):
         if (packing := self.packings.get(name)) is None:
             return module_attribute(self, name)
         data, scales = self.stored(name)
-        if is_compiling() or type(data) is not nn.Parameter:
+        if is_compiling() or type(data) not in (StoredBytes, nn.Parameter):
             return packing.unpack(local_part(data), local_part(scales))
         view, addresses = vars(data).get(_VIEW), (data.data_ptr(), scales.data_ptr())
         if view is None or view.addresses != addresses:
-            if not is_plain(data, scales):
+            if not is_plain():
                 return packing.unpack(data, scales)
             with torch.inference_mode(False):
-                view = vars(data)[_VIEW] = _View(addresses, packing.unpack(data.detach(), scales.detach()))
+                view = vars(data)[_VIEW] = _View(addresses, packing.unpack(Tensor.detach(data), Tensor.detach(scales)))
         return view.weight
 
     def dequantize_(self) -> None:
@@ -113,6 +118,19 @@ class QuantizableExperts(nn.Module):
             self._replace(name, None, {name: value})
         else:
             super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._protect_bytes()  # They are pickled as plain parameters.
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name in self.stored_keys():
+            protect(param)
+
+    def _protect_bytes(self) -> None:
+        for key in self.stored_keys():
+            protect(getattr(self, key))
 
     def _assign(self, name: str, weight: QuantizedWeight) -> None:
         if name not in self.projection_names():
@@ -163,7 +181,9 @@ class QuantizableExperts(nn.Module):
             vars(each).pop(_VIEW, None)  # It would keep the old device's memory.
         if stored:
             self.token_dtype = fn(torch.empty(0, dtype=self.token_dtype, device=stored[0].device)).dtype
-        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        self._protect_bytes()  # A move to or from the meta device makes new parameters.
+        return self
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
@@ -216,3 +236,8 @@ class QuantizableExperts(nn.Module):
         floats, like = local_part(saved).mT if self.stores_transposed() else local_part(saved), self.stored(name)[0]
         weight = self.packings[name].empty(floats.shape, floats.device if like.is_meta else like.device)
         return [sharded_like(each, saved) for each in pack(weight.copy_(floats))]
+
+
+def quantized_experts(model: nn.Module) -> list[QuantizableExperts]:
+    """Those of the model's experts that have a quantised projection."""
+    return [each for each in model.modules() if isinstance(each, QuantizableExperts) and each.packings]
