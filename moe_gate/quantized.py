@@ -96,8 +96,8 @@ class QuantizedWeight:
             self._copy_quantized(other)
         elif not self.data.is_meta:
             halves = stated_halves(self)
-            if not all(matrix.isfinite().all() for matrix in other):
-                raise ValueError("the weights hold NaN or an infinity, which cannot be quantised")
+            if not all(matrix.float().isfinite().all() for matrix in other):
+                raise ValueError("the weights hold NaN or an infinity in float32, which cannot be quantised")
             for expert, matrix in enumerate(other):
                 data, scales = formats.quantize(self.format, matrix.to(self.device), self.scales.dtype, halves)
                 self.data[expert].copy_(data.view(self.data.dtype).view_as(self.data[expert]))

@@ -93,12 +93,19 @@ def test_int4_that_was_expanded_gets_its_codes_back(dtype, seed):
 
 
 @every_format
+def test_data_without_its_scales_is_named(name):
+    with pytest.raises(ValueError, match=r"QuantizedWeight\(data, scales\)"):
+        grouped_linear(torch.ones(1, 32), torch.ones(1).int(), random_weight(name, 1, 32, 32).data)
+
+
+@every_format
 def test_zeros_stay_zeros_and_nan_is_refused(name):
     weight = QuantizedWeight.quantize(torch.zeros(2, 32, 32), name)
     spoilt = torch.ones(2, 32, 32)
     spoilt[1, 3, 5] = torch.nan
-    with pytest.raises(ValueError, match="NaN"):
-        weight.copy_(spoilt)
+    for each in spoilt, torch.full((2, 32, 32), 1e300, dtype=torch.float64):
+        with pytest.raises(ValueError, match="NaN or an infinity"):
+            weight.copy_(each)
     assert not weight.dequantize().any()
 
 

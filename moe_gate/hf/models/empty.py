@@ -34,10 +34,9 @@ def empty_model(name_or_folder: str, dtype: torch.dtype | None) -> nn.Module:
     try:
         with torch.device("meta"):
             model = make(config, dtype=dtype)
+        _quantize_as_configured(model, dtype)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"transformers cannot make a model of {name_or_folder}'s configuration: {error!r}") from error
-
-    _quantize_as_configured(model, dtype)
 
     # Some families keep their routers in float32, and only `from_pretrained` sees to that.
     for pattern, kept in model._get_dtype_plan(dtype).items():

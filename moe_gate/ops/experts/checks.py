@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_gate.formats import GROUP
+from moe_gate.formats import GROUP, format_of
 from moe_gate.interop.torch_internals import assert_on_device
 from moe_gate.low_rank import LowRank
 from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_rows
@@ -23,6 +23,8 @@ def check_projection(names: tuple[str, str], projection: Projection, x: Tensor, 
     """`names` are the weight's and the bias's. Of the three `sizes`, a string names one that may be anything."""
     (name, bias_name), (weight, bias, scales, *_) = names, projection
     if scales is None:
+        if isinstance(weight, Tensor) and format_of(weight.dtype):
+            raise ValueError(f"{name} has dtype {weight.dtype}: pass quantised data as QuantizedWeight(data, scales)")
         check_operand(name, weight, (x.dtype,), x.device)
     else:
         check_operand(name, weight, (weight.dtype,), x.device)
