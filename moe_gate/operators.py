@@ -95,6 +95,11 @@ def is_eager(*arguments: object) -> bool:
     return not (is_compiling() or is_jit_tracing()) and _PLAIN.issuperset(map(type, arguments))
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is recording the calls on this tensor, so that the host may not wait for them."""
+    return tensor.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 @assume_constant_result
 def is_exporting_onnx() -> bool:
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()  # The first spares importing `torch.onnx`.

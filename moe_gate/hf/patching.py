@@ -36,7 +36,7 @@ from moe_gate.nn.gates.accumulators import Accumulators
 from moe_gate.nn.gates.router import BALANCING, COEFFICIENTS, Router
 from moe_gate.nn.training.adapters import tie_to_adapters
 from moe_gate.ops.checks import BACKENDS, FLOATS
-from moe_gate.settings import check_choice, check_flag, check_not_negative
+from moe_gate.settings import check_choice, check_flag, check_not_negative, check_type
 
 OLDEST_TRANSFORMERS = (5, 17)
 
@@ -86,8 +86,7 @@ def patch(
         sequence_balance_coeff: The same for the per-sequence balance loss. `position_ids` divide packed rows.
         z_coeff: The same for the z-loss.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    check_type("model", model, nn.Module, "a torch.nn.Module")
     experts = None if experts is None else check_flag("experts", experts)
     flags = {"round_logits": round_logits, "batch_invariant": batch_invariant, "track_load": track_load}
     coeffs = dict(zip(COEFFICIENTS, (balance_coeff, sequence_balance_coeff, z_coeff), strict=True))

@@ -1,5 +1,6 @@
 """`quantize_experts`: rounds the experts of a loaded model to a quantised format, in place."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -47,15 +48,15 @@ def quantize_experts(model: nn.Module, format: str) -> list[str]:
 def quantizable_mixin(experts: nn.Module) -> tuple[type[Patched], dict[str, Any]]:
     """What lets these experts of transformers hold quantised weights, and its settings. Raises `Unsupported`."""
     check_transformers()
-    settings = {"backend": vars(experts).get("backend", "auto")}
+    importlib.import_module("moe_gate.hf.quantizer")  # Raises if the model could not be saved and loaded again.
     is_llama4 = stock_class(experts).__name__.startswith("Llama4")
     if not (is_llama4 or is_stacked_experts(experts)):
         raise Unsupported(f"{type(experts).__name__} does not use the experts interface of transformers")
     check_stock(experts)
     if not is_llama4:
-        return QuantizedExperts, settings | {"is_stepwise": probe_experts(experts)}
+        return QuantizedExperts, {"is_stepwise": probe_experts(experts)}
     probe_llama4(experts)
-    return PatchedLlama4Block if hasattr(experts, "experts") else QuantizedLlama4Experts, settings
+    return PatchedLlama4Block if hasattr(experts, "experts") else QuantizedLlama4Experts, {}
 
 
 def _find(model: nn.Module, format: str) -> tuple[dict[str, Any], list[tuple[nn.Module, type[Patched], Any]]]:

@@ -15,6 +15,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from moe_gate.interop.bypass import HOOKS, may_bypass
+from moe_gate.interop.methods import module_of
 from moe_gate.interop.torch_internals import assume_constant_result
 
 # Where an instance may hold a bound `forward`. accelerate keeps the real one under the second name.
@@ -37,7 +38,7 @@ class Patched(nn.Module):
     """Those of `original` that the mixin reproduces."""
     is_permanent: ClassVar[bool] = False
     """Whether `original` could no longer run the module, so that `restore` leaves it alone."""
-    backend: str
+    backend: str = "auto"
 
     def is_superseded(self) -> bool:
         """Whether another library has since replaced one of those."""
@@ -95,8 +96,7 @@ def runs_stock_code(module: nn.Module) -> bool:
 
 
 def _is_stock(method: object) -> bool:
-    # By its globals, since `functools.wraps` copies `__module__`.
-    return getattr(method, "__globals__", {}).get("__name__", "").startswith(("transformers.", "torch."))
+    return module_of(method).startswith(("transformers.", "torch."))
 
 
 def is_transformers(kind: type) -> bool:

@@ -1,4 +1,4 @@
-"""Wrapping a method of another library's class, where that library has no hook for us."""
+"""The methods of other libraries' classes: wrapping one where there is no hook, and telling who defined one."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -14,3 +14,8 @@ def wrap_method(kind: type, name: str, ours: Callable[..., Any]) -> None:
         return ours(stock, *args, **kwargs)
 
     setattr(kind, name, method)
+
+
+def module_of(function: object) -> str:
+    """The name of the module that defines it, or "". Its `__module__` would not do, since `wraps` copies that."""
+    return getattr(function, "__globals__", {}).get("__name__", "")

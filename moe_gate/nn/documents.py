@@ -8,9 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_gate.ops.checks import INTEGERS, check_operand
+
 
 def first_tokens(documents: Tensor, real: Tensor) -> Tensor:
     """`[..., length]`: for each real token, the column where its document begins."""
+    check_operand("documents", documents, INTEGERS, real.device)
+    if documents.shape != real.shape:
+        raise ValueError(f"documents has shape {list(documents.shape)}, but must be {list(real.shape)}")
     columns, previous = _columns_and_previous(real)
     begins = real & ((previous < 0) | (documents != documents.gather(-1, previous.clamp(min=0))))
     return torch.where(begins, columns, 0).cummax(-1).values

@@ -8,7 +8,7 @@ from torch import Tensor
 BACKENDS = ("auto", "cutlass", "torch")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int64, torch.int32)
-_INTEGERS = (*INDEX_DTYPES, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+INTEGERS = (*INDEX_DTYPES, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
 class Spec(NamedTuple):
@@ -59,7 +59,7 @@ def as_mask(mask: Tensor, x: Tensor) -> Tensor:
     """The mask of the tokens `x` as booleans. Floats are refused: in an additive mask it is zero that means real."""
     check_tensor("mask", mask)
     if mask.dtype != torch.bool:
-        if mask.dtype not in _INTEGERS:
+        if mask.dtype not in INTEGERS:
             raise ValueError(f"mask has dtype {mask.dtype}, but must be torch.bool, or integers with 0 for padding")
         mask = mask.bool()
     _check_per_token("mask", mask, x, x.shape[:-1], "one value per token")
@@ -70,7 +70,7 @@ def as_ids(indices: Tensor, x: Tensor, top_k: int) -> Tensor:
     """The experts that the tokens `x` replay, in one of `INDEX_DTYPES`."""
     check_tensor("indices", indices)
     if indices.dtype not in INDEX_DTYPES:
-        if indices.dtype not in _INTEGERS:
+        if indices.dtype not in INTEGERS:
             raise ValueError(f"indices has dtype {indices.dtype}, but must be torch.int64 or other integers")
         indices = indices.long()
     _check_per_token("indices", indices, x, (*x.shape[:-1], top_k), "top_k ids per token")

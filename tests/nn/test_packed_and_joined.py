@@ -57,7 +57,7 @@ def test_a_layer_gives_its_gate_the_documents(wrap):
 
 @pytest.mark.parametrize("documents", [torch.zeros(2, 7), torch.zeros(7, dtype=torch.int64), [[0] * 7] * 2])
 def test_bad_documents_are_named(documents):
-    with pytest.raises(ValueError, match="documents is"):
+    with pytest.raises(ValueError, match="documents (has dtype|has shape|is a list)"):
         moe_gate.TopKGate(HIDDEN, 8, 2, sequence_balance_coeff=1.0)(tokens(2, 7), documents=documents)
 
 

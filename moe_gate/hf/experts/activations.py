@@ -10,6 +10,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from moe_gate.interop.bypass import WEIGHT_LOADERS, may_bypass
+from moe_gate.interop.methods import module_of
 from moe_gate.interop.torch_internals import assume_constant_result, module_attribute
 from moe_gate.ops import Activation
 from moe_gate.ops.backend import static
@@ -37,17 +38,12 @@ def plain_activation(act_fn: Any, gated: bool = True) -> Activation | None:
 
 def reader_for(apply_gate: Callable[..., Any]) -> Reader:
     """What reads the activation of experts that have this `_apply_gate`."""
-    return _READERS.get(_stock_owner(apply_gate), _unknown)
+    return _READERS.get(_stock_owner(apply_gate), lambda _: None)
 
 
 @assume_constant_result
 def _stock_owner(apply_gate: Callable[..., Any]) -> str:
-    is_stock = getattr(apply_gate, "__globals__", {}).get("__name__", "").startswith("transformers.")
-    return apply_gate.__qualname__.partition(".")[0] if is_stock else ""
-
-
-def _unknown(experts: Any) -> None:
-    return None
+    return apply_gate.__qualname__.partition(".")[0] if module_of(apply_gate).startswith("transformers.") else ""
 
 
 def _of_fp8_experts(experts: Any) -> Activation | None:

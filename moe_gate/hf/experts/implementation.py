@@ -14,11 +14,11 @@ from moe_gate.hf.probe import compare, probing
 from moe_gate.hf.swap import Unsupported
 from moe_gate.interop.after_import import after_import
 from moe_gate.interop.bypass import HOOKS, may_bypass
+from moe_gate.interop.methods import module_of
 from moe_gate.interop.torch_internals import assume_constant_result
 from moe_gate.nn.moe.experts import Adapters
-from moe_gate.operators import is_plain
+from moe_gate.operators import is_capturing, is_plain
 from moe_gate.ops import Activation
-from moe_gate.reference.experts import is_capturing
 from moe_gate.routing import Routing
 
 _verdicts: dict[tuple[Any, str], bool] = {}
@@ -41,7 +41,7 @@ def names_us(experts: Any) -> bool:
 
 @assume_constant_result
 def _asks_the_registry(kind: Any) -> bool:
-    return getattr(kind.forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+    return module_of(kind.forward) == "transformers.integrations.moe"
 
 
 def experts_forward(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moe_gate.interop.torch_internals import outside_dispatch_modes, tensor_version
-from moe_gate.operators import is_eager
+from moe_gate.operators import is_capturing, is_eager
 from moe_gate.ops import attend
 
 
@@ -59,7 +59,7 @@ def read_padding(mask: Tensor, x: Tensor, layer: nn.Module) -> Padding | None:
 
 def may_read(mask: Tensor) -> bool:
     """Whether the host may wait for the device, to look at its values."""
-    return is_eager(mask) and not mask.is_meta and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+    return is_eager(mask) and not mask.is_meta and not is_capturing(mask)
 
 
 Reading = TypeVar("Reading")

@@ -15,7 +15,7 @@ from moe_gate.nn.gates.gate import Gate
 from moe_gate.ops import attend
 from moe_gate.ops.attention.heads import Rotary, rotate
 from moe_gate.ops.autocast import is_autocasting
-from moe_gate.ops.checks import BACKENDS, INDEX_DTYPES, as_mask, check_kind, check_operand, check_tensor
+from moe_gate.ops.checks import BACKENDS, as_mask, check_kind, check_local_tokens, check_tensor
 from moe_gate.reference.precision import working_dtype
 from moe_gate.routing import Routing
 from moe_gate.settings import check_choice, check_flag, check_integer, check_positive
@@ -85,8 +85,11 @@ class Attention(nn.Module):
         rotary: Rotary | None,
         documents: Tensor | None,
     ) -> tuple[Tensor, Rotary | None, Tensor | None]:
-        """Which tokens are real, their rotary tables, and the columns where their documents begin."""
-        real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
+        """Checks a call. Returns which tokens are real, their rotary tables, and the columns where documents begin."""
+        self._check(x, cache, rotary)
+        if documents is not None and cache is not None:
+            raise ValueError("documents cannot be used with a cache, which holds one sequence in each row")
+        real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else as_mask(mask, x)
         earlier = 0 if cache is None else cache._admit(self, real)[:, None]
         first = None if documents is None else first_tokens(documents, real)
         if rotary is None and self.rope_theta is not None:
@@ -139,22 +142,14 @@ class Attention(nn.Module):
         k, v, starts, used = cache._extend(k, v, bounds, tokens % max(length, 1))
         return self._attend(q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=starts, seqused_k=used)
 
-    def _check(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        cache: KeyValueCache | None,
-        rotary: Rotary | None,
-        documents: Tensor | None,
-    ) -> None:
+    def _check(self, x: Tensor, cache: KeyValueCache | None, rotary: Rotary | None) -> None:
         check_tensor("x", x)
+        check_local_tokens(x)
         if x.ndim != 3:
             raise ValueError(f"x has shape {list(x.shape)}, but must be [batch, length, hidden]")
         if not is_autocasting(x):
             check_kind("x", x, (module_attribute(self, "o_proj").dtype,), x.device)
         batch, length, _ = x.shape
-        if mask is not None:
-            as_mask(mask, x)
         if cache is not None and not isinstance(cache, KeyValueCache):
             raise ValueError(f"cache is a {type(cache).__name__}, but must be a KeyValueCache")
         if cache is not None and not self.causal:
@@ -164,8 +159,6 @@ class Attention(nn.Module):
             tables = rotary if isinstance(rotary, tuple | list) and len(rotary) == 2 else [None]
             if self.head_dim % 2 or not all(isinstance(table, Tensor) and table.shape in allowed for table in tables):
                 raise ValueError(f"rotary must be (cos, sin), each {list(allowed[0])} or a batch of 1, of even width")
-        if documents is not None:
-            _check_documents(documents, x, cache)
 
 
 class ExpertAttention(Attention):
@@ -199,21 +192,11 @@ class ExpertAttention(Attention):
         check_placement(device, dtype)
         return nn.Parameter(self.gate.weight.new_empty(shape, device=device, dtype=dtype))
 
-    def _begin(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        indices: Tensor | None,
-        cache: KeyValueCache | None,
-        rotary: Rotary | None,
-        documents: Tensor | None,
-    ) -> tuple[Routing, Tensor, Rotary | None, Tensor | None]:
-        """The routing, and then what `_place` returns."""
-        self._check(x, mask, cache, rotary, documents)
+    def _route(self, x: Tensor, mask: Tensor | None, indices: Tensor | None, documents: Tensor | None) -> Routing:
         given = {} if indices is None else {"indices": indices}
         if documents is not None and getattr(self.gate, "sequence_balance_coeff", False):
             given["documents"] = documents
-        return self.gate(x, mask, **given), *self._place(x, mask, cache, rotary, documents)
+        return self.gate(x, mask, **given)
 
 
 def check_key_heads(num_key_value_heads: int | None, num_heads: int) -> int:
@@ -222,14 +205,6 @@ def check_key_heads(num_key_value_heads: int | None, num_heads: int) -> int:
     if num_heads % key_heads:
         raise ValueError(f"num_key_value_heads={key_heads} must divide num_heads={num_heads}")
     return key_heads
-
-
-def _check_documents(documents: Tensor, x: Tensor, cache: KeyValueCache | None) -> None:
-    check_operand("documents", documents, INDEX_DTYPES, x.device)
-    if documents.shape != x.shape[:2]:
-        raise ValueError(f"documents has shape {list(documents.shape)}, but must be {list(x.shape[:2])}")
-    if cache is not None:
-        raise ValueError("documents cannot be used with a cache, which holds one sequence in each row")
 
 
 def _normalise(heads: Tensor, gain: Tensor) -> Tensor:

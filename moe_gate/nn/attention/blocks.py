@@ -68,10 +68,9 @@ class MixtureOfBlockAttention(Attention):
         documents: Tensor | None = None,
     ) -> Tensor:
         """As `MixtureOfAttention.forward`. Blocks are counted in real tokens, from the start of each document."""
-        self._check(x, mask, cache, rotary, documents)
+        real, rotary, first = self._place(x, mask, cache, rotary, documents)
         if x.shape[-1] != self.hidden_size:
             raise ValueError(f"x has shape {list(x.shape)}, but must be [batch, length, {self.hidden_size}]")
-        real, rotary, first = self._place(x, mask, cache, rotary, documents)
         heads = F.linear(x if mask is None else torch.where(real[..., None], x, 0), self.qkv_proj)
         q, k, v = heads.unflatten(-1, (-1, self.head_dim)).split([self.num_heads, *2 * [self.num_key_value_heads]], 2)
         q, k = self._normalise_and_rotate(q, k, rotary)

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from moe_gate import stored
 from moe_gate.interop.torch_internals import assert_on_device
+from moe_gate.operators import is_capturing
 from moe_gate.ops.checks import INDEX_DTYPES, check_operand
 from moe_gate.settings import check_integer
 
@@ -92,7 +93,7 @@ class KeyValueCache:
         self._used[:-1] = (in_use & (self._columns[:-1].view_as(in_use) < length)).sum(1)
         self._real[:, length:] = False
         self._next_column.clamp_(max=length)
-        if self._length_bound is not None and not _is_capturing(self._real):
+        if self._length_bound is not None and not is_capturing(self._real):
             self._length_bound = min(self._length_bound, length)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -122,7 +123,7 @@ class KeyValueCache:
 
     def _check_room(self, length: int, real: Tensor) -> None:
         """Raises before the device would, which ends the process."""
-        if _is_capturing(real):
+        if is_capturing(real):
             self._length_bound = None
         elif self._length_bound is None or self._length_bound + length > self.max_length:
             if self._length_bound is None and is_compiling():
@@ -160,7 +161,3 @@ class KeyValueCache:
         self._user = id(layer), batch
         if self._length_bound is not None:
             self._length_bound += length
-
-
-def _is_capturing(like: Tensor) -> bool:
-    return like.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()

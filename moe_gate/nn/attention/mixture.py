@@ -67,7 +67,8 @@ class MixtureOfAttention(ExpertAttention):
         `indices` goes to the gate, and `rotary` is your own `(cos, sin)` in place of `rope_theta`'s.
         `documents` is `[batch, length]` integers, and a run of equal ones is attended to as a sequence of its own.
         """
-        routing, real, rotary, first = self._begin(x, mask, indices, cache, rotary, documents)
+        real, rotary, first = self._place(x, mask, cache, rotary, documents)
+        routing = self._route(x, mask, indices, documents)
         x = autocast(x if mask is None else torch.where(real[..., None], x, 0))
         fused_rotary = None if self.qk_norm else rotary  # The norm has to come first.
         q, plan = expert_queries(x, routing, self.q_proj, self.head_dim, fused_rotary, self.backend)

@@ -64,7 +64,8 @@ class RoutedAttention(ExpertAttention):
         documents: Tensor | None = None,
     ) -> Tensor:
         """As `MixtureOfAttention.forward`."""
-        routing, real, rotary, first = self._begin(x, mask, indices, cache, rotary, documents)
+        real, rotary, first = self._place(x, mask, cache, rotary, documents)
+        routing = self._route(x, mask, indices, documents)
         batch, length, _hidden = x.shape
         rows, plan = dispatch(autocast(x), routing, backend=self.backend)
         tokens, bounds = _segments(plan, batch, length, first)

@@ -1,6 +1,6 @@
 """Which pass is running. A checkpoint repeats a forward pass in the backward pass, and a pipeline rehearses one."""
 
-import functools
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moe_gate.interop.after_import import after_import
+from moe_gate.interop.methods import wrap_method
 from moe_gate.interop.torch_internals import (
     PIPELINE_DRY_RUN,
     assume_constant_result,
@@ -48,18 +49,16 @@ def _is_exporting() -> bool:
 
 def _mark_dry_runs(module: ModuleType) -> None:
     """A stage gives its module no sign of the dry run, so the method that makes it is wrapped."""
-    if (run := getattr(module.PipelineStage, PIPELINE_DRY_RUN, None)) is None:
-        return  # Older releases turn gradients off for it.
+    if hasattr(module.PipelineStage, PIPELINE_DRY_RUN):  # Older releases turn gradients off for it.
+        wrap_method(module.PipelineStage, PIPELINE_DRY_RUN, _dry_run)
 
-    @functools.wraps(run)
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        token = _in_dry_run.set(True)
-        try:
-            return run(*args, **kwargs)
-        finally:
-            _in_dry_run.reset(token)
 
-    setattr(module.PipelineStage, PIPELINE_DRY_RUN, marked)
+def _dry_run(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = _in_dry_run.set(True)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _in_dry_run.reset(token)
 
 
 after_import("torch.distributed.pipelining.stage", _mark_dry_runs)

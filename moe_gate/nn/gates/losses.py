@@ -12,7 +12,6 @@ from moe_gate.nn.checks import check_group
 from moe_gate.nn.documents import first_tokens
 from moe_gate.nn.gates.accumulators import chosen_slots
 from moe_gate.nn.gates.by_hand import unless_used
-from moe_gate.ops.checks import check_tensor
 from moe_gate.ops.permute.verbs import check_slots
 from moe_gate.routing import Routing
 from moe_gate.rule import SCORES
@@ -65,7 +64,6 @@ def sequence_balance_loss(routing: Routing, score: str, documents: Tensor | None
     if documents is None:
         sequence, room = torch.zeros_like(real, dtype=torch.int64), 1
     else:
-        _check_documents(documents, real)
         sequence, room = first_tokens(documents, real), real.shape[-1]
     lengths = sequence.new_zeros(*real.shape[:-1], room).scatter_add(-1, sequence, real.long())
     places = (sequence.unsqueeze(-1) * experts + routing.indices).flatten(-2)
@@ -77,15 +75,6 @@ def sequence_balance_loss(routing: Routing, score: str, documents: Tensor | None
     if documents is not None:
         fractions = fractions.gather(-2, sequence.unsqueeze(-1).expand_as(shares))
     return unless_used(routing.logits, experts * (fractions * shares).sum() / (lengths > 0).sum().clamp_min(1))
-
-
-def _check_documents(documents: Tensor, like: Tensor) -> None:
-    check_tensor("documents", documents)
-    if documents.shape != like.shape or documents.is_floating_point() or documents.device != like.device:
-        raise ValueError(
-            f"documents is {documents.dtype} {list(documents.shape)} on {documents.device}, "
-            f"but must be integers {list(like.shape)} on {like.device}: one for each token"
-        )
 
 
 def sum_over_ranks(values: Tensor, group: "dist.ProcessGroup | None") -> int:

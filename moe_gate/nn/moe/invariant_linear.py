@@ -1,5 +1,7 @@
 """A linear layer for an MoE layer that must give a token the same bits in any batch."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,17 +15,8 @@ from moe_gate.projection import Projection
 class InvariantLinear(nn.Linear):
     """On Hopper it is one expert of the grouped GEMM. cuBLAS would choose its order of summation by the batch."""
 
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        bias: bool,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-        *,
-        backend: str,
-    ) -> None:
-        super().__init__(inputs, outputs, bias, device, dtype)
+    def __init__(self, *args: Any, backend: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.backend = backend
 
     def forward(self, x: Tensor) -> Tensor:

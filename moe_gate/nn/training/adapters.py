@@ -7,17 +7,17 @@ load and save adapters are wrapped to follow. A saved bias is in the adapter's f
 
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_gate.interop.after_import import after_import
+from moe_gate.interop.methods import wrap_method
 from moe_gate.interop.wrappers import in_use, plain_name, saved_tensors
 from moe_gate.nn.gates.float32_bias import is_whole
 
@@ -139,26 +139,20 @@ def _find_biases(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _wrap_loading(class_name: str, module: ModuleType) -> None:
+def _load_adapter(load: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`PeftModel.from_pretrained` makes its model and loads into it in one call, so the class's method is wrapped."""
-    load = getattr(module, class_name).load_adapter
-
-    @wraps(load)
-    def load_adapter(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        adapter = inspect.signature(load).bind(model, *args, **kwargs).arguments.get("adapter_name") or "default"
-        if _KEY in vars(model):
-            with vars(model)[_KEY].loading(adapter):
-                return load(model, *args, **kwargs)
-        base = _copies(_find_biases(model))
-        result = load(model, *args, **kwargs)
-        loaded = _copies(_find_biases(model))
-        if any(not torch.equal(base.get(name, each).to(each), each) for name, each in loaded.items()):
-            biases = _biases_of(model, list(loaded))
-            biases.aside[None], biases.active = base, adapter
-            biases.follow()
-        return result
-
-    getattr(module, class_name).load_adapter = load_adapter
+    adapter = inspect.signature(load).bind(model, *args, **kwargs).arguments.get("adapter_name") or "default"
+    if _KEY in vars(model):
+        with vars(model)[_KEY].loading(adapter):
+            return load(model, *args, **kwargs)
+    base = _copies(_find_biases(model))
+    result = load(model, *args, **kwargs)
+    loaded = _copies(_find_biases(model))
+    if any(not torch.equal(base.get(name, each).to(each), each) for name, each in loaded.items()):
+        biases = _biases_of(model, list(loaded))
+        biases.aside[None], biases.active = base, adapter
+        biases.follow()
+    return result
 
 
 def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -223,5 +217,7 @@ def _add_to_file(file: Path, tensors: dict[str, Tensor]) -> None:
     draft.replace(file)
 
 
-after_import("peft.peft_model", partial(_wrap_loading, "PeftModel"))
-after_import("transformers.integrations.peft", partial(_wrap_loading, "PeftAdapterMixin"))
+after_import("peft.peft_model", lambda peft: wrap_method(peft.PeftModel, "load_adapter", _load_adapter))
+after_import(
+    "transformers.integrations.peft", lambda hf: wrap_method(hf.PeftAdapterMixin, "load_adapter", _load_adapter)
+)

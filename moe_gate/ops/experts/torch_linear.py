@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from moe_gate.interop.torch_internals import assume_constant_result
+from moe_gate.operators import is_capturing
 from moe_gate.ops.experts.operators import looped_linear, looped_quantized_linear
 from moe_gate.projection import Layout, Projection
-from moe_gate.reference.experts import add_bias, is_capturing, zero_tail
+from moe_gate.reference.experts import add_bias, zero_tail
 
 _MOST_GROUPS = 1023  # of grouped_mm's CUDA kernel
 

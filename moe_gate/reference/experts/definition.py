@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gate import formats
+from moe_gate.operators import is_capturing
 from moe_gate.reference.experts.activation import NAMED
 from moe_gate.reference.precision import working_dtype
 
@@ -83,10 +84,6 @@ def weight_gradient(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     for span, matrix in zip(_spans(offsets), result, strict=True):
         torch.mm(left[span].T, right[span], out=matrix)
     return result
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _owners(rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
