@@ -16,6 +16,7 @@ def first_tokens(documents: Tensor, real: Tensor) -> Tensor:
     check_operand("documents", documents, INTEGERS, real.device)
     if documents.shape != real.shape:
         raise ValueError(f"documents has shape {list(documents.shape)}, but must be {list(real.shape)}")
+    documents = documents.long()  # `gather` takes no unsigned integers but bytes.
     columns, previous = _columns_and_previous(real)
     begins = real & ((previous < 0) | (documents != documents.gather(-1, previous.clamp(min=0))))
     return torch.where(begins, columns, 0).cummax(-1).values

@@ -61,6 +61,12 @@ def test_bad_documents_are_named(documents):
         moe_gate.TopKGate(HIDDEN, 8, 2, sequence_balance_coeff=1.0)(tokens(2, 7), documents=documents)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint16, torch.uint32, torch.uint64])
+def test_documents_may_be_any_integers(dtype):
+    documents = torch.tensor([[3, 3, 0, 0, 0, 3]])
+    assert first_tokens(documents.to(dtype), documents >= 0).tolist() == [[0, 0, 2, 2, 2, 5]]
+
+
 def recorded(gate, *steps):
     with moe_gate.record(gate) as recording:
         for step in steps:
