@@ -33,8 +33,8 @@ _LEFT_IN_FLOATS = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "mod
 class ExpertsConfig(QuantizationConfigMixin):
     """Marks a checkpoint whose keys are those of the model's `state_dict`. They say how each projection is stored."""
 
-    def __init__(self, formats: list[str], quant_method: Any = "moe_gate") -> None:
-        self.formats, self.quant_method = formats, quant_method
+    def __init__(self, formats: Sequence[str] = (), quant_method: Any = "moe_gate") -> None:
+        self.formats, self.quant_method = list(formats), quant_method
 
 
 # transformers requires the name of the checkpoint's own class, and then takes over our loading attributes.
@@ -80,6 +80,12 @@ class ExpertsQuantizer(HfQuantizer):
                     parameter.data = parameter.data.float()
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        ranks = getattr(model.config, "distributed_config", None)
+        if (getattr(ranks, "ep_size", None) or 1) > 1 or getattr(ranks, "enable_expert_parallel", False):
+            raise ValueError(
+                "transformers' expert parallelism does not know the names of these quantised weights, and so cannot "
+                "divide them: load the model without it"
+            )
         self.remove_quantization_config(model)
 
 
@@ -149,10 +155,22 @@ def _headers(files: Sequence[str]) -> dict[str, tuple[list[int], str]]:
     return headers
 
 
+def _refuse_unmarked(stock: Callable[..., Any], model: Any, loading_info: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With a configuration that has no mark, transformers would only log the keys and draw the experts at random."""
+    for key in loading_info.missing_keys:
+        if key.endswith(PROJECTIONS) and saved_packing(loading_info.unexpected_keys, key):
+            raise ValueError(
+                f"{key} is quantised in the checkpoint, but not in the configuration: leave out `config=`, or if "
+                'config.json was overwritten, add "quantization_config": {"quant_method": "moe_gate"} to it'
+            )
+    return stock(model, loading_info, *args, **kwargs)
+
+
 def _save_pretrained(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Saves a model that has quantised experts with a marked copy of its configuration."""
-    quantized = quantized_experts(model)
-    if not quantized or getattr(model, "_hf_peft_config_loaded", False):  # With an adapter, only that is written.
+    """Saves a model with a copy of its configuration that has the mark if its experts are quantised, and only then."""
+    quantized, mark = quantized_experts(model), getattr(model.config, "quantization_config", None)
+    is_marked = isinstance(mark, dict) and mark.get("quant_method") == "moe_gate"  # `from_config` leaves it there.
+    if not (quantized or is_marked) or getattr(model, "_hf_peft_config_loaded", False):  # An adapter is saved alone.
         return stock(model, *args, **kwargs)
     if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError(
@@ -160,7 +178,9 @@ def _save_pretrained(stock: Callable[..., Any], model: Any, /, *args: Any, **kwa
             "Save the model before quantize_experts, or save its state_dict"
         )
     own, marked = model.config, copy.copy(model.config)
-    if all(map(_is_as_published, _experts_in(model).values())):
+    if not quantized:
+        del marked.quantization_config
+    elif all(map(_is_as_published, _experts_in(model).values())):
         marked.quantization_config = transformers.Mxfp4Config(list(_LEFT_IN_FLOATS))
     else:
         formats = {packing.format for each in quantized for packing in each.packings.values()}
@@ -180,3 +200,5 @@ def _is_as_published(experts: nn.Module) -> bool:
 
 
 wrap_method(PreTrainedModel, "save_pretrained", _save_pretrained)
+if hasattr(PreTrainedModel, "_adjust_missing_and_unexpected_keys"):
+    wrap_method(PreTrainedModel, "_adjust_missing_and_unexpected_keys", _refuse_unmarked)

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from lookups import looked_up, prebuilt
+from ranks import on_ranks, only
 from test_patch_models import IDS, assert_close, tiny, transformers
 
 import moe_gate
@@ -181,6 +182,43 @@ assert model.model.layers[0].mlp.experts.down_proj.format == "fp8"
     save_file({key: each for key, each in tensors.items() if "down_proj_scales" not in key}, file, {"format": "pt"})
     with pytest.raises(ValueError, match="down_proj is not in the checkpoint"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("family", "name"), [("mixtral", "fp8"), ("llama4_text", "int4"), ("gpt_oss", "mxfp4")])
+def test_a_configuration_without_the_mark_is_refused_until_the_mark_is_put_back(family, name, tmp_path):
+    quantize_experts(model := small(family), name)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quantised in the checkpoint, but not in the configuration"):
+        type(model).from_pretrained(tmp_path, config=model.config)
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="was overwritten, add") as error:
+        type(model).from_pretrained(tmp_path)
+    remedy = json.loads("{" + str(error.value).partition(", add ")[2].removesuffix(" to it") + "}")
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | remedy))
+    assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_of_floats_that_was_made_from_a_marked_configuration_comes_back(tmp_path):
+    quantize_experts(model := small("mixtral"), "fp8")
+    model.save_pretrained(tmp_path)
+    fresh = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    assert isinstance(experts_of(assert_comes_back(fresh, tmp_path / "floats")).down_proj, torch.nn.Parameter)
+
+
+@only("gloo2")
+@on_ranks
+def test_the_expert_parallelism_of_transformers_is_refused_for_weights_that_it_would_leave_whole(world, tmp_path):
+    from transformers.distributed import DistributedConfig
+
+    quantize_experts(model := small("mixtral"), "int4")
+    model.save_pretrained(tmp_path)
+    torch.distributed.barrier()
+    loaded = type(model).from_pretrained(tmp_path, distributed_config=DistributedConfig(tp_size=2))
+    assert_close(loaded(IDS).logits, model(IDS).logits)
+    with pytest.raises(ValueError, match="cannot divide them"):
+        type(model).from_pretrained(
+            tmp_path, distributed_config=DistributedConfig(tp_size=2, enable_expert_parallel=True)
+        )
 
 
 def test_a_model_with_two_methods_of_quantisation_is_not_saved(tmp_path):

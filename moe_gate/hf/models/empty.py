@@ -59,5 +59,5 @@ def _quantize_as_configured(model: Any, dtype: torch.dtype) -> None:
         quantizer.preprocess_model(model, dtype=dtype)
     elif settings.get("quant_method") == "mxfp4":
         make_room_for_mxfp4(model)
-    elif settings.get("quant_method") == "moe_gate":
+    elif settings.get("quant_method") == "moe_gate" and settings.get("formats"):
         quantize_experts(model, settings["formats"][0])
