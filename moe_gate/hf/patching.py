@@ -267,14 +267,9 @@ def _patch_experts(experts: nn.Module, backend: str) -> None:
         if is_quantised(parameter) and not is_fp8_experts(experts):
             raise Unsupported(f"{name} is quantised: a {type(parameter).__name__} of {parameter.dtype}")
     check_stock(experts)
-    if mixin := JETMOE_MIXINS.get(stock_class(experts).__name__):
-        probe_jetmoe(experts)
-        swap(experts, mixin, backend=backend)
-    elif mixin := LLAMA4_MIXINS.get(stock_class(experts).__name__):
-        probe_llama4(experts)
-        swap(experts, mixin, backend=backend)
-    else:
-        swap(experts, PatchedExperts, is_stepwise=probe_experts(experts), backend=backend)
+    kind = stock_class(experts).__name__
+    (probe_jetmoe if kind in JETMOE_MIXINS else probe_llama4 if kind in LLAMA4_MIXINS else probe_experts)(experts)
+    swap(experts, (JETMOE_MIXINS | LLAMA4_MIXINS).get(kind, PatchedExperts), backend=backend)
 
 
 def _patch_sparse_attention(attention: nn.Module, backend: str) -> None:

@@ -123,8 +123,7 @@ def _make_room(model: nn.Module, name: str, packings: dict[str, Packing]) -> Non
     try:
         for module in (experts, block) if type(block).__name__ == "Llama4TextMoe" else (experts,):
             if not isinstance(module, QuantizableExperts):
-                mixin, settings = quantizable_mixin(module)
-                swap(module, mixin, **settings)
+                swap(module, quantizable_mixin(module))
     except Unsupported as reason:
         raise ValueError(f"cannot keep {name} quantised: {reason}") from None
     # transformers cannot draw quantised weights. Qwen3-Omni draws them from the block.

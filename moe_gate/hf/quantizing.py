@@ -33,9 +33,9 @@ def quantize_experts(model: nn.Module, format: str) -> list[str]:
     """
     check_type("model", model, nn.Module, "a torch.nn.Module")
     check_choice("format", format, tuple(FORMATS))
-    found, swaps = _find(model, format)
-    for module, mixin, settings in swaps:
-        swap(module, mixin, **settings)
+    found, mixins = _find(model, format)
+    for module, mixin in mixins.items():
+        swap(module, mixin)
     for experts in found.values():
         for name in experts.projection_names():
             if name not in experts.packings:
@@ -45,8 +45,8 @@ def quantize_experts(model: nn.Module, format: str) -> list[str]:
     return list(found)
 
 
-def quantizable_mixin(experts: nn.Module) -> tuple[type[Patched], dict[str, Any]]:
-    """What lets these experts of transformers hold quantised weights, and its settings. Raises `Unsupported`."""
+def quantizable_mixin(experts: nn.Module) -> type[Patched]:
+    """What lets these experts of transformers hold quantised weights. Raises `Unsupported`."""
     check_transformers()
     importlib.import_module("moe_gate.hf.quantizer")  # Raises if the model could not be saved and loaded again.
     is_llama4 = stock_class(experts).__name__.startswith("Llama4")
@@ -54,14 +54,15 @@ def quantizable_mixin(experts: nn.Module) -> tuple[type[Patched], dict[str, Any]
         raise Unsupported(f"{type(experts).__name__} does not use the experts interface of transformers")
     check_stock(experts)
     if not is_llama4:
-        return QuantizedExperts, {"is_stepwise": probe_experts(experts)}
+        probe_experts(experts)
+        return QuantizedExperts
     probe_llama4(experts)
-    return PatchedLlama4Block if hasattr(experts, "experts") else QuantizedLlama4Experts, {}
+    return PatchedLlama4Block if hasattr(experts, "experts") else QuantizedLlama4Experts
 
 
-def _find(model: nn.Module, format: str) -> tuple[dict[str, Any], list[tuple[nn.Module, type[Patched], Any]]]:
-    """The experts by name, and the swaps of class that those of transformers need first."""
-    modules, found, swaps = dict(model.named_modules()), {}, []
+def _find(model: nn.Module, format: str) -> tuple[dict[str, Any], dict[nn.Module, type[Patched]]]:
+    """The experts by name, and the mixins that those of transformers need first."""
+    modules, found, mixins = dict(model.named_modules()), {}, {}
     for name, module in modules.items():
         parent = modules[name.rpartition(".")[0]]
         try:
@@ -73,12 +74,12 @@ def _find(model: nn.Module, format: str) -> tuple[dict[str, Any], list[tuple[nn.
                 _check(module, parent, format)
                 found[name] = module
             if not isinstance(module, QuantizableExperts | PatchedLlama4Block):
-                swaps.append((module, *quantizable_mixin(module)))
+                mixins[module] = quantizable_mixin(module)
         except Unsupported as reason:
             raise ValueError(f"cannot quantise {name or type(model).__name__}: {reason}") from None
     if not found:
         raise ValueError(f"this {type(model).__name__} has no experts to quantise")
-    return found, swaps
+    return found, mixins
 
 
 def _check(experts: nn.Module, parent: nn.Module, format: str) -> None:

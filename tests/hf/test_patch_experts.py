@@ -92,6 +92,7 @@ def test_a_gate_that_is_changed_later_is_called(change, monkeypatch):
 
 def test_an_activation_that_fails_the_probe_leaves_the_steps(monkeypatch, calls):
     monkeypatch.setitem(activations._FUNCTIONS, "SiLUActivation", "relu")
+    monkeypatch.setattr(activations, "_verdicts", {})
     stock, ours = experts_of("mixtral", "MixtralExperts")
     calls.clear()
     assert_close(run(ours), run(stock))

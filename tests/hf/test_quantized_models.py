@@ -1,6 +1,7 @@
 """Quantised experts in transformers: `quantize_experts`, `FP8Experts`, `experts_implementation` and gpt-oss."""
 
 import copy
+import functools
 import json
 import pickle
 import subprocess
@@ -11,10 +12,11 @@ import torch
 from lookups import looked_up, prebuilt
 from ranks import on_ranks, only
 from test_patch_models import IDS, assert_close, tiny, transformers
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moe_gate
 from moe_gate import QuantizedWeight, cli, jit, quantize_experts
-from moe_gate.hf.experts import activations, implementation
+from moe_gate.hf.experts import activations
 
 FORMATS = ["fp8", "mxfp4", "int4"]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
@@ -300,7 +302,7 @@ def test_fp8_experts_keep_their_own_gate(settings):
     stock, ours = map(experts_of, fp8_pair("mxfp4", **settings))
     stock.config._experts_implementation, stock._apply_gate = "grouped_mm", ours._apply_gate
     assert moe_gate.patch(ours, experts=True).patched
-    assert not ours.is_stepwise and (ours.stated_activation() is None) == ("hidden_act" in settings)
+    assert (activations.stated_activation(ours) is None) == ("hidden_act" in settings)
     x, (weights, indices) = torch.randn(9, 64), torch.rand(9, 8).topk(2)
     assert_near(ours(x, indices, weights), stock(x, indices, weights))
 
@@ -333,16 +335,30 @@ def test_another_ranks_marker_is_skipped(kind, device, calls):
     assert len(calls) == (kind != "stepwise")
 
 
-def test_the_implementation_calls_a_gate_that_it_would_state_wrongly(monkeypatch):
-    monkeypatch.setitem(activations._FUNCTIONS, "SiLUActivation", "relu")
-    monkeypatch.setattr(implementation, "_verdicts", {})
+def test_the_implementations_first_call_may_be_in_a_selective_checkpoint(monkeypatch):
+    monkeypatch.setattr(activations, "_verdicts", {})
+    ours, stock = (experts_of(small("mixtral", experts_implementation=name)) for name in ("moe_gate", "eager"))
+    x, (weights, indices) = torch.randn(9, 64), torch.rand(9, 8).topk(2)
+    saves_all = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: True)
+    checkpoint(ours, x, indices, weights, use_reentrant=False, context_fn=saves_all).sum().backward()
+    stock(x, indices, weights).sum().backward()
+    assert_close(ours.gate_up_proj.grad, stock.gate_up_proj.grad)
+
+
+@pytest.mark.parametrize("fault", ["formula", "setting"])
+def test_the_implementation_calls_a_gate_that_it_would_state_wrongly(fault, monkeypatch):
+    if fault == "formula":
+        monkeypatch.setitem(activations._FUNCTIONS, "SiLUActivation", "relu")
+    else:
+        monkeypatch.setitem(activations._READERS, "_default_apply_gate", lambda experts: experts.renamed)
+    monkeypatch.setattr(activations, "_verdicts", {})
     assert_close(small("mixtral", experts_implementation="moe_gate")(IDS).logits, small("mixtral")(IDS).logits)
 
 
 @pytest.mark.parametrize("way", ["quantize_experts", "patch", "implementation"])
 def test_the_experts_compile_whole(way, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(implementation, "_verdicts", {})
+    monkeypatch.setattr(activations, "_verdicts", {})
     stock, ours = fp8_pair()
     if way == "quantize_experts":
         quantize_experts(ours := stock, "fp8")

@@ -5,18 +5,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_compiling
 
+from moe_gate.hf.probe import compare, probing
+from moe_gate.hf.swap import Unsupported
 from moe_gate.interop.bypass import WEIGHT_LOADERS, may_bypass
 from moe_gate.interop.methods import module_of
-from moe_gate.interop.torch_internals import assume_constant_result, module_attribute
+from moe_gate.interop.torch_internals import assume_constant_result, module_attribute, outside_dispatch_modes
 from moe_gate.ops import Activation
 from moe_gate.ops.backend import static
 from moe_gate.reference.experts.activation import FUNCTIONS
-
-Reader = Callable[[Any], Activation | None]
 
 _CLASSES = {
     "silu": "SiLU SiLUActivation",
@@ -29,6 +30,9 @@ _FUNCTIONS = {name: function for function, names in _CLASSES.items() for name in
 _GATED = {function: Activation(function) for function in FUNCTIONS}
 _UNGATED = {function: Activation(function, gated=False) for function in FUNCTIONS}
 
+# Whether an `_apply_gate` computes the activation with this `code`.
+_verdicts: dict[tuple[Any, str], bool] = {}
+
 
 def plain_activation(act_fn: Any, gated: bool = True) -> Activation | None:
     """`act_fn(gate) * up`, or `act_fn(x)`. None if `act_fn` has to be called."""
@@ -36,9 +40,37 @@ def plain_activation(act_fn: Any, gated: bool = True) -> Activation | None:
     return None if function is None else (_GATED if gated else _UNGATED)[function]
 
 
-def reader_for(apply_gate: Callable[..., Any]) -> Reader:
-    """What reads the activation of experts that have this `_apply_gate`."""
-    return _READERS.get(_stock_owner(apply_gate), lambda _: None)
+def stated_activation(experts: Any) -> Activation | None:
+    """That of stacked experts, or None if the module's own has to be called."""
+    apply_gate = type(experts)._apply_gate
+    if "_apply_gate" in vars(experts) or (read := _READERS.get(_stock_owner(apply_gate))) is None:
+        return None
+    try:
+        activation = read(experts)
+    except (AttributeError, ValueError):  # This release of transformers has other settings.
+        return None
+    if activation is None or is_compiling():
+        return None if activation is None or _was_refuted(apply_gate, activation.code) else activation
+    if (agrees := _verdicts.get((apply_gate, activation.code))) is None:
+        agrees = _verdicts[apply_gate, activation.code] = _states_the_gate(activation, experts)
+    return activation if agrees else None
+
+
+def _states_the_gate(activation: Activation, experts: Any) -> bool:
+    """A later release of transformers may have changed its formula."""
+    try:
+        with outside_dispatch_modes(), probing():  # A selective checkpoint must see the same calls in both passes.
+            rows = 8 * torch.randn(32, 16, dtype=torch.float32)  # Large enough to reach a clamp.
+            compare("gates", activation(rows), (experts._apply_gate if experts.has_gate else experts.act_fn)(rows))
+    except Unsupported:
+        return False
+    return True
+
+
+@assume_constant_result
+def _was_refuted(apply_gate: Any, code: str) -> bool:
+    """A compiler cannot run the comparison, and goes by an earlier call's."""
+    return not _verdicts.get((apply_gate, code), True)
 
 
 @assume_constant_result
@@ -103,7 +135,7 @@ def _activation(*fields: Any) -> Activation:
 _cached_activation = functools.lru_cache(maxsize=256)(Activation)
 
 # By the class that defines `_apply_gate`.
-_TABLE: dict[str, Reader] = {
+_TABLE: dict[str, Callable[[Any], Activation | None]] = {
     "_default_apply_gate BeamExperts": lambda m: plain_activation(module_attribute(m, "act_fn"), m.has_gate),
     "FP8Experts": _of_fp8_experts,
     "DeepseekV4Experts": lambda m: _clamped(_function(m.act_fn), m.limit),

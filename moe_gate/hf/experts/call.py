@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_gate.hf.experts.activations import stated_activation
 from moe_gate.interop.torch_internals import may_autocast, module_attribute
 from moe_gate.nn.moe.experts import Adapters, LowRanks, low_ranks, stacked_parameters
 from moe_gate.nn.moe.packing import fp8_weight
-from moe_gate.ops import Activation, apply_experts, combine, dispatch
+from moe_gate.ops import apply_experts, combine, dispatch
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.experts import grouped_linear
 from moe_gate.ops.experts.stepwise import localize
@@ -24,12 +25,12 @@ def run_experts(
     experts: Any,
     tokens: Tensor,
     routing: Routing,
-    activation: Activation | None,
     backend: str,
     adapters: Adapters | None,
     expert_map: Tensor | None = None,
 ) -> Tensor:
-    """Without an `activation`, the module's own is called between the two projections."""
+    """Where no `Activation` states the module's own, that is called between the two projections."""
+    activation = stated_activation(experts)
     operands = up_proj, down_proj, up_bias, down_bias = _operands(experts, tokens)
     up_lora, down_lora = loras = low_ranks(adapters, experts.has_gate, experts.is_transposed)
     # transformers casts the tokens to the dtype of the weights.
@@ -76,7 +77,9 @@ def _fp8_weight(experts: Any, name: str) -> QuantizedWeight:
 def _operands(experts: Any, tokens: Tensor) -> Operands:
     if is_fp8_experts(experts):
         return *fp8_weights(experts), None, None
-    up_proj, down_proj, up_bias, down_bias = stacked_parameters(experts, experts.has_gate)
+    up_proj, down_proj, up_bias, down_bias = operands = stacked_parameters(experts, experts.has_gate)
+    if not (experts.has_bias or experts.is_transposed or may_autocast()):
+        return operands
     up_proj, up_bias = _projection(up_proj, up_bias, experts.is_transposed, tokens)
     down_proj, down_bias = _projection(down_proj, down_bias, experts.is_transposed, tokens)
     return up_proj, down_proj, up_bias, down_bias

@@ -7,21 +7,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from moe_gate.hf.experts.activations import reader_for
 from moe_gate.hf.experts.call import run_experts
 from moe_gate.hf.experts.stacked import is_parallel, is_stacked_experts
-from moe_gate.hf.probe import compare, probing
-from moe_gate.hf.swap import Unsupported
 from moe_gate.interop.after_import import after_import
 from moe_gate.interop.bypass import HOOKS, may_bypass
 from moe_gate.interop.methods import module_of
 from moe_gate.interop.torch_internals import assume_constant_result
 from moe_gate.nn.moe.experts import Adapters
 from moe_gate.operators import is_capturing, is_plain
-from moe_gate.ops import Activation
 from moe_gate.routing import Routing
 
-_verdicts: dict[tuple[Any, str], bool] = {}
 _maps: dict[tuple[int, torch.device], Tensor] = {}
 
 
@@ -55,41 +50,13 @@ def experts_forward(
         )
     count = experts.num_experts
     routing, expert_map = Routing(top_k_weights, top_k_index, count + 1), _skip_marker(count, top_k_index)
-    return run_experts(experts, hidden_states, routing, _activation(experts), "auto", adapters, expert_map)
+    return run_experts(experts, hidden_states, routing, "auto", adapters, expert_map)
 
 
 def _add_to_registries(module: ModuleType) -> None:
     for name in "ALL_EXPERTS_FUNCTIONS", "ALL_FP8_EXPERTS_FUNCTIONS":
         if name in vars(module):  # Old releases have neither.
             vars(module)[name].register("moe_gate", experts_forward)
-
-
-def _activation(experts: Any) -> Activation | None:
-    """None if the module's own has to be called."""
-    apply_gate = type(experts)._apply_gate
-    activation = None if "_apply_gate" in vars(experts) else reader_for(apply_gate)(experts)
-    if activation is None:
-        return None
-    if not is_compiling() and (apply_gate, activation.code) not in _verdicts:
-        _verdicts[apply_gate, activation.code] = _states_the_gate(activation, experts)
-    return None if _was_refuted(apply_gate, activation.code) else activation
-
-
-def _states_the_gate(activation: Activation, experts: Any) -> bool:
-    """A later release of transformers may have changed its formula."""
-    try:
-        with probing():
-            rows = 8 * torch.randn(32, 16, dtype=torch.float32)  # Large enough to reach a clamp.
-            compare("gates", activation(rows), (experts._apply_gate if experts.has_gate else experts.act_fn)(rows))
-    except Unsupported:
-        return False
-    return True
-
-
-@assume_constant_result
-def _was_refuted(apply_gate: Any, code: str) -> bool:
-    """A compiler cannot run the comparison, and goes by an earlier call's."""
-    return not _verdicts.get((apply_gate, code), True)
 
 
 def _skip_marker(count: int, like: Tensor) -> Tensor:

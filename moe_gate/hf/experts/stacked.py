@@ -1,44 +1,26 @@
 """The `forward` of patched experts whose matrices are stacked, as most families' are."""
 
 import inspect
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_gate.hf.experts.activations import Reader, reader_for
 from moe_gate.hf.experts.call import fp8_weights, is_fp8_experts, run_experts
 from moe_gate.hf.probe import TOKENS, compare, noise, probing
 from moe_gate.hf.swap import Patched, Unsupported, stock_class, swap
 from moe_gate.interop.stand_in import bare_copy, unpartitioned
 from moe_gate.nn.moe.experts import Adapters
 from moe_gate.nn.moe.quantizable import QuantizableExperts
-from moe_gate.ops import Activation
 from moe_gate.ops.checks import FLOATS
 from moe_gate.routing import Routing
 
-_FLAGS = ("has_gate", "has_bias", "is_transposed")
+_FLAGS = ("has_gate", "has_bias", "is_transposed")  # With these, transformers describes their layout.
 _PARALLEL = ("_is_expert_parallel", "_hf_device_mesh")
 
 
 class PatchedExperts(Patched):
-    """transformers describes their layout with the flags below."""
-
-    has_gate: bool
-    has_bias: bool
-    is_transposed: bool
     num_experts: int
-    act_fn: Any
-    _apply_gate: Any
-    known_gate: ClassVar[tuple[Any, Reader]]
-    """The class's `_apply_gate`, and what reads the `Activation` that states it."""
-    is_stepwise = False
-    """Whether the probe found that activation wrong."""
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "original" in vars(cls):
-            cls.known_gate = cls._apply_gate, reader_for(cls._apply_gate)
 
     def forward(
         self,
@@ -53,14 +35,7 @@ class PatchedExperts(Patched):
             given = [each for each in (hidden_states, top_k_index, top_k_weights) if each is not None]
             _, _, top_k_index, top_k_weights = inspect.signature(self.original.forward).bind(self, *given, **named).args
         routing = Routing(top_k_weights, top_k_index, self.num_experts)
-        return run_experts(self, hidden_states, routing, self.stated_activation(), self.backend, adapters)
-
-    def stated_activation(self) -> Activation | None:
-        """None if the module's own has to be called."""
-        kind = type(self)
-        apply_gate, read = kind.known_gate
-        is_known = kind._apply_gate is apply_gate and "_apply_gate" not in vars(self)
-        return read(self) if is_known and not self.is_stepwise else None
+        return run_experts(self, hidden_states, routing, self.backend, adapters)
 
 
 class QuantizedExperts(QuantizableExperts, PatchedExperts):
@@ -81,11 +56,8 @@ def is_parallel(experts: nn.Module) -> bool:
     return any(getattr(experts, flag, None) for flag in _PARALLEL)
 
 
-def probe_experts(experts: Any) -> bool:
-    """Raises `Unsupported` unless we serve these experts, and reproduce small ones of their class.
-
-    Returns whether we do so only step by step, around their own activation.
-    """
+def probe_experts(experts: Any) -> None:
+    """Raises `Unsupported` unless we serve these experts, and reproduce small ones of their class."""
     if not is_stacked_experts(experts):
         raise Unsupported("it does not use the experts interface of transformers")
     shapes = _small_shapes(experts)
@@ -105,12 +77,7 @@ def probe_experts(experts: Any) -> bool:
         expected = inspect.unwrap(stock_class(experts).forward)(small, x, indices, weights)
         vars(small).pop("activation_scheme", None)  # Ours too is to take the small weights for floats.
         swap(small, PatchedExperts, backend="torch")
-        try:
-            compare("outputs", small(x, indices, weights), expected)
-        except (Unsupported, AttributeError, ValueError):  # This release may have another formula, or other settings.
-            small.is_stepwise = True
-            compare("outputs", small(x, indices, weights), expected)
-    return small.is_stepwise
+        compare("outputs", small(x, indices, weights), expected)
 
 
 def _small_shapes(experts: Any) -> dict[str, tuple[int, ...]]:
