@@ -92,12 +92,8 @@ def patch(
     coeffs = dict(zip(COEFFICIENTS, (balance_coeff, sequence_balance_coeff, z_coeff), strict=True))
     given: dict[str, Any] = {name: check_flag(name, flag) for name, flag in flags.items() if flag is not None}
     given |= {name: check_not_negative(name, coeff) for name, coeff in coeffs.items() if coeff is not None}
-    if backend is not None:
-        check_choice("backend", backend, BACKENDS)
-        given["backend"] = backend
-    if balancing is not None:
-        check_choice("balancing", balancing, BALANCING)
-        given["balancing"] = balancing
+    choices = ("backend", backend, BACKENDS), ("balancing", balancing, BALANCING)
+    given |= {name: check_choice(name, value, allowed) for name, value, allowed in choices if value is not None}
     check_transformers()
 
     modules = dict(model.named_modules())

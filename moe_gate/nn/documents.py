@@ -13,9 +13,7 @@ from moe_gate.ops.checks import INTEGERS, check_operand
 
 def first_tokens(documents: Tensor, real: Tensor) -> Tensor:
     """`[..., length]`: for each real token, the column where its document begins."""
-    check_operand("documents", documents, INTEGERS, real.device)
-    if documents.shape != real.shape:
-        raise ValueError(f"documents has shape {list(documents.shape)}, but must be {list(real.shape)}")
+    check_operand("documents", documents, INTEGERS, real.device, real.shape)
     documents = documents.long()  # `gather` takes no unsigned integers but bytes.
     columns, previous = _columns_and_previous(real)
     begins = real & ((previous < 0) | (documents != documents.gather(-1, previous.clamp(min=0))))

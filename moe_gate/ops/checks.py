@@ -33,16 +33,31 @@ def check_local_tokens(x: object) -> None:
         )
 
 
-def check_operand(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+def check_operand(
+    name: str,
+    value: Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    shape: tuple[int, ...] | None = None,
+    meaning: str = "",
+) -> None:
+    """`meaning` explains the `shape`."""
     check_tensor(name, value)
     check_kind(name, value, dtypes, device)
+    if shape is not None and value.shape != shape:
+        raise ValueError(f"{name} has shape {list(value.shape)}, but must be {list(shape)}{meaning and ': '}{meaning}")
+
+
+def check_offsets(name: str, offsets: Tensor, device: torch.device) -> None:
+    check_operand(name, offsets, (torch.int32,), device)
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"{name} has shape {list(offsets.shape)}, but must be [experts]")
 
 
 def check_rows(name: str, rows: Tensor) -> torch.device:
     """Returns their device."""
     check_tensor(name, rows)
-    device = rows.device
-    check_operand(name, rows, FLOATS, device)
+    check_kind(name, rows, FLOATS, device := rows.device)
     if rows.ndim != 2 or rows.shape[1] == 0:
         raise ValueError(f"{name} has shape {list(rows.shape)}, but must be [rows, width] with a width of at least 1")
     return device
@@ -62,7 +77,7 @@ def as_mask(mask: Tensor, x: Tensor) -> Tensor:
         if mask.dtype not in INTEGERS:
             raise ValueError(f"mask has dtype {mask.dtype}, but must be torch.bool, or integers with 0 for padding")
         mask = mask.bool()
-    _check_per_token("mask", mask, x, x.shape[:-1], "one value per token")
+    check_operand("mask", mask, (torch.bool,), x.device, x.shape[:-1], "one value per token")
     return mask
 
 
@@ -73,12 +88,5 @@ def as_ids(indices: Tensor, x: Tensor, top_k: int) -> Tensor:
         if indices.dtype not in INTEGERS:
             raise ValueError(f"indices has dtype {indices.dtype}, but must be torch.int64 or other integers")
         indices = indices.long()
-    _check_per_token("indices", indices, x, (*x.shape[:-1], top_k), "top_k ids per token")
+    check_operand("indices", indices, INDEX_DTYPES, x.device, (*x.shape[:-1], top_k), "top_k ids per token")
     return indices
-
-
-def _check_per_token(name: str, value: Tensor, x: Tensor, shape: tuple[int, ...], meaning: str) -> None:
-    if value.shape != shape:
-        raise ValueError(f"{name} has shape {list(value.shape)}, but must be {list(shape)}: {meaning}")
-    if value.device != x.device:
-        raise ValueError(f"{name} is on {value.device}, but must be on {x.device} with the tokens")

@@ -29,7 +29,7 @@ from moe_gate.ops.experts.stepwise import weigh_rows
 from moe_gate.ops.permute.verbs import check_routing, combine_rows, dispatch_rows
 from moe_gate.reference.experts import as_activation
 from moe_gate.routing import Routing
-from moe_gate.settings import check_choice, check_flag, check_integer
+from moe_gate.settings import check_choice, check_flag, check_integer, check_type
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
@@ -285,7 +285,6 @@ def _takes_mask(gate: nn.Module) -> bool:
 def _check_size_or_module(size_name: str, size: int | None, module_name: str, module: nn.Module | None) -> None:
     if size is not None:
         check_integer(size_name, size, 1)
-    if module is not None and not isinstance(module, nn.Module):
-        raise ValueError(f"{module_name} is a {type(module).__name__}, but must be a torch.nn.Module")
+    check_type(module_name, module, nn.Module | None, "a torch.nn.Module")
     if size is not None and module is not None:
         raise ValueError(f"{size_name}={size} has no use beside your own {module_name}: give one or the other")

@@ -64,7 +64,10 @@ def attend(  # type: ignore[misc]  # The overloads do not repeat the options.
     causal, window, scale = _checked_settings(causal, window, scale, return_lse)
     lengths = checked_lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_k)
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    sinks, blocks = _checked_sinks(q, sinks), _checked_blocks(q, k, blocks)
+    if sinks is not None:
+        check_operand("sinks", sinks, FLOATS, q.device, (q.shape[-2],), "one for each query head")
+        sinks = sinks.to(working_dtype(q))
+    blocks = None if blocks is None else _checked_blocks(q, k, blocks)
     block_size = check_integer("block_size", block_size, 1, 2**30)
     if is_packed and blocks is not None:
         blocks = blocks[None]
@@ -129,18 +132,7 @@ def _checked_settings(
     return check_flag("causal", causal), None if window is None else check_integer("window", window, 1), scale
 
 
-def _checked_sinks(q: Tensor, sinks: Tensor | None) -> Tensor | None:
-    if sinks is None:
-        return None
-    check_operand("sinks", sinks, FLOATS, q.device)
-    if sinks.shape != (q.shape[-2],):
-        raise ValueError(f"sinks has shape {list(sinks.shape)}, but must be [{q.shape[-2]}]: one for each query head")
-    return sinks.to(working_dtype(q))
-
-
-def _checked_blocks(q: Tensor, k: Tensor, blocks: Tensor | None) -> Tensor | None:
-    if blocks is None:
-        return None
+def _checked_blocks(q: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
     check_operand("blocks", blocks, INDEX_DTYPES, q.device)
     rows = (*q.shape[:-2], k.shape[-2])
     if blocks.shape[:-1] != rows or blocks.shape[-1] == 0:
@@ -161,9 +153,7 @@ def checked_lengths(
     """All three as int32."""
 
     def checked(name: str, lengths: Tensor, size: int) -> Tensor:
-        check_operand(name, lengths, INDEX_DTYPES, q.device)
-        if lengths.shape != (size,):
-            raise ValueError(f"{name} has shape {list(lengths.shape)}, but must be [{size}] for these sequences")
+        check_operand(name, lengths, INDEX_DTYPES, q.device, (size,))
         return _as_int32(lengths)
 
     sequences = q.shape[0]

@@ -6,17 +6,11 @@ from torch import Tensor
 from moe_gate.formats import GROUP, format_of
 from moe_gate.interop.torch_internals import assert_on_device
 from moe_gate.low_rank import LowRank
-from moe_gate.ops.checks import FLOATS, INDEX_DTYPES, check_operand, check_rows
+from moe_gate.ops.checks import FLOATS, check_operand
 from moe_gate.projection import Layout, Projection
 from moe_gate.reference.experts import Activation
 from moe_gate.routing import Routing
 from moe_gate.settings import check_integer, check_type
-
-
-def check_sorted_rows(rows: Tensor, offsets: Tensor) -> None:
-    check_operand("offsets", offsets, (torch.int32,), check_rows("rows", rows))
-    if offsets.ndim != 1 or offsets.shape[0] == 0:
-        raise ValueError(f"offsets has shape {list(offsets.shape)}, but must be [experts]")
 
 
 def check_projection(names: tuple[str, str], projection: Projection, x: Tensor, *sizes: int | str) -> None:
@@ -35,9 +29,7 @@ def check_projection(names: tuple[str, str], projection: Projection, x: Tensor, 
     if len(shape) != 3 or not all(fits):
         raise ValueError(f"{name} has shape {list(shape)}, but must be [{', '.join(map(str, sizes))}]")
     if bias is not None:
-        check_operand(bias_name, bias, (x.dtype,) if scales is None else (x.dtype, torch.float32), x.device)
-        if bias.shape != shape[:2]:
-            raise ValueError(f"{bias_name} has shape {list(bias.shape)}, but must be {list(shape[:2])}")
+        check_operand(bias_name, bias, (x.dtype,) if scales is None else (x.dtype, torch.float32), x.device, shape[:2])
 
 
 def check_projections(
@@ -59,25 +51,12 @@ def check_projections(
 def check_lora(name: str, lora: LowRank, layout: Layout, x: Tensor) -> None:
     check_type(name, lora, LowRank, "a LowRank")
     experts, outputs, inputs = layout[:3]
-    for field, factor, shape in (
-        ("a", lora.a, (experts, lora.rank, inputs)),
-        ("b", lora.b, (experts, outputs, lora.rank)),
-    ):
-        check_operand(f"{name}.{field}", factor, FLOATS, x.device)
-        if factor.shape != shape:
-            raise ValueError(f"{name}.{field} has shape {list(factor.shape)}, but must be {list(shape)}")
-
-
-def check_expert_map(expert_map: Tensor, routing: Routing) -> None:
-    check_operand("expert_map", expert_map, INDEX_DTYPES, routing.indices.device)
-    if expert_map.shape != (routing.num_experts,):
-        raise ValueError(f"expert_map has shape {list(expert_map.shape)}, but must be [{routing.num_experts}]")
+    check_operand(f"{name}.a", lora.a, FLOATS, x.device, (experts, lora.rank, inputs))
+    check_operand(f"{name}.b", lora.b, FLOATS, x.device, (experts, outputs, lora.rank))
 
 
 def check_out(out: Tensor, x: Tensor, operands: tuple[Tensor | None, ...]) -> None:
-    check_operand("out", out, (x.dtype,), x.device)
-    if out.shape != x.shape:
-        raise ValueError(f"out has shape {list(out.shape)}, but must be {list(x.shape)}")
+    check_operand("out", out, (x.dtype,), x.device, x.shape)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (out, *operands)):
         raise ValueError("out cannot be given where gradients are needed: call under torch.no_grad(), or leave it out")
 

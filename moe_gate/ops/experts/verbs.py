@@ -14,6 +14,7 @@ from moe_gate.interop.torch_internals import any_requires_grad, may_autocast
 from moe_gate.launch_cache import LaunchCache
 from moe_gate.low_rank import LowRank
 from moe_gate.ops.autocast import autocast
+from moe_gate.ops.checks import INDEX_DTYPES, check_offsets, check_operand, check_rows
 from moe_gate.ops.experts import checks, stepwise
 from moe_gate.ops.experts.fused import PlainExperts, fused_experts
 from moe_gate.ops.experts.plan import Implementation, choose, start_builds
@@ -82,7 +83,7 @@ def apply_experts(
 
     check_routing(x, routing)
     if expert_map is not None:
-        checks.check_expert_map(expert_map, routing)
+        check_operand("expert_map", expert_map, INDEX_DTYPES, x.device, (routing.num_experts,))
     experts = routing.num_experts if expert_map is None else "experts"
     layouts = checks.check_projections("up_proj", up, down, x, experts, activation)
     weigh_inputs, row_count = check_flag("weigh_inputs", weigh_inputs), checks.count_rows(routing, max_kept)
@@ -148,7 +149,7 @@ def sorted_experts(
     """`swiglu_experts` for any activation, biases and adapters."""
     rows, up, down = _cast(rows, parameters, activation, up_lora, down_lora)
     factors, scales = _adapters(up_lora, down_lora)
-    checks.check_sorted_rows(rows, offsets)
+    check_offsets("offsets", offsets, check_rows("rows", rows))
     up_name = "gate_up_proj" if activation.gated else "up_proj"
     checks.check_projections(up_name, up, down, rows, offsets.shape[0], activation)
     chosen = choose(backend, rows, rows.shape[0], up, down)
@@ -181,7 +182,7 @@ def grouped_linear(
         backend: As in `apply_experts`.
     """
     rows, projection = autocast(rows), _autocast(as_projection(weight, bias, stacks_halves=None, lora=lora))
-    checks.check_sorted_rows(rows, offsets)
+    check_offsets("offsets", offsets, check_rows("rows", rows))
     checks.check_projection(("weight", "bias"), projection, rows, offsets.shape[0], "outputs", rows.shape[1])
     if lora is not None:
         checks.check_lora("lora", lora, projection.layout, rows)
@@ -231,17 +232,5 @@ def _tensors(
 ) -> tuple[Any, ...]:
     """The fields of `Operands`, in a plain tuple, which is quicker to make."""
     weights, indices, kept = (None, None, None) if routing is None else (routing.weights, routing.indices, routing.kept)
-    return (
-        x,
-        weights,
-        up.weight,
-        down.weight,
-        up.bias,
-        down.bias,
-        up.scales,
-        down.scales,
-        indices,
-        kept,
-        expert_map,
-        offsets,
-    )
+    projections = up.weight, down.weight, up.bias, down.bias, up.scales, down.scales
+    return x, weights, *projections, indices, kept, expert_map, offsets

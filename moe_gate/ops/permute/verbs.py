@@ -12,6 +12,7 @@ from moe_gate.ops.checks import (
     INDEX_DTYPES,
     check_kind,
     check_local_tokens,
+    check_offsets,
     check_operand,
     check_rows,
     check_tensor,
@@ -22,6 +23,7 @@ from moe_gate.routing import Routing
 from moe_gate.settings import check_integer, check_type, plain
 
 MAX_SLOTS = 2**31 - 2**20  # Offsets are int32, and the sort rounds each warp's part up.
+_PER_SLOT = "one value per slot"
 
 
 class DispatchPlan(NamedTuple):
@@ -100,17 +102,15 @@ def check_routing(x: Tensor, routing: Routing) -> None:
 
 def check_slots(routing: Routing, device: torch.device | None = None) -> torch.Size:
     """What any router must fill in, ours or not. Returns the shape of the slots."""
-    if not isinstance(routing, Routing):
-        raise ValueError(f"routing is a {type(routing).__name__}, but must be a Routing")
-    indices = routing.indices
+    indices = check_type("routing", routing, Routing, "a Routing").indices
     check_tensor("routing.indices", indices)
     device, slots = device or indices.device, indices.shape
     check_kind("routing.indices", indices, INDEX_DTYPES, device)
     if not slots or slots[-1] == 0:
         raise ValueError(f"routing.indices has shape {list(slots)}, but must be [..., K] with K at least 1")
-    _check_per_slot("routing.weights", routing.weights, FLOATS, slots, device)
+    check_operand("routing.weights", routing.weights, FLOATS, device, slots, _PER_SLOT)
     if routing.kept is not None:
-        _check_per_slot("routing.kept", routing.kept, (torch.bool,), slots, device)
+        check_operand("routing.kept", routing.kept, (torch.bool,), device, slots, _PER_SLOT)
     if type(routing.num_experts) is not int or routing.num_experts < 1:
         _check_num_experts(routing.num_experts)
     return slots
@@ -124,22 +124,12 @@ def _check_num_experts(experts: object) -> None:
 def _check_plan(rows: Tensor, plan: DispatchPlan) -> None:
     check_type("plan", plan, DispatchPlan, "the DispatchPlan that dispatch() returned")
     device = check_rows("expert_rows", rows)
-    check_operand("plan.offsets", plan.offsets, (torch.int32,), device)
+    check_offsets("plan.offsets", plan.offsets, device)
     check_operand("plan.positions", plan.positions, (torch.int32,), device)
-    if plan.offsets.ndim != 1 or plan.offsets.shape[0] == 0:
-        raise ValueError(f"plan.offsets has shape {list(plan.offsets.shape)}, but must be [experts]")
     if plan.positions.ndim == 0 or plan.positions.shape[-1] == 0:
         raise ValueError(f"plan.positions has shape {list(plan.positions.shape)}, but must be [..., K]")
-    _check_per_slot("plan.weights", plan.weights, FLOATS, plan.positions.shape, device)
+    check_operand("plan.weights", plan.weights, FLOATS, device, plan.positions.shape, _PER_SLOT)
     if rows.shape[0] != plan.positions.numel():
         raise ValueError(
             f"expert_rows has {rows.shape[0]} rows, but must have {plan.positions.numel()}, as many as dispatch() made"
         )
-
-
-def _check_per_slot(
-    name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], shape: torch.Size, device: torch.device
-) -> None:
-    check_operand(name, value, dtypes, device)
-    if value.shape != shape:
-        raise ValueError(f"{name} has shape {list(value.shape)}, but must be {list(shape)}: one value per slot")
