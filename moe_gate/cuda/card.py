@@ -35,6 +35,11 @@ def device_arch(device: torch.device) -> str:
     return PORTABLE if (major, minor) > OLDEST_CARD and toolchain.nvcc_lacks(own) else own
 
 
+@functools.cache
+def l2_bytes(device: int) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size
+
+
 def chosen_arch() -> str | None:
     """`MOE_GATE_ARCH`, if it is set."""
     if chosen := os.environ.get("MOE_GATE_ARCH"):

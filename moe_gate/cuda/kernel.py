@@ -45,7 +45,7 @@ class Kernel:
 
     def __init__(self, header: str, *, namespace: str = "moe_gate", **functions: tuple[type, ...]) -> None:
         self.header, self.namespace, self.functions = header, namespace, functions
-        self._launchers: dict[tuple[str, int], Launcher] = {}
+        self._launchers: dict[tuple[Any, ...], Launcher] = {}
 
     def build(self, arch: str) -> jit.Build:
         """The library of a header that is no template, and so serves every shape and dtype."""
@@ -54,12 +54,11 @@ class Kernel:
     def launch(self, function: str, device: int, arguments: tuple[Any, ...]) -> None:
         self.launcher(function, device)(*arguments)
 
-    def launcher(self, function: str, device: int) -> Launcher:
-        """Of a function of `build`'s library."""
-        launcher = self._launchers.get((function, device))
-        if launcher is None:
-            build = self.build(device_arch(torch.device("cuda", device)))
-            launcher = self._launchers[function, device] = self.bind(function, build, device)
+    def launcher(self, function: str, device: int, build: Callable[..., Any] | None = None, *config: Any) -> Launcher:
+        """Binds a function once. A template's library is `build(*config)`, and any other header's is `self.build`."""
+        if (launcher := self._launchers.get((function, device, config))) is None:
+            built = build(*config) if build else self.build(device_arch(torch.device("cuda", device)))
+            launcher = self._launchers[function, device, config] = self.bind(function, built, device)
         return launcher
 
     def source(self, config: str = "", template: str = "") -> str:

@@ -272,7 +272,7 @@ def test_a_call_loads_only_its_own_heads_and_direction(way, monkeypatch):
     loaded, load = [], jit.load
     monkeypatch.setattr(jit, "load", lambda builds: loaded.extend(builds) or load(builds))
     for module in attention.forward, attention.backward:
-        monkeypatch.setattr(module, "_bound", module._bound.__wrapped__)
+        monkeypatch.setattr(module.KERNEL, "_launchers", {})
     out = way.attend(*(each.requires_grad_() for each in way.operands(1, 37, 37)))
     assert len(loaded) == 1
     out.sum().backward()

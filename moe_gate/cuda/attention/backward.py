@@ -1,6 +1,5 @@
 """Allocates and launches attention's backward kernel. There is one library for each dtype and tiling."""
 
-import functools
 from typing import Annotated, NamedTuple
 
 import torch
@@ -10,9 +9,9 @@ from moe_gate import jit
 from moe_gate.cuda.attention import blocks
 from moe_gate.cuda.attention.operands import HeadTensor, count_sequences, padded, readable, window_field
 from moe_gate.cuda.attention.schedule import Problem, Tiling, choose_backward, tiling_for
-from moe_gate.cuda.card import HOPPER
+from moe_gate.cuda.card import HOPPER, l2_bytes
 from moe_gate.cuda.green import usable_sms
-from moe_gate.cuda.kernel import Kernel, Launcher, config_struct
+from moe_gate.cuda.kernel import Kernel, config_struct
 from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Int64, Pointer, address, contiguous
 from moe_gate.options import AttentionOptions
 
@@ -93,11 +92,10 @@ def backward(
         return blocks.backward.gradients(d_out, d_lse, q, k, v, out, lse, options)
 
     tiling, is_packed = tiling_for(head_dim, value_dim), cu_seqlens_q is not None
-    launch, l2_bytes = _bound(q.get_device(), q.dtype, tiling)
-    sms = usable_sms(q.get_device())
+    sms = usable_sms(device := q.get_device())
     kinds = is_packed, causal, window, seqused_k is not None
     problem = Problem(sequences, queries, keys, heads, key_heads, head_dim, value_dim, *kinds)
-    pack, section_rows = choose_backward(problem, sms, l2_bytes)
+    pack, section_rows = choose_backward(problem, sms, l2_bytes(device))
     deterministic = torch.are_deterministic_algorithms_enabled()
     semaphores = _count_semaphores(q, tiling, sequences + 2 if is_packed else 1) if deterministic else 0
     if deterministic and cu_seqlens_q is not None and cu_seqlens_k is not None:
@@ -111,7 +109,7 @@ def backward(
     counters = lse.new_empty(_SCHEDULER_COUNTERS + semaphores, dtype=torch.int32)
     cu_seqlens_q, cu_seqlens_k, seqused_k = contiguous(cu_seqlens_q), contiguous(cu_seqlens_k), contiguous(seqused_k)
     lse, d_lse, operands = lse.contiguous(), contiguous(d_lse), [readable(each) for each in (q, k, v, out, d_out)]
-    launch(
+    KERNEL.launcher("backward", device, build, q.dtype, tiling)(
         *(fields for _, fields in operands),
         lse=lse.data_ptr(),
         d_lse=address(d_lse),
@@ -144,10 +142,3 @@ def _count_semaphores(q: Tensor, tiling: Tiling, spare_blocks: int) -> int:
     """One for each `[64, 64]` piece of the queries' gradient, as `Semaphore::of` numbers them."""
     (batch, queries, heads, _), block = q.shape, tiling.backward.block_queries
     return batch * heads * (queries // block + spare_blocks) * (block // 64) * (tiling.head_dim // 64)
-
-
-@functools.cache
-def _bound(device: int, dtype: torch.dtype, tiling: Tiling) -> tuple[Launcher, int]:
-    """The launcher, and the card's bytes of L2."""
-    card = torch.cuda.get_device_properties(device)
-    return KERNEL.bind("backward", build(dtype, tiling), device), card.L2_cache_size

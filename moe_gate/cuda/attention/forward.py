@@ -1,6 +1,5 @@
 """Allocates and launches attention's forward kernel. There is one library for each dtype and tiling."""
 
-import functools
 from typing import Annotated, NamedTuple
 
 import torch
@@ -10,9 +9,9 @@ from moe_gate import jit
 from moe_gate.cuda.attention import blocks
 from moe_gate.cuda.attention.operands import HeadTensor, count_sequences, padded, readable, window_field
 from moe_gate.cuda.attention.schedule import SCHEDULERS, Problem, Tiling, choose, tiling_for
-from moe_gate.cuda.card import HOPPER
+from moe_gate.cuda.card import HOPPER, l2_bytes
 from moe_gate.cuda.green import usable_sms
-from moe_gate.cuda.kernel import Kernel, Launcher, config_struct
+from moe_gate.cuda.kernel import Kernel, config_struct
 from moe_gate.cuda.structs import DTYPE_NAMES, Float, Int, Pointer, address, contiguous
 from moe_gate.options import AttentionOptions
 
@@ -77,16 +76,16 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> tuple
         blocks.forward.write(out, lse, q, k, v, options._replace(seqused_k=seqused_k))
         return out, lse
 
-    launch, l2_bytes = _bound(q.get_device(), q.dtype, head_dim, value_dim)
-    sms = usable_sms(q.get_device())
+    sms = usable_sms(device := q.get_device())
     kinds = cu_seqlens_q is not None, causal, window, seqused_k is not None
-    schedule = choose(Problem(sequences, queries, keys, heads, key_heads, head_dim, value_dim, *kinds), sms, l2_bytes)
+    problem = Problem(sequences, queries, keys, heads, key_heads, head_dim, value_dim, *kinds)
+    schedule = choose(problem, sms, l2_bytes(device))
     splits = schedule.splits
     partial_out, partial_lse = (lse.new_empty(splits, *whole.shape) if splits > 1 else None for whole in (out, lse))
     cu_seqlens_q, cu_seqlens_k, seqused_k = contiguous(cu_seqlens_q), contiguous(cu_seqlens_k), contiguous(seqused_k)
     (q, q_fields), (k, k_fields), (v, v_fields) = readable(q), readable(k), readable(v)
     sinks = contiguous(sinks)
-    launch(
+    KERNEL.launcher("forward", device, build, q.dtype, tiling_for(head_dim, value_dim))(
         q=q_fields,
         k=k_fields,
         v=v_fields,
@@ -109,11 +108,3 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> tuple
         resident_ctas=sms,
     )
     return out, lse
-
-
-@functools.cache
-def _bound(device: int, dtype: torch.dtype, head_dim: int, value_dim: int) -> tuple[Launcher, int]:
-    """The launcher, and the card's bytes of L2."""
-    card = torch.cuda.get_device_properties(device)
-    launch = KERNEL.bind("forward", build(dtype, tiling_for(head_dim, value_dim)), device)
-    return launch, card.L2_cache_size

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from moe_gate import jit
 from moe_gate.cuda.attention.operands import HeadTensor, count_sequences, padded, readable
-from moe_gate.cuda.card import HALVES, HOPPER, card_obstacle, device_arch
+from moe_gate.cuda.card import HALVES, HOPPER, card_obstacle, device_arch, l2_bytes
 from moe_gate.cuda.green import usable_sms
 from moe_gate.cuda.integers import ceil_div, round_up
-from moe_gate.cuda.kernel import Kernel, Launcher, config_struct
+from moe_gate.cuda.kernel import Kernel, config_struct
 from moe_gate.cuda.structs import DTYPE_NAMES, Int, Pointer, address, contiguous
 from moe_gate.options import BlockRouterOptions
 
@@ -97,17 +97,16 @@ def route_blocks(q: Tensor, k: Tensor, options: BlockRouterOptions) -> Tensor:
     if pool == "mean":
         means, means_fields = readable(k.new_empty(batch, ceil_div(keys, block_size) * _MEAN_ROWS, key_heads, head_dim))
 
-    launch, l2_bytes = _bound(q.get_device(), q.dtype, head_dim, top_k, block_size, pool)
-    sms, group, rows = usable_sms(q.get_device()), heads // key_heads, means.shape[1]
+    sms, group, rows = usable_sms(device := q.get_device()), heads // key_heads, means.shape[1]
     pack = next(pack for pack in range(min(group, 64), 0, -1) if group % pack == 0)
     is_decoding = keys > 2 * queries  # Otherwise the tiles differ in length, and the scheduler balances them.
     if cu_seqlens_q is not None:  # Only the device knows the lengths, so go by their mean.
         batch, queries, rows = min(sequences, queries), ceil_div(queries, sequences), ceil_div(rows, sequences)
     splits = count_splits(batch * heads // pack, queries * pack, ceil_div(rows, _STEP_ROWS), sms) if is_decoding else 1
     partial = blocks.new_empty((blocks.numel(), splits), dtype=torch.int64) if splits > 1 else None
-    cached_heads = max(1, l2_bytes // 3 // (2 * rows * head_dim))  # Both halves of the L2 may hold a copy of a line.
+    cached_heads = max(1, l2_bytes(device) // 3 // (2 * rows * head_dim))  # Both halves of the L2 may hold a line.
     cu_seqlens_q, cu_seqlens_k, seqused_k = contiguous(cu_seqlens_q), contiguous(cu_seqlens_k), contiguous(seqused_k)
-    launch(
+    KERNEL.launcher("route", device, build, q.dtype, head_dim, top_k, block_size, pool)(
         q=q_fields,
         k=k_fields,
         means=means_fields,
@@ -133,12 +132,3 @@ def count_splits(packs: int, rows: int, steps: int, sms: int) -> int:
     """Into how many parts the keys are cut so that few queries fill the card. Each pack of heads has `rows` of them."""
     tiles, overhead = packs * ceil_div(rows, _TILE_ROWS), 2 + min(rows, _TILE_ROWS) // 32  # A tile's, in steps.
     return min(range(1, _MAX_SPLITS + 1), key=lambda n: ceil_div(tiles * n, sms) * (ceil_div(steps, n) + overhead))
-
-
-@functools.cache
-def _bound(
-    device: int, dtype: torch.dtype, head_dim: int, top_k: int, block_size: int, pool: str
-) -> tuple[Launcher, int]:
-    """The launcher, and the card's bytes of L2."""
-    launch = KERNEL.bind("route", build(dtype, head_dim, top_k, block_size, pool), device)
-    return launch, torch.cuda.get_device_properties(device).L2_cache_size

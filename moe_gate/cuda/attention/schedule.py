@@ -111,6 +111,7 @@ def deterministic_algorithms() -> Iterator[None]:
         torch.use_deterministic_algorithms(before, warn_only=warn_only)
 
 
+@functools.cache
 def tiling_for(head_dim: int, value_dim: int) -> Tiling:
     return next(tiling for tiling in TILINGS if head_dim <= tiling.head_dim and value_dim <= tiling.value_dim)
 

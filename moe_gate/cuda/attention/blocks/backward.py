@@ -1,6 +1,5 @@
 """Allocates and launches the backward pass over chosen blocks. There is one library for each tiling."""
 
-import functools
 from typing import Annotated, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from moe_gate.cuda.attention.blocks.sections import Section, Sections, Tiling, t
 from moe_gate.cuda.attention.operands import HeadTensor, readable
 from moe_gate.cuda.card import HOPPER
 from moe_gate.cuda.green import usable_sms
-from moe_gate.cuda.kernel import Kernel, Launcher
+from moe_gate.cuda.kernel import Kernel
 from moe_gate.cuda.structs import Pointer, address, contiguous
 from moe_gate.options import AttentionOptions
 
@@ -68,7 +67,7 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """As the dense `backward`. No operand is empty, and each has a head size that 8 divides."""
     device, tiling = q.get_device(), tiling_for(q.dtype, q.shape[-1], v.shape[-1], options.block_size)
-    label, find_terms, launch = _bound(device, tiling)
+    label, find_terms, launch = [KERNEL.launcher(name, device, build, tiling) for name in KERNEL.functions]
     lse_log2, delta = lse.new_empty(2, *q.shape[:3])
     plane_bytes = 4 * k.shape[1] * (k.shape[-1] + v.shape[-1])
     sections = Sections((q, k, v, d_out), options, tiling, Needs(2 * lse.nbytes, plane_bytes, _STRETCH))
@@ -82,8 +81,3 @@ def gradients(
     pointers = [address(each) for each in (lse_log2, delta, d_q, d_k, d_v, *sums, turns)]
     sections.run(label, lambda section: launch(section, d_out_fields, *pointers))
     return d_q, d_k, d_v, delta.mT
-
-
-@functools.cache
-def _bound(device: int, tiling: Tiling) -> list[Launcher]:
-    return [KERNEL.bind(function, build(tiling), device) for function in KERNEL.functions]

@@ -1,6 +1,5 @@
 """Allocates and launches the forward pass over chosen blocks. There is one library for each tiling."""
 
-import functools
 from typing import Annotated, NamedTuple
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from moe_gate import jit
 from moe_gate.cuda.attention.blocks.cuts import Needs
 from moe_gate.cuda.attention.blocks.sections import Section, Sections, Tiling, tiling_for
 from moe_gate.cuda.card import HOPPER
-from moe_gate.cuda.kernel import Kernel, Launcher
+from moe_gate.cuda.kernel import Kernel
 from moe_gate.cuda.structs import Pointer, address, contiguous
 from moe_gate.options import AttentionOptions
 
@@ -43,7 +42,7 @@ def build(tiling: Tiling) -> jit.Build:
 def write(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> None:
     """Fills `out` and `lse`. No operand is empty, and each has a head size that 8 divides."""
     tiling = tiling_for(q.dtype, q.shape[-1], v.shape[-1], options.block_size)
-    label, launch = _bound(q.get_device(), tiling)
+    label, launch = [KERNEL.launcher(name, q.get_device(), build, tiling) for name in KERNEL.functions]
     sections = Sections((q, k, v), options, tiling, Needs(held_bytes=lse.nbytes))
     part_lse, sinks = lse.new_empty(sections.chunk_rows), contiguous(options.sinks)
     pointers = [address(each) for each in (out, lse, part_lse, sinks)]
@@ -57,8 +56,3 @@ def _gains_by_sorting(q: Tensor, k: Tensor, options: AttentionOptions, sequences
     assert options.blocks is not None
     is_decoding = q.shape[0] * q.shape[1] <= sequences and k.shape[1] > 2 * q.shape[1]
     return not is_decoding and options.blocks.numel() > _FEW_SLOTS
-
-
-@functools.cache
-def _bound(device: int, tiling: Tiling) -> list[Launcher]:
-    return [KERNEL.bind(function, build(tiling), device) for function in KERNEL.functions]
