@@ -9,7 +9,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from types import MethodType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
 from torch.compiler import is_compiling
@@ -39,6 +39,10 @@ class Patched(nn.Module):
     is_permanent: ClassVar[bool] = False
     """Whether `original` could no longer run the module, so that `restore` leaves it alone."""
     backend: str = "auto"
+
+    if TYPE_CHECKING:  # A mixin reads the attributes of `original`.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def is_superseded(self) -> bool:
         """Whether another library has since replaced one of those."""

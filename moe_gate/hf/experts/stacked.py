@@ -20,8 +20,6 @@ _PARALLEL = ("_is_expert_parallel", "_hf_device_mesh")
 
 
 class PatchedExperts(Patched):
-    num_experts: int
-
     def forward(
         self,
         hidden_states: Tensor,

@@ -19,11 +19,6 @@ from moe_gate.routing import Routing
 
 
 class _Mixture(Patched):
-    router: Any
-    input_linear: Any
-    output_linear: Any
-    bias: Tensor
-
     def _route(self, x: Tensor) -> Routing | None:
         """Routes `[batch, length, hidden]`. None if the module has changed so that only the original will do."""
         if reason := _obstacle(self):
@@ -34,19 +29,12 @@ class _Mixture(Patched):
 
 
 class PatchedMoE(_Mixture):
-    activation: Any
-
     def forward(self, layer_input: Tensor) -> Tensor:
         if (routing := self._route(layer_input)) is None:
             return super().forward(layer_input)
-        activation, projections = (
-            plain_activation(self.activation),
-            (self.input_linear.weight, self.output_linear.weight),
-        )
+        up, down, activation = self.input_linear.weight, self.output_linear.weight, plain_activation(self.activation)
         assert activation is not None
-        return (
-            apply_experts(layer_input, routing, *projections, activation=activation, backend=self.backend) + self.bias
-        )
+        return apply_experts(layer_input, routing, up, down, activation=activation, backend=self.backend) + self.bias
 
 
 class PatchedMoA(_Mixture):
@@ -68,14 +56,6 @@ class PatchedMoA(_Mixture):
 
 class PatchedAttention(Patched):
     """With the queries of each key head side by side, the core is grouped-query attention, and no key is repeated."""
-
-    config: Any
-    experts: Any
-    kv_proj: Any
-    head_dim: int
-    layer_idx: int
-    scaling: float
-    attention_dropout: float
 
     def forward(
         self,

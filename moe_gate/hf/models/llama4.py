@@ -19,10 +19,6 @@ from moe_gate.routing import Routing
 
 
 class PatchedLlama4Experts(Patched):
-    gate_up_proj: Any
-    down_proj: Any
-    act_fn: Any
-
     def forward(
         self, hidden_states: Tensor, routing: Routing | None = None, *, adapters: Adapters | None = None
     ) -> Tensor:
@@ -61,12 +57,6 @@ class QuantizedLlama4Experts(QuantizableExperts, PatchedLlama4Experts):
 
 
 class PatchedLlama4Block(Patched):
-    experts: Any
-    router: Any
-    shared_expert: Any
-    hidden_dim: int
-    top_k: int
-
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         if not _takes_routing(self.experts):
             message = f"{type(self).__name__} runs unpatched, because its experts were wrapped, hooked or changed"

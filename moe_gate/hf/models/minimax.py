@@ -38,19 +38,6 @@ class _Rows(NamedTuple):
 
 
 class PatchedSparseAttention(Patched):
-    config: Any
-    indexer: Any
-    q_proj: Any
-    k_proj: Any
-    v_proj: Any
-    o_proj: Any
-    q_norm: Any
-    k_norm: Any
-    head_dim: int
-    layer_idx: int
-    scaling: float
-    attention_dropout: float
-
     def forward(
         self, hidden_states: Tensor, position_embeddings: Rotary, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
