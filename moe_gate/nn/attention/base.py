@@ -1,6 +1,6 @@
 """What the attention layers share: settings, rotary embeddings, padding, documents and the cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +18,23 @@ from moe_gate.ops.autocast import is_autocasting
 from moe_gate.ops.checks import BACKENDS, as_mask, check_kind, check_local_tokens, check_tensor
 from moe_gate.reference.precision import working_dtype
 from moe_gate.routing import Routing
-from moe_gate.settings import check_choice, check_flag, check_integer, check_positive
+from moe_gate.settings import check_choice, check_flag, check_integer, check_positive, check_type
 
 _NORM_EPSILON = 1e-6
+
+
+class Places(NamedTuple):
+    """Where the `[batch, length]` tokens of one call lie in their sequences."""
+
+    real: Tensor
+    is_masked: bool
+    rotary: Rotary | None
+    first: Tensor | None
+    """The column where each token's document begins, if the rows are packed."""
+    cache: KeyValueCache | None
+
+    def zero_masked(self, x: Tensor) -> Tensor:
+        return torch.where(self.real[..., None], x, 0) if self.is_masked else x
 
 
 class Attention(nn.Module):
@@ -30,23 +44,16 @@ class Attention(nn.Module):
         self, num_heads: int, head_dim: int, causal: bool, window: int | None, rope_theta: float | None, backend: str
     ) -> None:
         super().__init__()
-        num_heads, head_dim = check_integer("num_heads", num_heads, 1), check_integer("head_dim", head_dim, 1)
-        causal = check_flag("causal", causal)
-        if window is not None:
-            window = check_integer("window", window, 1)
-            if not causal:
-                raise ValueError(f"window={window} needs causal=True")
-        if rope_theta is not None:
-            rope_theta = check_positive("rope_theta", rope_theta)
-            if head_dim % 2:
-                raise ValueError(f"head_dim={head_dim} must be even, unless rope_theta=None")
-        check_choice("backend", backend, BACKENDS)
-        self.backend = backend
-        self.num_heads = num_heads
-        self.head_dim = head_dim
-        self.causal = causal
-        self.window = window
-        self.rope_theta = rope_theta
+        self.num_heads = check_integer("num_heads", num_heads, 1)
+        self.head_dim = check_integer("head_dim", head_dim, 1)
+        self.causal = check_flag("causal", causal)
+        self.window = None if window is None else check_integer("window", window, 1)
+        self.rope_theta = None if rope_theta is None else check_positive("rope_theta", rope_theta)
+        self.backend: str = check_choice("backend", backend, BACKENDS)
+        if self.window and not self.causal:
+            raise ValueError(f"window={window} needs causal=True")
+        if self.rope_theta and self.head_dim % 2:
+            raise ValueError(f"head_dim={head_dim} must be even, unless rope_theta=None")
 
     def reset_parameters(self) -> None:
         """Draws each projection as `nn.Linear` does. A bias starts at zero, and a gain at one."""
@@ -84,8 +91,8 @@ class Attention(nn.Module):
         cache: KeyValueCache | None,
         rotary: Rotary | None,
         documents: Tensor | None,
-    ) -> tuple[Tensor, Rotary | None, Tensor | None]:
-        """Checks a call. Returns which tokens are real, their rotary tables, and the columns where documents begin."""
+    ) -> Places:
+        """Checks a call. It changes nothing, so it comes before a gate counts the tokens."""
         self._check(x, cache, rotary)
         if documents is not None and cache is not None:
             raise ValueError("documents cannot be used with a cache, which holds one sequence in each row")
@@ -98,18 +105,16 @@ class Attention(nn.Module):
             steps = torch.arange(0, self.head_dim, 2, device=x.device, dtype=working_dtype(x))
             angles = positions[..., None] * self.rope_theta ** (-steps.repeat(2) / self.head_dim)
             rotary = angles.cos(), angles.sin()
-        return real, rotary, first
+        return Places(real, mask is not None, rotary, first, cache)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **lengths: Any) -> Tensor:
         return attend(q, k, v, causal=self.causal, window=self.window, backend=self.backend, **lengths)
 
-    def _attend_tokens(
-        self, q: Tensor, k: Tensor, v: Tensor, real: Tensor | None, cache: KeyValueCache | None, first: Tensor | None
-    ) -> Tensor:
-        """Attention on `[batch, length, heads, head_dim]`. `real` is None if there is neither padding nor a cache."""
-        if real is not None:
-            return self._attend_real(q, k, v, real, cache, first)
-        return self._attend(q, k, v) if first is None else self._attend_documents(q, k, v, first)
+    def _attend_tokens(self, q: Tensor, k: Tensor, v: Tensor, places: Places) -> Tensor:
+        """Attention on `[batch, length, heads, head_dim]`."""
+        if places.is_masked or places.cache is not None:
+            return self._attend_real(q, k, v, places)
+        return self._attend(q, k, v) if places.first is None else self._attend_documents(q, k, v, places.first)
 
     def _attend_documents(self, q: Tensor, k: Tensor, v: Tensor, first: Tensor) -> Tensor:
         """Without padding, the tokens are packed as they lie."""
@@ -118,10 +123,9 @@ class Attention(nn.Module):
         queries, keys, values = (each.flatten(0, 1) for each in (q, k, v))
         return self._attend(queries, keys, values, cu_seqlens_q=bounds, cu_seqlens_k=bounds).view(q.shape)
 
-    def _attend_real(
-        self, q: Tensor, k: Tensor, v: Tensor, real: Tensor, cache: KeyValueCache | None, first: Tensor | None
-    ) -> Tensor:
+    def _attend_real(self, q: Tensor, k: Tensor, v: Tensor, places: Places) -> Tensor:
         """Packs the real tokens first, so that padding may lie anywhere and no shape depends on it."""
+        real, first, cache = places.real, places.first, places.cache
         order = real.flatten().byte().argsort(descending=True, stable=True)
         bounds = F.pad(real.sum(1).cumsum(0), (1, 0))
         if first is not None:
@@ -150,10 +154,10 @@ class Attention(nn.Module):
         if not is_autocasting(x):
             check_kind("x", x, (module_attribute(self, "o_proj").dtype,), x.device)
         batch, length, _ = x.shape
-        if cache is not None and not isinstance(cache, KeyValueCache):
-            raise ValueError(f"cache is a {type(cache).__name__}, but must be a KeyValueCache")
-        if cache is not None and not self.causal:
-            raise ValueError("a cache needs a layer with causal=True")
+        if cache is not None:
+            check_type("cache", cache, KeyValueCache, "a KeyValueCache")
+            if not self.causal:
+                raise ValueError("a cache needs a layer with causal=True")
         if rotary is not None:
             allowed = (batch, length, self.head_dim), (1, length, self.head_dim)
             tables = rotary if isinstance(rotary, tuple | list) and len(rotary) == 2 else [None]
@@ -174,8 +178,7 @@ class ExpertAttention(Attention):
         rope_theta: float | None,
         backend: str | None,
     ) -> None:
-        if not isinstance(gate, Gate):
-            raise ValueError(f"gate is a {type(gate).__name__}, but must be a TopKGate or an ExpertChoiceGate")
+        check_type("gate", gate, Gate, "a TopKGate or an ExpertChoiceGate")
         backend = getattr(gate, "backend", "auto") if backend is None else backend
         super().__init__(num_heads, head_dim, causal, window, rope_theta, backend)
         self.gate = gate
@@ -192,11 +195,32 @@ class ExpertAttention(Attention):
         check_placement(device, dtype)
         return nn.Parameter(self.gate.weight.new_empty(shape, device=device, dtype=dtype))
 
-    def _route(self, x: Tensor, mask: Tensor | None, indices: Tensor | None, documents: Tensor | None) -> Routing:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        indices: Tensor | None = None,
+        *,
+        cache: KeyValueCache | None = None,
+        rotary: Rotary | None = None,
+        documents: Tensor | None = None,
+    ) -> Tensor:
+        """Maps `[batch, length, hidden]`. Masked tokens are seen by none, take no position, and give zero.
+
+        `indices` goes to the gate, and `rotary` is your own `(cos, sin)` in place of `rope_theta`'s.
+        `documents` is `[batch, length]` integers, and a run of equal ones is attended to as a sequence of its own.
+        """
+        places = self._place(x, mask, cache, rotary, documents)
         given = {} if indices is None else {"indices": indices}
         if documents is not None and getattr(self.gate, "sequence_balance_coeff", False):
             given["documents"] = documents
-        return self.gate(x, mask, **given)
+        y = self._run_experts(x, self.gate(x, mask, **given), places)
+        if cache is not None:
+            cache._commit(self, places.real)
+        return y
+
+    def _run_experts(self, x: Tensor, routing: Routing, places: Places) -> Tensor:
+        raise NotImplementedError
 
 
 def check_key_heads(num_key_value_heads: int | None, num_heads: int) -> int:

@@ -19,16 +19,7 @@ class MixtureOfBlockAttention(Attention):
     The query heads that share a key head choose together, by their mean. The choice has no parameters and no loss, so
     the weights of a dense layer fit, and `top_k` and `block_size` may change between calls.
 
-    Args:
-        hidden_size: Of the tokens.
-        num_heads: Of the queries.
-        head_dim: The size of a head.
-        top_k: As in `route_blocks`, and so are `block_size` and `local_blocks`.
-        num_key_value_heads: It divides `num_heads`, which is its default.
-        rope_theta: The base of the rotary embedding, or None for none.
-        qk_norm: Put each head of queries and keys through an RMSNorm, before that embedding.
-        backend: As in `attend`.
-        device: Of the parameters, as is `dtype`.
+    `top_k`, `block_size` and `local_blocks` are as in `route_blocks`, and the other options as in `RoutedAttention`.
     """
 
     def __init__(
@@ -68,16 +59,15 @@ class MixtureOfBlockAttention(Attention):
         documents: Tensor | None = None,
     ) -> Tensor:
         """As `MixtureOfAttention.forward`. Blocks are counted in real tokens, from the start of each document."""
-        real, rotary, first = self._place(x, mask, cache, rotary, documents)
+        places = self._place(x, mask, cache, rotary, documents)
         if x.shape[-1] != self.hidden_size:
             raise ValueError(f"x has shape {list(x.shape)}, but must be [batch, length, {self.hidden_size}]")
-        heads = F.linear(x if mask is None else torch.where(real[..., None], x, 0), self.qkv_proj)
+        heads = F.linear(places.zero_masked(x), self.qkv_proj)
         q, k, v = heads.unflatten(-1, (-1, self.head_dim)).split([self.num_heads, *2 * [self.num_key_value_heads]], 2)
-        q, k = self._normalise_and_rotate(q, k, rotary)
-        heads = self._attend_tokens(q, k, v, None if mask is None and cache is None else real, cache, first)
-        y = F.linear(heads.flatten(2), self.o_proj)
+        q, k = self._normalise_and_rotate(q, k, places.rotary)
+        y = F.linear(self._attend_tokens(q, k, v, places).flatten(2), self.o_proj)
         if cache is not None:
-            cache._commit(self, real)
+            cache._commit(self, places.real)
         return y
 
     def extra_repr(self) -> str:

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_gate.nn.attention.base import ExpertAttention
-from moe_gate.nn.attention.cache import KeyValueCache
+from moe_gate.nn.attention.base import ExpertAttention, Places
 from moe_gate.nn.gates.gate import Gate
-from moe_gate.ops.attention.heads import Rotary, expert_outputs, expert_queries, keys_and_values
+from moe_gate.ops.attention.heads import expert_outputs, expert_queries, keys_and_values
 from moe_gate.ops.autocast import autocast
+from moe_gate.routing import Routing
 from moe_gate.settings import check_flag
 
 
@@ -52,34 +52,12 @@ class MixtureOfAttention(ExpertAttention):
         self._add_norms(qk_norm, device, dtype)
         self._reset_projections()
 
-    def forward(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        indices: Tensor | None = None,
-        *,
-        cache: KeyValueCache | None = None,
-        rotary: Rotary | None = None,
-        documents: Tensor | None = None,
-    ) -> Tensor:
-        """Maps `[batch, length, hidden]`. Masked tokens are seen by none, take no position, and give zero.
-
-        `indices` goes to the gate, and `rotary` is your own `(cos, sin)` in place of `rope_theta`'s.
-        `documents` is `[batch, length]` integers, and a run of equal ones is attended to as a sequence of its own.
-        """
-        real, rotary, first = self._place(x, mask, cache, rotary, documents)
-        routing = self._route(x, mask, indices, documents)
-        x = autocast(x if mask is None else torch.where(real[..., None], x, 0))
-        fused_rotary = None if self.qk_norm else rotary  # The norm has to come first.
+    def _run_experts(self, x: Tensor, routing: Routing, places: Places) -> Tensor:
+        x = autocast(places.zero_masked(x))
+        fused_rotary = None if self.qk_norm else places.rotary  # The norm has to come first.
         q, plan = expert_queries(x, routing, self.q_proj, self.head_dim, fused_rotary, self.backend)
         k, v = keys_and_values(F.linear(x, self.kv_proj), self.head_dim, fused_rotary, self.backend)
         if self.qk_norm:
-            q, k = self._normalise_and_rotate(q, k, rotary)
-        heads = self._attend_tokens(q, k, v, None if mask is None and cache is None else real, cache, first)
-        y = expert_outputs(heads, plan, self.o_proj, self.backend)
-        if self.bias is not None:
-            bias = self.bias.to(y.dtype)
-            y = y + (bias if mask is None else real[..., None] * bias)
-        if cache is not None:
-            cache._commit(self, real)
-        return y
+            q, k = self._normalise_and_rotate(q, k, places.rotary)
+        y = expert_outputs(self._attend_tokens(q, k, v, places), plan, self.o_proj, self.backend)
+        return y if self.bias is None else y + places.zero_masked(self.bias.to(y.dtype))

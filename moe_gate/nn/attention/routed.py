@@ -3,30 +3,21 @@
 import torch
 from torch import Tensor
 
-from moe_gate.nn.attention.base import ExpertAttention, check_key_heads
-from moe_gate.nn.attention.cache import KeyValueCache
+from moe_gate.nn.attention.base import ExpertAttention, Places, check_key_heads
 from moe_gate.nn.documents import split_segments
 from moe_gate.nn.gates.gate import Gate
 from moe_gate.ops import DispatchPlan, combine, dispatch
-from moe_gate.ops.attention.heads import Rotary
 from moe_gate.ops.autocast import autocast
 from moe_gate.ops.experts import grouped_linear
+from moe_gate.routing import Routing
 
 
 class RoutedAttention(ExpertAttention):
     """In each of its K experts, a token attends to those tokens of its sequence that chose that expert too.
 
-    Args:
-        gate: It gives the hidden size and the number of experts.
-        num_heads: Of each expert's queries.
-        head_dim: The size of a head.
-        num_key_value_heads: Of each expert. It divides `num_heads`, which is its default.
-        causal: By position in the sequence, which is also what the rotary embedding takes.
-        window: As in `attend`, counting only the expert's own tokens.
-        rope_theta: The base of the rotary embedding, or None for none.
-        qk_norm: Put each head of queries and keys through an RMSNorm, before that embedding.
-        backend: For all but the gate. By default the gate's.
-        device: Of the parameters made here, as is `dtype`. By default the gate's.
+    The options are `MixtureOfAttention`'s, but for `bias`. `num_heads` is of each expert's queries, and
+    `num_key_value_heads`, which divides it, of its keys. `causal` and the rotary embedding go by position in the
+    sequence, while `window` counts only the expert's own tokens.
     """
 
     def __init__(
@@ -53,27 +44,14 @@ class RoutedAttention(ExpertAttention):
         self._add_norms(qk_norm, device, dtype)
         self._reset_projections()
 
-    def forward(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        indices: Tensor | None = None,
-        *,
-        cache: KeyValueCache | None = None,
-        rotary: Rotary | None = None,
-        documents: Tensor | None = None,
-    ) -> Tensor:
-        """As `MixtureOfAttention.forward`."""
-        real, rotary, first = self._place(x, mask, cache, rotary, documents)
-        routing = self._route(x, mask, indices, documents)
-        batch, length, _hidden = x.shape
-        rows, plan = dispatch(autocast(x), routing, backend=self.backend)
-        tokens, bounds = _segments(plan, batch, length, first)
+    def _run_experts(self, x: Tensor, routing: Routing, places: Places) -> Tensor:
+        (batch, length, _), rotary, backend = x.shape, places.rotary, self.backend
+        rows, plan = dispatch(autocast(x), routing, backend=backend)
+        tokens, bounds = _segments(plan, batch, length, places.first)
         if rotary is not None:
             cos, sin = (table.expand(batch, -1, -1).flatten(0, 1).index_select(0, tokens) for table in rotary)
             rotary = cos, sin
 
-        backend = self.backend
         heads = grouped_linear(rows, plan.offsets, self.qkv_proj, backend=backend).unflatten(1, (-1, self.head_dim))
         q, k, v = heads.split([self.num_heads, self.num_key_value_heads, self.num_key_value_heads], 1)
         # Rows past the last offset hold any bits, which would reach the gradients of the gains and of the tables.
@@ -81,12 +59,9 @@ class RoutedAttention(ExpertAttention):
             is_kept = (torch.arange(q.shape[0], device=q.device) < plan.offsets[-1])[:, None, None]
             q, k = torch.where(is_kept, q, 0), torch.where(is_kept, k, 0)
         q, k = self._normalise_and_rotate(q, k, rotary)
-        heads = self._attend_segments(q, k, v, bounds, cache, tokens, length)
+        heads = self._attend_segments(q, k, v, bounds, places.cache, tokens, length)
         rows = grouped_linear(heads.flatten(1), plan.offsets, self.o_proj, backend=backend)
-        y = combine(rows, plan, backend=backend)
-        if cache is not None:
-            cache._commit(self, real)
-        return y
+        return combine(rows, plan, backend=backend)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_key_value_heads={self.num_key_value_heads}"
