@@ -86,6 +86,7 @@ def quantize(name: str, matrix: Tensor, dtype: torch.dtype, halves: bool) -> tup
             own = (peaks / largest).to(dtype)
             steps = _quotient(groups, own.float().unsqueeze(-1))
             scales = own.where((steps - steps.round().clamp(-8, 7)).abs().amax(-1) < 0.1, scales)
+        scales = scales.clamp(max=torch.finfo(dtype).max / 8)  # So that no code times its scale overflows.
         codes = _quotient(groups, scales.float().unsqueeze(-1)).round().clamp(-8, 7) + 8
     else:  # A group's peak gets the exponent of e2m1's largest values, which is 2.
         scales = (torch.frexp(peaks).exponent + 124).clamp(0, 254).masked_fill(peaks == 0, 0).to(torch.uint8)

@@ -144,3 +144,12 @@ def test_copies(name, tmp_path):
 def test_bad_tensors_are_named(data, scales, cause):
     with pytest.raises(ValueError, match=cause):
         QuantizedWeight(*(torch.zeros(shape, dtype=dtype) for dtype, *shape in (data, scales)))
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp4", "int4"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_largest_floats_stay_finite(name, dtype):
+    floats = torch.full((1, 32, 32), torch.finfo(dtype).max, dtype=dtype)
+    floats[:, ::2] *= -1
+    rounded = QuantizedWeight.quantize(floats, name).dequantize(dtype)
+    assert ((rounded.double() / floats.double() - 1).abs() <= 0.25).all()
