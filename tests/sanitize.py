@@ -97,6 +97,7 @@ for tiling in DENSE_TILINGS:
     with tiled(tiling):
         layer(5, 4)  # The GEMM sorts so few slots itself.
         layer(141, 2, intermediate=136, activation=gpt_oss, bias=True, transposed=True)
+layer(400, 2, intermediate=4104)  # The tokens are copied to their rows first.
 layer(37, 5, activation="gelu", bias=True, weigh_inputs=True)
 for _ in range(2):  # A repeated call without gradients has launches of its own.
     make_layer(GPU, GPU.routing(5, 3, 4), trained=()).run("cutlass")

@@ -1,6 +1,6 @@
-// The two warpgroups that multiply. Each has half of a tile's blocks, leaves its product in shared memory for the
-// epilogue's warps, and goes straight on to the next tile. Where each has a part of its own they take turns with the
-// staging, so one runs a little ahead, and keeps the tensor cores busy while the other stages.
+// The warpgroups that multiply. Each has an equal share of a tile's blocks, leaves its product in shared memory for the
+// epilogue's warps, and goes straight on to the next tile. Where there are two parts, their warpgroups take turns with
+// the staging, so one runs a little ahead, and keeps the tensor cores busy while the other stages.
 //
 // A sum runs in one order whatever the tile's shape, so a row gets the same bits in any batch.
 #pragma once
@@ -33,7 +33,7 @@ class Consumer {
         storage_(storage),
         mainloop_(params, storage, warpgroup),
         warpgroup_(warpgroup),
-        staged_{unsigned(warpgroup % kParts<kForm>)} {}
+        staged_{unsigned(warpgroup * kOwn / 2 % kParts<kForm>)} {}
 
   MOE_DEVICE void run(Work const& work) {
     int rows = __shfl_sync(kWholeWarp, work.rows, 0);
@@ -55,7 +55,7 @@ class Consumer {
           stage_product<false>(sums);
         });
       } else {
-        linear<8, kForm == Form::kNarrow ? kRowGroup : Format::kMostRows>(work, rows);
+        linear<Mainloop::kLeastRows, kMostRowsOf<Format, kForm>>(work, rows);
       }
     }
   }
@@ -63,7 +63,7 @@ class Consumer {
  private:
   using Mainloop = typename Format::template Mainloop<kForm>;
   static constexpr Dtype kDtype = Format::kDtype;
-  static constexpr int kOwn = kBlocks<kForm> / 2;
+  static constexpr int kOwn = kOwnBlocks<kForm>;
 
   // Finds the least N from `Low` to `High` that holds the rows.
   template <int Low, int High>
@@ -90,8 +90,8 @@ class Consumer {
     MOE_UNROLL
     for (int block = 0; block < Blocks; ++block) {
       int eighth = threadIdx.x / 32 % 4 * 2 + threadIdx.x / 8 % 2;  // of the block, and then of the part
-      eighth =
-          Mainloop::kInterleavesBlocks ? 2 * eighth + block : (kOwn == 1 ? warpgroup_ : block) * kBlock / 8 + eighth;
+      eighth = Mainloop::kInterleavesBlocks ? 2 * eighth + block
+                                            : (kOwn == 1 ? warpgroup_ % 2 : block) * kBlock / 8 + eighth;
       MOE_UNROLL
       for (int i = 0; i < Values / 4; i += 2) {
         auto pair = [&](int j) {

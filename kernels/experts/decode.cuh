@@ -31,6 +31,7 @@ struct DecodeArguments {
   int up_halves, up_exponent_scales, up_float32_bias, down_halves, down_exponent_scales, down_float32_bias;
   int up_stages, down_stages;
   int down_tiles;  // of 16 outputs, that a CTA takes one after another
+  int up_bytes;    // of shared memory that a CTA of the up kernel takes at least, so that its CTAs spread over the SMs
 };
 
 namespace decode {
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(128, 4) up_kernel(__grid_constant__ Params<For
 }
 
 // The grid is runs of tiles by tokens. For wgmma, spare warps fill the last warpgroup. It starts while the up kernel
-// runs, beside which it must fit, and loads its first weights before it waits for that one.
+// runs, wherever it fits beside that, and loads its first weights before it waits for that one.
 template <class Format>
 __global__ void __maxnreg__(104) down_kernel(__grid_constant__ Params<Format> const params) {
   constexpr Dtype kDtype = Format::kDtype;
@@ -160,7 +161,7 @@ cudaError_t launch_decode(Queue queue, DecodeArguments const& args) {
                        args.up_halves,  args.up_exponent_scales, args.up_float32_bias};
   params.room = {args.hidden, 1, args.up_stages, 4, 1};
   dim3 ctas(ceil_div(outputs, 64), args.tokens * args.top_k);
-  MOE_TRY(launch<up_kernel<Format>>({ctas, 128, params.room.bytes}, queue, params));
+  MOE_TRY(launch<up_kernel<Format>>({ctas, 128, most(params.room.bytes, args.up_bytes)}, queue, params));
   params.projection = {
       args.down_weights, args.down_scales,          args.down_bias,        args.hidden, args.intermediate,
       args.down_halves,  args.down_exponent_scales, args.down_float32_bias};

@@ -199,22 +199,19 @@ class TileEpilogue {
   }
 
   // Activates all parts together, and writes the result as the next GEMM's stages hold it. Half a warp has the 128
-  // activations of a row that make one step there. A wide tile has two such steps, or one if it is gated. A narrow tile
-  // that is gated has half of one, and writes the other half only as the zeros past the last activation.
+  // activations of a row that make one step there. A tile has two such steps, or one if it is gated.
   template <bool kPlain>
   MOE_DEVICE void prepare(Work const& work, int const* slots, Settings<kPlain> settings) {
-    constexpr bool kIsWide = kForm == Form::kWide;
     Activation const& activation = settings.activation;
     int width = args_.outputs / 8, part_units = kPacks >> activation.gated, units = width >> activation.gated;
     int first_unit = work.output_tile * kParts<kForm> * part_units;
     Place place(kPacks);
     typename Format::Prepared result(args_.result, args_.rows, 8 * units);
     int2 staged = GateAndUp::packs(activation, place.unit & (part_units - 1), part_units);
-    Cursor<2> last{staged_.count + kIsWide};
+    Cursor<2> last{staged_.count + 1};
     MOE_NO_UNROLL
-    for (int i = 0; i < (kIsWide ? 2 >> activation.gated : 1); ++i) {
+    for (int i = 0; i < 2 >> activation.gated; ++i) {
       int step = first_unit / kPacks + i, unit = step * kPacks + place.unit;
-      bool is_own = kIsWide || unit >= units || unsigned(unit - first_unit) < part_units;
       int2 packs = GateAndUp::packs(activation, unit, units);
       storage_.parts.wait(staged_), storage_.parts.wait(last);
       Staging product = storage_.staging(params_, i > 0 || place.unit >= part_units ? last : staged_);
@@ -223,20 +220,19 @@ class TileEpilogue {
       for (int first = 0; first < rows; first += place.row_step) {
         int row = first + place.row;
         uint4 values{};
-        if (row < rows && unit < units && is_own) {
+        if (row < rows && unit < units) {
           // There are no registers to keep the bias in.
           settings.load_bias(args_, int64_t(unshared(work.expert)) * width, packs);
           values = activate_unit(settings, work.first_row + row, slots + row, packs, product.at(row, staged.x),
                                  product.at(row, staged.y));
         }
         auto ready = Format::prepare(values);
-        if (row < rows && is_own) result.store(work.first_row + row, step, place.unit, ready);
+        if (row < rows) result.store(work.first_row + row, step, place.unit, ready);
       }
     }
-    release();
-    if (kIsWide) release();
+    release(), release();
     static_assert(kEpilogueThreads == 32 * Progress::kCountingWarps);
-    if (kTakesProgress<Format> && args_.progress) args_.progress->count(work.expert, work.rows);
+    if (kTakesProgress<Format>) args_.progress->count(work.expert, work.rows);
   }
 
   // The product is the unweighted gradient of the activation. Half a warp has a row at a time, and its lane n keeps

@@ -3,10 +3,11 @@
 // A `Format` has:
 //   kDtype                 of the activations and the result
 //   kIsQuantized
+//   kPairs                 whether a tiling may have clusters of two
 //   kHasRowsOnM            whether the rows lie on wgmma's M and the weights on its N, which is the exception
-//   kDepth                 the inputs in one stage
-//   kBlockBytes            of a block of weights in a stage
-//   kRowBytes              of a row of activations in a stage
+//   kDepth                 the inputs in one step
+//   kBlockBytes            of a block of weights in a step
+//   kRowBytes              of a row of activations in a step
 //   kMostRows              of a tile
 //   kRegisters
 //   WeightLoader<form>     the warp that fills the stages with weights, and
@@ -22,30 +23,32 @@
 
 namespace moe_gate::experts {
 
-template <int Count>
+// Only the forms with long tiles need to move registers from one kind of warp to another.
+template <int Count, Form kForm>
 MOE_DEVICE void keep_registers() {
-  if constexpr (Count < 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
-  if constexpr (Count > 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  constexpr bool kMoves = kForm == Form::kWide || kForm == Form::kWeightGradient;
+  if constexpr (kMoves && Count < 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+  if constexpr (kMoves && Count > 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 template <class Format, Form kForm>
-__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Params const params) {
-  constexpr Registers kRegisters = kForm == Form::kNarrow ? Registers{128, 128} : Format::kRegisters;
+__global__ void __launch_bounds__(kThreads<kForm>, 1) gemm_kernel(__grid_constant__ Params const params) {
+  constexpr Registers kRegisters = Format::kRegisters;
   extern __shared__ __align__(1024) char shared[];
   auto& storage = *reinterpret_cast<Storage*>(shared);
   int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  bool paired = params.tiling.cluster > 1, starts_early = params.args.only_activations_are_new;
+  bool paired = Format::kPairs && params.tiling.cluster > 1, starts_early = params.args.only_activations_are_new;
   bool waits_by_expert = kTakesProgress<Format> && params.args.awaited_tiles;
-  if (warp == 0 && elect_one()) storage.initialize<Format>(params, kParts<kForm>);
+  if (warp == 0 && elect_one()) storage.initialize<Format, kForm>(params);
   if (threadIdx.x == 32) prefetch_map(params.weights);
   if (paired) cluster::arrive(), cluster::wait();
   if (starts_early) __threadfence();  // empties L1 of what an earlier call had at the routing's addresses
   else wait_for_previous_kernel();
-  if (params.args.sort != Sort::kGiven) sort_slots(params.args, storage.extra<OwnSort>(params));
+  if (params.args.sort != Sort::kGiven) sort_slots(params.args, storage.extra<OwnSort>(params), kThreads<kForm>);
   __syncthreads();
 
   if (warp < 4) {
-    keep_registers<kRegisters.producer>();
+    keep_registers<kRegisters.producer, kForm>();
     if (warp == 0) {
       TileAnnouncer announcer(params, storage);
       if constexpr (kForm == Form::kWeightGradient) announcer.weight_gradient();
@@ -59,20 +62,20 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(__grid_constant__ Par
       if (starts_early && !waits_by_expert) wait_for_previous_kernel();
       typename Format::template ActivationLoader<kForm> loader(params, storage);
       for (Tiles tiles(storage); tiles.valid(); tiles.advance()) {
-        if (waits_by_expert)
+        if (waits_by_expert && tiles.work.expert_rows)
           params.args.progress->wait(tiles.work.expert, tiles.work.expert_rows, params.args.awaited_tiles);
         loader.load(tiles.work, tiles.slots());
       }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
-  } else if (warp < 4 + kMathWarps) {
-    keep_registers<kRegisters.math>();
+  } else if (warp < 4 + kMathWarps<kForm>) {
+    keep_registers<kRegisters.math, kForm>();
     Consumer<Format, kForm> consumer(params, storage, warp / 4 - 1);
     for (Tiles tiles(storage); tiles.valid(); tiles.advance()) consumer.run(tiles.work);
     // The other CTA may still be releasing stages here. Only a releasing arrival is ordered after those releases.
     if (paired) cluster::arrive_releasing(), cluster::wait();
   } else {
-    keep_registers<kRegisters.epilogue()>();
+    keep_registers<kRegisters.epilogue(), kForm>();
     TileEpilogue<Format, kForm>(params, storage).run();
   }
 }
@@ -89,10 +92,9 @@ cudaError_t launch_gemm(Queue queue, Params& params) {
                     : args.sort != Sort::kGiven          ? sizeof(OwnSort)
                                                          : 0;
   int fixed_bytes = sizeof(Storage) + params.stagings * params.staging_bytes + extra_bytes;
-  params.stage_bytes =
-      kStageSteps<Format, kForm> * (kBlocks<kForm> * Format::kBlockBytes + tiling.rows * Format::kRowBytes);
+  params.stage_bytes = kStageSteps<kForm> * (kBlocks<kForm> * Format::kBlockBytes + tiling.rows * Format::kRowBytes);
   for (params.stages = least(kMostStages, tiling.stages);; --params.stages) {
-    if constexpr (Format::kIsQuantized) Format::size_scales(params, kStageSteps<Format, kForm>);
+    if constexpr (Format::kIsQuantized) Format::size_scales(params, kStageSteps<kForm>);
     params.scales_start = fixed_bytes + params.stages * params.stage_bytes;
     if (params.scales_start + params.scale_stages * params.scale_bytes <= kSharedBytes) break;
   }
@@ -103,14 +105,16 @@ cudaError_t launch_gemm(Queue queue, Params& params) {
     params.dense = {args.experts, output_tiles, ceil_div(args.inputs, cluster_rows)};
     clusters = StaticPersistentScheduler::ctas(params.dense, clusters);
   } else {
-    params.ragged = {{nullptr, least(args.experts, args.rows), args.rows}, cluster_rows, output_tiles, 1, {}};
-    if (args.progress && tiling.draws)
+    int runs = ceil_div(output_tiles, tiling.run);
+    params.ragged = {{nullptr, least(args.experts, args.rows), args.rows}, cluster_rows, runs, 1, {}};
+    params.output_tiles = output_tiles;
+    if (tiling.draws)
       params.ragged.tickets = {args.epilogue == Epilogue::kActivate ? &args.progress->up_tickets
                                                                     : &args.progress->down_tickets};
     clusters = RaggedScheduler::ctas(params.ragged, clusters);
   }
   int shared_bytes = params.scales_start + params.scale_stages * params.scale_bytes;
-  Geometry geometry{dim3(clusters * tiling.cluster), kThreads, shared_bytes, dim3(tiling.cluster)};
+  Geometry geometry{dim3(clusters * tiling.cluster), kThreads<kForm>, shared_bytes, dim3(tiling.cluster)};
   return launch<gemm_kernel<Format, kForm>>(geometry, queue, params);
 }
 

@@ -18,20 +18,32 @@ namespace moe_gate::experts {
 
 constexpr int kMostOwnSort = 256;               // slots that a GEMM can sort by itself
 constexpr int kMostRows = 128, kRowGroup = 32;  // of a tile. A narrow tile has one group
+constexpr int kMostShortRows = 48;              // Tiles of 4-bit weights with no more rows take the short form.
 constexpr int kBlock = 64;                      // outputs of one wgmma
 constexpr int kPartOutputs = 2 * kBlock;        // the epilogue takes a tile in parts of two blocks
 
-// A kernel is one of these. Narrow and wide are both `linear`. Narrow is for a few rows an expert, where memory is the
-// limit: its small tiles spread over more SMs. fp8 weights have only the wide form.
-enum class Form { kNarrow, kWide, kWeightGradient };
+// A kernel is one of these, and all but the last are `linear`. Narrow and short are for a few rows an expert, where
+// memory should be the limit:
+//
+//   narrow   for 16-bit weights. Its small tiles spread over more SMs.
+//   short    for 4-bit weights. Two warpgroups cannot widen them as fast as they come, so it has four.
+enum class Form { kNarrow, kShort, kWide, kWeightGradient };
 
 template <Form kForm>
 constexpr int kParts = kForm == Form::kNarrow ? 1 : 2;
 template <Form kForm>
 constexpr int kBlocks = 2 * kParts<kForm>;
-// A narrow step of 4-bit weights is too small to be worth a barrier of its own.
+template <Form kForm>
+constexpr int kMathWarpgroups = kForm == Form::kShort ? 4 : 2;
+template <Form kForm>
+constexpr int kOwnBlocks = kBlocks<kForm> / kMathWarpgroups<kForm>;
+// In the short form, one step is too little work for a barrier.
+template <Form kForm>
+constexpr int kStageSteps = kForm == Form::kShort ? 2 : 1;
 template <class Format, Form kForm>
-constexpr int kStageSteps = Format::kIsQuantized && kForm == Form::kNarrow ? 4 : 1;
+constexpr int kMostRowsOf = kForm == Form::kNarrow  ? kRowGroup
+                            : kForm == Form::kShort ? kMostShortRows
+                                                    : Format::kMostRows;
 
 // Where `linear` learns which rows belong to which expert.
 enum class Sort : int {
@@ -94,7 +106,7 @@ struct GemmArguments {
   int scale_halves;        // fp8: the two halves of the outputs have blocks of scales of their own
   int exponent_scales;     // fp8: the scales are e8m0, and not float32
   int float32_bias;
-  Progress* progress;  // if not null, what the two projections of a layer share
+  Progress* progress;  // required for quantised weights. The two projections of a layer share one
   int awaited_tiles;   // the down projection waits for so many tiles of each row, and not for the whole launch before
 
   // An adapter of 16-bit weights: `linear` adds factor[expert]^T narrow[row] to the product, as further steps of its
@@ -106,15 +118,16 @@ struct GemmArguments {
 
 struct Tiling {
   int ctas;
-  int cluster;    // 2: neighbouring tiles of rows share the copies of their weights
+  int cluster;    // 2: neighbouring tiles of rows share the copies of their weights, if the kernel has kPairs
   int blocks;     // 4, or 2 for the narrow form, or 1 if that leaves its second warpgroup idle
   int rows;       // in a tile, at most: a multiple of 8, of 16 above 96, and for 16-bit weights of kRowGroup
   int band;       // clusters' tiles of rows that meet all of an expert's weights before the next ones do, to stay in L2
   int streaming;  // the weights are read about once, and should leave L2 first
   int stages;     // at most
   int stagings;   // of a quantised tile whose result is not prepared: 1 leaves room for another stage
-  int chunk;      // 4-bit weights: the most bytes of an output's scales in one copy. A multiple of 16, up to 96
-  int draws;      // with `progress`, a CTA that has no pair draws its next tile when it is ready for one
+  int chunk;      // 4-bit weights: the most bytes of an output's scales in one copy. A multiple of 16, up to 48
+  int draws;      // a CTA with quantised weights and no pair draws its next tile when it is ready for one
+  int run;        // quantised weights: the consecutive tiles of outputs, for the same rows, that a CTA takes at once
 };
 
 struct Params {
@@ -124,6 +137,7 @@ struct Params {
   RaggedGrid ragged;  // linear's tiles
   TileGrid dense;     // weight_gradient's: experts by tiles of outputs by clusters' tiles of inputs
   Divisor top_k;
+  int output_tiles;  // of an expert. `ragged` counts runs of them
   int stages, stage_bytes;
   int stagings, staging_bytes;
   int scale_stages, scale_bytes, scales_start, chunk_steps;
@@ -143,7 +157,7 @@ struct Params {
   }
 };
 
-// The registers that a thread of each kind of warp keeps. Together they are four times the 128 of the launch.
+// The registers that a thread of each kind of warp keeps, in a kernel that launches four warpgroups with 128 each.
 struct Registers {
   int producer, math;
 
@@ -170,7 +184,7 @@ struct Work {
   int first_row, rows;  // linear: the tile's. weight_gradient: the expert's
   union {
     int first_input;  // weight_gradient
-    int expert_rows;  // linear
+    int expert_rows;  // linear: the rows to wait for, or 0 if the tile before has waited for them
   };
   int steps;  // along the dimension that is summed
 };

@@ -9,11 +9,11 @@
 
 namespace moe_gate::experts {
 
-// The kernel with the rows on M serves only long calls, and has no registers to spare.
+// Whether a kernel counts and awaits finished rows. The one with the rows on M has no registers to spare for that.
 template <class Format>
 constexpr bool kTakesProgress = Format::kIsQuantized && !Format::kHasRowsOnM;
 
-// The launch that prepares the tokens fills it with zeros.
+// The launch that prepares a GEMM's activations fills it with zeros.
 struct Progress {
   static constexpr int kCountingWarps = 4;
 

@@ -11,7 +11,7 @@ namespace moe_gate::experts {
 //
 // The scheduler then walks the rows and not the many idle experts: `ends` cuts them into a segment for each row, which
 // is its expert's rows if it is the last of them, and else empty.
-MOE_DEVICE void sort_slots(GemmArguments const& args, OwnSort& sort) {
+MOE_DEVICE void sort_slots(GemmArguments const& args, OwnSort& sort, int threads) {
   auto& [keys, order, ends] = sort;
   int slot = threadIdx.x, bucket[1];
   bool stray = false, writes = args.sort == Sort::kOwn && blockIdx.x == gridDim.x - 1;  // the CTA with the least to do
@@ -39,7 +39,7 @@ MOE_DEVICE void sort_slots(GemmArguments const& args, OwnSort& sort) {
   }
   if (!writes) return;
   MOE_NO_UNROLL
-  for (int expert = kThreads - 1 - threadIdx.x; expert < args.experts; expert += kThreads) {
+  for (int expert = threads - 1 - threadIdx.x; expert < args.experts; expert += threads) {
     int end = 0;
     MOE_NO_UNROLL
     for (int i = 0; 4 * i < args.slots; ++i) end += count_below(fours[i], (expert + 1) * kMostOwnSort);
@@ -90,11 +90,8 @@ class TileAnnouncer {
         work = {expert, tile.row, work.first_row + start(part), start(part + 1) - start(part), 0, work.steps};
       }
       if constexpr (kTakesProgress<Format>) work.expert_rows = segments_.length(segment);
-      announce(work);
-      if (kTakesProgress<Format> && grid.tickets.counters) {
-        if (!args_.awaited_tiles) wait_for_previous_kernel();  // which clears the tickets
-        storage_.wants_tile.wait(~at_.count & 1);
-      }
+      if constexpr (Format::kIsQuantized) announce_run(work);
+      else announce(work);
     }
     finish();
   }
@@ -112,6 +109,20 @@ class TileAnnouncer {
   }
 
  private:
+  // Here `work.output_tile` counts runs of tiles.
+  MOE_DEVICE void announce_run(Work work) {
+    work.output_tile *= params_.tiling.run;
+    MOE_NO_UNROLL
+    for (int end = least(work.output_tile + params_.tiling.run, params_.output_tiles); work.output_tile < end;
+         ++work.output_tile) {
+      announce(work);
+      work.expert_rows = 0;
+      if (!params_.ragged.tickets.counters) continue;
+      if (!args_.awaited_tiles) wait_for_previous_kernel();  // which clears the tickets
+      storage_.wants_tile.wait(~at_.count & 1);
+    }
+  }
+
   MOE_DEVICE void announce(Work const& work) {
     int const* order = sorts_ && args_.order ? own_.order : args_.order;
     Barrier& full = storage_.work_ring.acquire(at_);

@@ -35,10 +35,11 @@ class Stages {
   }
 
   // The same, for a stage that threads have read from themselves and not only through wgmma. Each answers for its own.
+  // Without kPairs, the kernel never has a cluster.
+  template <bool kPairs = true>
   MOE_DEVICE void release_by_all(int stage) const {
-    if (stage < 0) return;
     storage_.operands.empty[stage].arrive();
-    if (threadIdx.x % 32 == 0 && params_.tiling.cluster > 1)
+    if (kPairs && params_.tiling.cluster > 1 && elect_one())
       cluster::arrive_on(storage_.operands.empty[stage], ~blockIdx.x & 1);
   }
 

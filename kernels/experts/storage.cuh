@@ -6,9 +6,13 @@
 
 namespace moe_gate::experts {
 
-// One warp schedules, one copies weights and two gather activations. Two warpgroups multiply, and one runs the
+// One warp schedules, one copies weights and two gather activations. Two or four warpgroups multiply, and one runs the
 // epilogue.
-constexpr int kGatherThreads = 64, kMathWarps = 8, kEpilogueThreads = 128, kThreads = 512;
+constexpr int kGatherThreads = 64, kEpilogueThreads = 128;
+template <Form kForm>
+constexpr int kMathWarps = 4 * kMathWarpgroups<kForm>;
+template <Form kForm>
+constexpr int kThreads = 128 + 32 * kMathWarps<kForm> + kEpilogueThreads;
 constexpr int kMostStages = 12;
 constexpr int kWorkStages = 4;  // one tile each for the epilogue, the mainloop, the loads and the scheduler
 
@@ -60,17 +64,18 @@ struct alignas(1024) Storage {
   }
 
   // By one thread.
-  template <class Format>
-  MOE_DEVICE void initialize(Params const& params, int parts_per_tile) {
+  template <class Format, Form kForm>
+  MOE_DEVICE void initialize(Params const& params) {
     int producers = 1 + (params.copies_activations && !Format::kIsQuantized ? 1 : kGatherThreads);
-    int consumers = kMathWarps * (params.tiling.cluster + (Format::kIsQuantized ? 31 : 0));  // as `Stages` releases
+    int consumers =
+        kMathWarps<kForm> * (params.tiling.cluster + (Format::kIsQuantized ? 31 : 0));  // as `Stages` releases
     operands.initialize_first(params.stages, consumers, producers);
-    work_ring.initialize_first(kWorkStages, kThreads - 32, 32);
+    work_ring.initialize_first(kWorkStages, kThreads<kForm> - 32, 32);
     for (int part = 0; part < 2; ++part)
-      parts.initialize_stage(part, kEpilogueThreads, 32 * kMathWarps / parts_per_tile);
+      parts.initialize_stage(part, kEpilogueThreads, 32 * kMathWarps<kForm> / kParts<kForm>);
     if constexpr (Format::kIsQuantized) {
       MOE_UNROLL
-      for (Barrier& each : scales_read) each.initialize(32 * kMathWarps);
+      for (Barrier& each : scales_read) each.initialize(32 * kMathWarps<kForm>);
       wants_tile.initialize(1);
     }
     Barrier::publish();

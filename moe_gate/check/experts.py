@@ -54,7 +54,7 @@ def _quantized_comparisons(format: str) -> dict[str, Comparison]:
     return {
         "few sorted rows": partial(compare_products, ends=_FEW_ENDS, format=format),
         "many sorted rows": partial(compare_products, ends=_MANY_ENDS, format=format),
-        **{f"SwiGLU, {tokens:,} tokens": partial(layer, tokens=tokens) for tokens in (7, 1031)},
+        **{f"SwiGLU, {tokens:,} tokens": partial(layer, tokens=tokens) for tokens in (7, 101, 499, 1031)},
         "gpt-oss with biases, 199 tokens": partial(layer, tokens=199, activation=_GPT_OSS, bias=True),
         "adapters of rank 16": partial(layer, tokens=199, rank=16),
     }

@@ -20,18 +20,18 @@ from moe_gate.reference.experts import as_activation
 
 TILINGS = {
     "lone block": (1, 2**30),
-    "narrow": (1, 0),
-    "short": (16, 0),
-    "middle": (40, 0),
-    "long": (85, 0),
-    "short pair": (100, 0),
-    "middle pair": (120, 0),
-    "wide pair": (300, 0),
-    "paired": (1000, 0),
+    "narrow": (1, 1),
+    "short": (16, 1),
+    "longest short": (30, 1),
+    "middle": (44, 1),
+    "long": (80, 1),
+    "short pair": (100, 1),
+    "middle pair": (120, 1),
+    "longest": (1000, 1),
 }
-"""A mean number of rows, and a number of SMs, for which each is chosen."""
-DENSE_TILINGS = ["lone block", "narrow", "short pair", "middle pair", "paired"]
-QUANTIZED_TILINGS = ["narrow", "short", "middle", "long", "wide pair", "paired"]
+"""A mean number of rows, and a number of SMs, for which each is chosen. Not every format has pairs or narrow tiles."""
+DENSE_TILINGS = ["lone block", "narrow", "short pair", "middle pair", "longest"]
+QUANTIZED_TILINGS = ["narrow", "short", "longest short", "middle", "long", "middle pair", "longest"]
 HOPPER_MARKS = pytest.mark.gpu, pytest.mark.hopper
 
 
@@ -40,11 +40,11 @@ def fused(test):
 
 
 @contextmanager
-def tiled(name):
+def tiled(name, **changes):
     choose, (mean, as_if_sms) = tiling.for_linear, TILINGS[name]
 
     def forced(layout, epilogue, _, sms):
-        return choose(layout, epilogue, mean, as_if_sms)._replace(ctas=sms)
+        return choose(layout, epilogue, mean, as_if_sms)._replace(ctas=sms, **changes)
 
     with without_cached_launches() as patch:
         patch.setattr(tiling, "for_linear", forced)

@@ -6,13 +6,23 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from expert_cases import DENSE_TILINGS, as_on_other_cards, check_layer, fused, make_layer, tiled, with_adapters
+from expert_cases import (
+    DENSE_TILINGS,
+    as_on_other_cards,
+    check_layer,
+    fused,
+    make_layer,
+    tiled,
+    with_adapters,
+    without_cached_launches,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import CPU, GPU, assert_rows_close
 
 from moe_gate import Activation, Routing, apply_experts, combine, dispatch, swiglu_experts
-from moe_gate.cuda.experts import gemm
+from moe_gate.cuda.experts import forward, gemm
+from moe_gate.cuda.experts import tiling as tiling_rules
 
 GPT_OSS = Activation(alpha=1.702, limit=1.5, shift=1.0, interleaved=True)
 ACTIVATIONS = [
@@ -189,6 +199,26 @@ def test_what_is_saved_and_what_is_launched(monkeypatch):
     assert sum(each.nbytes for each in saved if each.data_ptr() not in given) == 199 * 4 * (2 * 80 + 8) + 8 * 4
     y.sum().backward()
     assert launches == ["linear"] * 4
+
+
+@fused
+@pytest.mark.parametrize("options", [{}, {"activation": GPT_OSS, "bias": True, "transposed": True}])
+@pytest.mark.parametrize("limits_rows", [False, True])
+def test_wide_experts_take_a_copy_of_the_tokens_with_the_same_bits(options, limits_rows, monkeypatch):
+    routing = GPU.routing(700, 2, 3, keep=0.8)
+    layer, more = make_layer(GPU, routing, 72, 4104, **options), {"max_kept": 1300} if limits_rows else {}
+
+    def run():
+        with without_cached_launches():
+            y = layer.run("cutlass", **more)
+            (launches,) = forward._launches.values()
+        return launches._dispatch is not None, [y, *torch.autograd.grad(y.square().sum(), layer.leaves)]
+
+    copies, copied = run()
+    monkeypatch.setattr(tiling_rules, "copies_tokens", lambda *_: False)
+    copies_again, gathered = run()
+    assert (copies, copies_again) == (True, False)
+    assert all(map(torch.equal, copied, gathered))
 
 
 @fused

@@ -11,7 +11,7 @@ from moe_gate.cuda.experts import gemm
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("name", [None, "fp8", "mxfp4"])
+@pytest.mark.parametrize("name", [None, "fp8", "mxfp4", "int4"])
 def test_instructions_and_no_spills(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_GATE_CACHE", str(tmp_path / "cache"))
     build = gemm.build(torch.bfloat16, name)
@@ -20,13 +20,12 @@ def test_instructions_and_no_spills(name, tmp_path, monkeypatch):
     # The warps beside the mainloop are a few registers short in one kernel: fp8's long one, and the wide one in 4 bits.
     *others, largest = sorted(map(int, re.findall(r"(\d+) bytes stack frame", report)))
     assert not any(others)
-    assert largest <= {None: 0, "fp8": 48, "mxfp4": 8}[name]
+    assert largest <= {None: 0, "fp8": 48, "mxfp4": 8, "int4": 8}[name]
     assert "serialized" not in report  # ptxas's warning that it gave up on overlapping wgmma
     gemms = [kernel for kernel in ptx.split(".entry ") if re.match(r"\w*gemm_kernel", kernel)]
     assert len(gemms) == (2 if name else 3)
     assert all("cp.async.bulk.tensor" in kernel for kernel in gemms)
-    # Narrow 4-bit tiles run on mma alone.
-    assert sum("wgmma.mma_async" in kernel for kernel in gemms) == len(gemms) - (name == "mxfp4")
+    assert all("wgmma.mma_async" in kernel for kernel in gemms)
     assert all(("f32.e4m3.e4m3" in kernel) == (name == "fp8") for kernel in gemms)
-    # The narrow form has no pairs.
-    assert sum("multicast::cluster" in kernel for kernel in gemms) == (1 if name == "mxfp4" else 2)
+    # The narrow form, fp8's long kernel and 4-bit weights have no pairs.
+    assert sum("multicast::cluster" in kernel for kernel in gemms) == {None: 2, "fp8": 1}.get(name, 0)

@@ -28,7 +28,7 @@ def layer_of(name, routing, hidden, intermediate, **options):
 
 
 def check(layer, stages=None, **options):
-    with tiled("paired"):
+    with tiled("longest"):
         expected = layer.run("cutlass", **options)
     calls, launch = [], decode.DecodeLaunches.launch
     with without_cached_launches() as patch:
@@ -53,7 +53,7 @@ def test_every_activation(name, activation, bias, weigh_inputs):
 @given(
     st.tuples(st.integers(1, 5), st.integers(1, 16)),
     st.tuples(st.integers(1, 70), st.integers(1, 30)),
-    st.tuples(st.integers(2, 6), st.integers(1, 2), st.integers(1, 5)),
+    st.tuples(st.integers(2, 6), st.integers(1, 2), st.integers(1, 5), st.sampled_from([0, 116736])),
     st.sampled_from(["swiglu", "relu2", GPT_OSS]),
     st.sampled_from([torch.bfloat16, torch.float16]),
 )

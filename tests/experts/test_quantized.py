@@ -23,7 +23,7 @@ def fused(test):
     return pytest.mark.gpu(pytest.mark.hopper(test))
 
 
-@pytest.fixture(params=["torch", *(pytest.param(name, marks=FUSED) for name in ("short", "paired"))])
+@pytest.fixture(params=["torch", *(pytest.param(name, marks=FUSED) for name in ("short", "longest"))])
 def place(request):
     """The reference, and the kernel with short and with long tiles. "cutlass" raises unless our kernel runs."""
     with nullcontext() if request.param == "torch" else tiled(request.param):
@@ -136,7 +136,7 @@ def test_products_of_any_shape_are_exact(name, where, counts, groups, dtype, fla
 
 @fused
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("tiling", ["short", "paired"])
+@pytest.mark.parametrize("tiling", ["short", "longest"])
 def test_the_kernel_rounds_activations_as_the_reference_does(dtype, tiling):
     """Every mantissa is some row's peak."""
     rows = GPU.normal(1024, 128, dtype=torch.float32).clamp(-3, 3) / 4
@@ -160,7 +160,7 @@ def test_every_code_and_scale_widens_as_dequantize_does(name, dtype):
         weight.scales.copy_(
             GPU.normal(1, 256, 4, dtype=dtype) * 2 ** torch.linspace(-20, 3, 256, device="cuda")[:, None]
         )
-    for tiling, size in ("short", 128), ("paired", 128), ("paired", 256):
+    for tiling, size in ("short", 128), ("longest", 128), ("longest", 256):
         eye, offsets = torch.eye(size, dtype=dtype, device="cuda"), torch.tensor([size], device="cuda").int()
         with tiled(tiling):
             if size == 128:
@@ -245,6 +245,22 @@ def test_overlapping_the_projections_changes_no_bit(name, tokens, monkeypatch):
             return [apply_experts(x, routing, layer.up_proj, layer.down_proj, backend="cutlass") for x in batches]
 
     assert torch.equal(torch.stack(run(True)), torch.stack(run(False)))
+
+
+@fused
+@every_format
+@pytest.mark.parametrize("tiling", ["narrow", "middle"])
+@pytest.mark.parametrize("draws", [False, True])
+def test_taking_several_tiles_at_a_time_changes_no_bit(name, tiling, draws):
+    """The down projection has seven tiles of outputs, so the last run is short."""
+    routing = GPU.routing(700, 4, 96, keep=0.9)
+    layer = quantized_layer(GPU, routing, name, 1568, 256, trained=())
+    results = []
+    for run in 1, 2, 4:
+        with tiled(tiling, run=run, draws=draws):  # The factor keeps a skipped tile from finding the last call's rows.
+            apply_experts(layer.x * 3, routing, layer.up_proj, layer.down_proj, backend="cutlass")
+            results.append(layer.run("cutlass"))
+    assert all(torch.equal(each, results[0]) for each in results[1:])
 
 
 @fused

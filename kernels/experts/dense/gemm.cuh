@@ -15,7 +15,7 @@ namespace moe_gate::experts {
 template <Dtype kOperands>
 struct Dense {
   static constexpr Dtype kDtype = kOperands;
-  static constexpr bool kIsQuantized = false, kHasRowsOnM = false, kScalesActivations = false;
+  static constexpr bool kIsQuantized = false, kPairs = true, kHasRowsOnM = false, kScalesActivations = false;
   static constexpr int kDepth = kTileDepth, kBlockBytes = dense::kBlockBytes, kRowBytes = kTileRowBytes;
   static constexpr int kMostRows = experts::kMostRows;
   static constexpr Registers kRegisters{64, 160};

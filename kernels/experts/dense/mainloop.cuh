@@ -11,6 +11,7 @@ template <Dtype kDtype, Form kForm>
 class Mainloop {
  public:
   static constexpr bool kInterleavesBlocks = false;
+  static constexpr int kLeastRows = 8;
 
   MOE_DEVICE Mainloop(Params const& params, Storage& storage, int warpgroup)
       : args_(params.args), stages_(params, storage), warpgroup_(warpgroup) {}

@@ -64,22 +64,24 @@ class Int4Codes {
 
   Int4Codes() = default;
   MOE_DEVICE explicit Int4Codes(unsigned scale)
-      : factors_(scale * kBothHalves + exponents(kBias + 2)), addends_(scale * kBothHalves + exponents(3) ^ kSigns) {}
+      : factors_(scale * kBothHalves + exponents(kBias + 2)),
+        addends_(multiply_add(factors_, exponents(1) | kSigns, kSigns)) {}
 
+  // Shifting by 17 drops the second copy of the scale, and the sign of the first.
   MOE_DEVICE bool is_unusual() const {
-    return kScales != kDtype || (factors_ - exponents(kBias + 2) & ~kSigns) - exponents(1) >= exponents(kBias - 2);
+    return kScales != kDtype || (factors_ - exponents(kBias + 3)) << 17 >= (exponents(kBias - 2) << 17);
   }
 
   template <bool kAnyScale>
   MOE_DEVICE uint32_t pair(uint32_t word, int i) const {
     if constexpr (kAnyScale) {
       uint32_t codes =
-          multiply_add(word, i, exponents(2 * kBias), exponents(kBias + 1) | kSigns);  // for a scale of 1/4
+          multiply_add(tiny(word, i), exponents(2 * kBias), exponents(kBias + 1) | kSigns);  // for a scale of 1/4
       float scale = Codec<kScales>::decode(unshared(factors_) - exponents(kBias + 2));
       auto scaled = [&](uint16_t code) { return 4.f * Codec<kDtype>::decode(code) * scale; };
       return encode_pair<kDtype>(scaled(codes), scaled(codes >> 16));
     } else {
-      return multiply_add(word, i, factors_, addends_);
+      return multiply_add(tiny(word, i), factors_, addends_);
     }
   }
 
@@ -89,14 +91,15 @@ class Int4Codes {
 
   static MOE_DEVICE constexpr uint32_t exponents(int field) { return (field << kMantissa) * kBothHalves; }
 
-  static MOE_DEVICE uint32_t multiply_add(uint32_t word, int i, uint32_t factors, uint32_t addends) {
+  static MOE_DEVICE uint32_t tiny(uint32_t word, int i) {
     constexpr int kPlace = kMantissa - 3;
-    uint32_t codes =
-        (4 * i < kPlace ? word << (kPlace - 4 * i) : word >> (4 * i - kPlace)) & (15 << kPlace) * kBothHalves;
-    if constexpr (kDtype == Dtype::kBFloat16)
-      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(codes) : "r"(factors), "r"(addends));
-    else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(codes) : "r"(factors), "r"(addends));
-    return codes;
+    return (4 * i < kPlace ? word << (kPlace - 4 * i) : word >> (4 * i - kPlace)) & (15 << kPlace) * kBothHalves;
+  }
+
+  static MOE_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    if constexpr (kDtype == Dtype::kBFloat16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
   }
 
   uint32_t factors_, addends_;

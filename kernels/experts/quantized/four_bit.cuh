@@ -12,7 +12,7 @@ struct FourBit;
 
 namespace four_bit {
 
-constexpr int kMostMmaRows = 32;
+constexpr int kMostMmaRows = 16;
 constexpr int kLineBytes = kDepth / 2, kBlockBytes = kBlock * kLineBytes;
 
 // An output's scales start wherever the last one's end, which TMA cannot follow. So they come in chunks of a few steps,
@@ -31,15 +31,15 @@ struct ScaleLayout {
   MOE_DEVICE int lead(int output) const { return output * row_bytes & 15; }
 };
 
-// Part of the two warps that gather. Two, four or eight threads copy a window, and what lies past the output's last
+// Part of the two warps that gather. Two or four threads copy a window, and what lies past the output's last
 // scale becomes zero.
-template <class Codes, Form kForm>
+template <class Codes>
 class ScaleLoader {
  public:
   MOE_DEVICE ScaleLoader(Params const& params, Storage& storage) : params_(params), storage_(storage) {}
 
   MOE_DEVICE void begin(Work const& work, int const*) {
-    int first = BlockPlaces<kForm>(params_).first_output(work.output_tile, 0), outputs = params_.args.outputs;
+    int first = BlockPlaces(params_).first_output(work.output_tile, 0), outputs = params_.args.outputs;
     source_ = static_cast<char const*>(params_.args.scales) +
               (int64_t(work.expert) * outputs + first) * ScaleLayout<Codes>(params_).row_bytes;
     outputs_left_ = outputs - first, next_ = 0;
@@ -58,8 +58,8 @@ class ScaleLoader {
       int lead = layout.lead(row), start = step * layout.kStepBytes + byte - lead;
       int bytes = least(most(layout.row_bytes - start, 0), 16);
       MOE_UNROLL
-      for (int block = 0; block < kBlocks<kForm>; ++block) {
-        int output = BlockPlaces<kForm>(params_).first_output(0, block) + row;
+      for (int block = 0; block < kBlocks<Form::kWide>; ++block) {
+        int output = BlockPlaces(params_).first_output(0, block) + row;
         if (output < outputs_left_ && byte - lead < layout.chunk_bytes) {
           copy_bytes(target + (block * kBlock + row) * layout.window_bytes(),
                      source_ + unsigned(output * layout.row_bytes + start), bytes);
@@ -96,19 +96,19 @@ class StageReader {
 
   // Passes the tile's stages on if this warpgroup has no part in it.
   MOE_DEVICE bool skips(Work const& work) {
-    if (!BlockPlaces<kForm>(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), warpgroup_)) return false;
+    if (!BlockPlaces(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), kOwn * warpgroup_)) return false;
     MOE_NO_UNROLL
     for (int step = 0; step * kDepth < params_.args.inputs; step += kSteps) {
       stages_.wait();
       finish_scales(step);
-      stages_.release_by_all(stages_.advance());
+      stages_.template release_by_all<false>(stages_.advance());
     }
     return true;
   }
 
  protected:
   using Layout = ScaleLayout<Codes>;
-  static constexpr int kSteps = kStageSteps<FourBit<Codes>, kForm>, kOwn = kParts<kForm>;  // a warpgroup's blocks
+  static constexpr int kSteps = kStageSteps<kForm>, kOwn = kOwnBlocks<kForm>;
 
   MOE_DEVICE int tile_bytes() const { return params_.tiling.rows * kTileRowBytes; }
 
@@ -128,16 +128,7 @@ class StageReader {
     return result;
   }
 
-  // Adds the stage's `step`-th step to `sums`, on mma.
-  template <bool kAnyScale, int Values>
-  MOE_DEVICE void multiply(float (&sums)[kOwn][Values], Step<Codes, kOwn> const& codes, int step) const {
-    int line = threadIdx.x % 8, pack = threadIdx.x % 32 / 8;
-    uint32_t lines = shared_address(stages_.data()) + kSteps * kBlocks<kForm> * kBlockBytes + line * kTileRowBytes;
-    codes.template multiply<kAnyScale>(sums, [&](int quarter, int eight) {
-      return load_matrices(lines + (2 * step + quarter / 2) * tile_bytes() + eight * kPassBytes +
-                           (quarter % 2 * 4 + pack ^ line) * 16);
-    });
-  }
+  MOE_DEVICE char* activations() const { return stages_.data() + kSteps * kBlocks<kForm> * kBlockBytes; }
 
   // Gives a chunk of scales back after its last stage, which starts at `step`.
   MOE_DEVICE void finish_scales(int step) {
@@ -156,37 +147,33 @@ class StageReader {
   int chunk_step_ = 0;
 };
 
-// A warp has 16 outputs, and takes all the steps of a stage together.
+// A warp has 16 outputs. A wgmma takes 32 cycles or more however few its columns, so the smallest tiles run on mma.
+// Both give the same bits.
 template <class Codes>
-class NarrowMainloop : public StageReader<Codes, Form::kNarrow> {
+class ShortMainloop : public StageReader<Codes, Form::kShort> {
  public:
-  MOE_DEVICE NarrowMainloop(Params const& params, Storage& storage, int warpgroup)
+  static constexpr int kLeastRows = 8;
+
+  MOE_DEVICE ShortMainloop(Params const& params, Storage& storage, int warpgroup)
       : Base(params, storage, warpgroup, warpgroup * kBlock + output()),
-        code_place_(warpgroup * kSteps * kBlockBytes + output() * kTileRowBytes +
-                    (threadIdx.x % 4 ^ output() % 8) * 16) {}
+        code_place_((warpgroup * kBlock + output()) * kTileRowBytes + (threadIdx.x % 4 ^ output() % 8) * 16) {}
 
   template <int Values>
   MOE_DEVICE void run(float (&sums)[1][Values], Work const&, int) {
     MOE_NO_UNROLL
     for (int first = 0, left = params_.args.inputs; left > 0; first += kSteps, left -= kSteps * kDepth) {
       stages_.wait();
-      Step<Codes, 1> steps[kSteps];
-      bool is_unusual = left < kSteps * kDepth;
       MOE_UNROLL
-      for (int i = 0; i < kSteps; ++i) steps[i] = read(i), is_unusual |= steps[i].has_unusual_scale();
-      if (__builtin_expect(__any_sync(kWholeWarp, is_unusual), false)) {
-        MOE_NO_UNROLL
-        for (int i = 0; i < kSteps && i * kDepth < left; ++i) {
-          Step<Codes, 1> step = read(i);
-          with_constant(__any_sync(kWholeWarp, step.has_unusual_scale()),
-                        [&](auto any_scale) { this->template multiply<any_scale>(sums, step, i); });
-        }
-      } else {
-        MOE_UNROLL
-        for (int i = 0; i < kSteps; ++i) this->template multiply<false>(sums, steps[i], i);
+      for (int i = 0; i < kSteps; ++i) {
+        if (i > 0 && left <= kDepth) break;
+        Step<Codes, 1> codes = read(i);
+        bool is_unusual = __any_sync(kWholeWarp, codes.has_unusual_scale());
+        if constexpr (2 * Values > kMostMmaRows) on_wgmma(sums[0], codes, is_unusual, i);
+        else if (__builtin_expect(is_unusual, false)) on_mma<true>(sums[0], codes, i);
+        else on_mma<false>(sums[0], codes, i);
       }
       this->finish_scales(first);
-      stages_.release_by_all(stages_.advance());
+      stages_.template release_by_all<false>(stages_.advance());
     }
     int quad = threadIdx.x % 32 / 4;
     MOE_UNROLL
@@ -194,17 +181,52 @@ class NarrowMainloop : public StageReader<Codes, Form::kNarrow> {
   }
 
  private:
-  using Base = StageReader<Codes, Form::kNarrow>;
-  using Base::kSteps, Base::params_, Base::stages_;
+  using Base = StageReader<Codes, Form::kShort>;
+  using Base::activations, Base::kSteps, Base::params_, Base::stages_, Base::tile_bytes;
+
+  template <bool kAnyScale, int Values>
+  MOE_DEVICE void on_mma(float (&sums)[Values], Step<Codes, 1> const& codes, int step) const {
+    int line = threadIdx.x % 8, pack = threadIdx.x % 32 / 8;
+    uint32_t lines = shared_address(activations()) + line * kTileRowBytes;
+    codes.template multiply<kAnyScale>(sums, [&](int quarter, int eight) {
+      return load_matrices(lines + (2 * step + quarter / 2) * tile_bytes() + eight * kPassBytes +
+                           (quarter % 2 * 4 + pack ^ line) * 16);
+    });
+  }
+
+  // Widens one batch of weights while the tensor cores multiply the batch before. All four warps must execute the same
+  // wgmma, so only the widening depends on a warp's scales.
+  template <int Values>
+  MOE_DEVICE void on_wgmma(float (&sums)[Values], Step<Codes, 1> const& codes, bool is_unusual, int step) const {
+    constexpr int kSlices = 2;  // of 16 inputs, in a batch
+    uint64_t rows = tile_descriptor(activations());
+    MOE_UNROLL
+    for (int batch = 0; batch < kDepth / 16 / kSlices; ++batch) {
+      uint32_t widened[1][4 * kSlices];
+      if (batch > 1) wgmma_wait<1>();
+      if (__builtin_expect(is_unusual, false)) codes.template widen<true>(batch, widened);
+      else codes.template widen<false>(batch, widened);
+      pin(widened[0]);
+      wgmma_fence();
+      MOE_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice) {
+        int k = batch * kSlices + slice;
+        Wgmma<Codes::kDtype, 2 * Values>::issue(widened[0] + 4 * slice,
+                                                advanced(rows, (2 * step + k / 4) * tile_bytes() + k % 4 * 32), sums);
+      }
+      wgmma_commit();
+    }
+    wgmma_wait<0>();
+    pin(sums);
+  }
 
   // In its block. Neighbouring quads take outputs four apart, which the swizzle puts in other banks. The sums go to
   // their usual lanes at the end.
   static MOE_DEVICE int output() { return threadIdx.x / 32 % 4 * 16 + (threadIdx.x & 4) + threadIdx.x % 32 / 8; }
 
   MOE_DEVICE Step<Codes, 1> read(int step) const {
-    return Base::read(step, [&](int, int half) {
-      return (code_place_ ^ step % 2 * kLineBytes) + (step / 2 * kBlock + 8 * half) * kTileRowBytes;
-    });
+    return Base::read(step,
+                      [&](int, int half) { return (code_place_ ^ step * kLineBytes) + 8 * half * kTileRowBytes; });
   }
 
   uint32_t code_place_;
@@ -214,46 +236,16 @@ class NarrowMainloop : public StageReader<Codes, Form::kNarrow> {
 template <class Codes>
 class WideMainloop : public StageReader<Codes, Form::kWide> {
  public:
+  static constexpr int kLeastRows = 32;
+
   MOE_DEVICE WideMainloop(Params const& params, Storage& storage, int warpgroup)
       : Base(params, storage, warpgroup, output(warpgroup)),
         code_place_(output(warpgroup) * kLineBytes + threadIdx.x % 4 * 16) {}
 
-  // A wgmma takes 32 cycles or more however few its columns, so small tiles run on mma. Both give the same bits.
-  template <int Values>
-  MOE_DEVICE void run(float (&sums)[2][Values], Work const&, int) {
-    if constexpr (2 * Values <= kMostMmaRows) on_mma(sums);
-    else on_wgmma(sums);
-  }
-
- private:
-  using Base = StageReader<Codes, Form::kWide>;
-  using Base::finish_scales, Base::params_, Base::stages_, Base::tile_bytes;
-
-  static MOE_DEVICE int output(int warpgroup) {
-    return warpgroup * 2 * kBlock + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-  }
-
-  MOE_DEVICE Step<Codes, 2> read() const {
-    stages_.wait();
-    return Base::read(0, [&](int block, int half) { return code_place_ + (block * kBlock + 8 * half) * kLineBytes; });
-  }
-
-  template <int Values>
-  MOE_DEVICE void on_mma(float (&sums)[2][Values]) {
-    MOE_NO_UNROLL
-    for (int step = 0; step * kDepth < params_.args.inputs; ++step) {
-      Step<Codes, 2> codes = read();
-      finish_scales(step);
-      with_constant(__any_sync(kWholeWarp, codes.has_unusual_scale()),
-                    [&](auto any_scale) { this->template multiply<any_scale>(sums, codes, 0); });
-      stages_.release_by_all(stages_.advance());
-    }
-  }
-
   // Widens one batch of weights while the tensor cores multiply the batch before. No wgmma is in flight where the loop
   // turns round, since ptxas would keep its weights' registers for the whole kernel.
   template <int Values>
-  MOE_DEVICE void on_wgmma(float (&sums)[2][Values]) {
+  MOE_DEVICE void run(float (&sums)[2][Values], Work const&, int) {
     // Slices of 16 inputs in a batch. Small tiles have the registers for more, and so wait less often.
     constexpr int kSlices = Values <= 24 ? 4 : Values <= 52 ? 2 : 1, kBatches = kDepth / 16 / kSlices;
     uint32_t widened[2][2][4 * kSlices];
@@ -268,7 +260,7 @@ class WideMainloop : public StageReader<Codes, Form::kWide> {
 
     MOE_NO_UNROLL
     for (int step = 0; step * kDepth < params_.args.inputs; ++step) {
-      uint64_t activations = tile_descriptor(stages_.data() + 4 * kBlockBytes);
+      uint64_t activations = tile_descriptor(this->activations());
       MOE_UNROLL
       for (int batch = 0; batch < kBatches; ++batch) {
         wgmma_fence();
@@ -288,15 +280,28 @@ class WideMainloop : public StageReader<Codes, Form::kWide> {
       if ((step + 1) * kDepth < params_.args.inputs) {
         // If the loads are behind, they get this stage back before the wait for the next.
         if (!__all_sync(kWholeWarp, stages_.is_full()))
-          wgmma_wait<0>(), stages_.release_by_all(finished), finished = -1;
+          wgmma_wait<0>(), stages_.template release_by_all<false>(finished), finished = -1;
         codes = read();
         is_unusual = __any_sync(kWholeWarp, codes.has_unusual_scale());
         widen(0);
       }
       wgmma_wait<0>();
-      stages_.release_by_all(finished);
+      if (finished >= 0) stages_.template release_by_all<false>(finished);
     }
     pin_all(sums);
+  }
+
+ private:
+  using Base = StageReader<Codes, Form::kWide>;
+  using Base::finish_scales, Base::params_, Base::stages_, Base::tile_bytes;
+
+  static MOE_DEVICE int output(int warpgroup) {
+    return warpgroup * 2 * kBlock + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+  }
+
+  MOE_DEVICE Step<Codes, 2> read() const {
+    stages_.wait();
+    return Base::read(0, [&](int block, int half) { return code_place_ + (block * kBlock + 8 * half) * kLineBytes; });
   }
 
   uint32_t code_place_;
@@ -308,16 +313,15 @@ class WideMainloop : public StageReader<Codes, Form::kWide> {
 template <class Codes>
 struct FourBit : quantized::Shared<FourBit<Codes>> {
   static constexpr Dtype kDtype = Codes::kDtype;
-  static constexpr bool kScalesActivations = false;
+  static constexpr bool kScalesActivations = false, kPairs = false;
   static constexpr int kBlockBytes = four_bit::kBlockBytes, kRowBytes = 2 * quantized::kDepth;
   static constexpr int kMostRows = experts::kMostRows;
   static constexpr Registers kRegisters{64, 184};
 
-  template <Form kForm>
-  using ScaleLoader = four_bit::ScaleLoader<Codes, kForm>;
+  using ScaleLoader = four_bit::ScaleLoader<Codes>;
   template <Form kForm>
   using Mainloop =
-      std::conditional_t<kForm == Form::kNarrow, four_bit::NarrowMainloop<Codes>, four_bit::WideMainloop<Codes>>;
+      std::conditional_t<kForm == Form::kShort, four_bit::ShortMainloop<Codes>, four_bit::WideMainloop<Codes>>;
   using Decoder = four_bit::Decoder<Codes>;
 
   // Even chunks, and enough of them for all the steps in flight. If a tile ends with a short chunk, the loader may have
@@ -329,12 +333,12 @@ struct FourBit : quantized::Shared<FourBit<Codes>> {
                                   most(16, stage_steps * Layout::kStepBytes)) /
                          Layout::kStepBytes;
     params.scale_stages = ceil_div(params.stages - 1, ceil_div(least(params.chunk_steps, steps), stage_steps)) + 1;
-    params.scale_bytes = params.tiling.blocks * kBlock * Layout(params).window_bytes();
+    params.scale_bytes = kBlocks<Form::kWide> * kBlock * Layout(params).window_bytes();
   }
 
   static cudaError_t launch(Queue queue, Params& params) {
-    if (params.tiling.blocks == kBlocks<Form::kNarrow>) return launch_gemm<FourBit, Form::kNarrow>(queue, params);
-    return launch_gemm<FourBit, Form::kWide>(queue, params);
+    if (params.tiling.rows <= kMostShortRows) return quantized::launch_form<FourBit, Form::kShort>(queue, params);
+    return quantized::launch_form<FourBit, Form::kWide>(queue, params);
   }
 
   struct Ready {

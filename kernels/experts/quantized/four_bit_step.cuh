@@ -38,20 +38,21 @@ struct Step {
 
   // Adds the step to `sums`. `rows(quarter, eight)` loads 32 inputs of 8 rows of activations.
   template <bool kAnyScale, int Values, class Rows>
-  MOE_DEVICE void multiply(float (&sums)[Blocks][Values], Rows rows) const {
+  MOE_DEVICE void multiply(float (&sums)[Values], Rows rows) const {
+    static_assert(Blocks == 1);
     MOE_UNROLL
     for (int quarter = 0; quarter < 4; ++quarter) {
-      uint32_t weights[Blocks][8];
+      uint32_t weights[1][8];
       uint4 pairs[Values / 4];
       MOE_UNROLL
       for (int eight = 0; eight < Values / 4; ++eight) pairs[eight] = rows(quarter, eight);
       widen<kAnyScale>(quarter, weights);
       MOE_UNROLL
-      for (int i = 0; i < 2 * Blocks * Values / 4; ++i) {
-        int block = i % Blocks, eight = i / Blocks % (Values / 4), slice = i / Blocks / (Values / 4);
-        uint32_t const* a = weights[block] + 4 * slice;
+      for (int i = 0; i < 2 * Values / 4; ++i) {
+        int eight = i % (Values / 4), slice = i / (Values / 4);
+        uint32_t const* a = weights[0] + 4 * slice;
         uint4 b = pairs[eight];
-        float* own = sums[block] + 4 * eight;
+        float* own = sums + 4 * eight;
         float4 sum{own[0], own[1], own[2], own[3]};
         mma<Codes::kDtype>(sum, {a[0], a[1], a[2], a[3]}, slice ? uint2{b.z, b.w} : uint2{b.x, b.y});
         own[0] = sum.x, own[1] = sum.y, own[2] = sum.z, own[3] = sum.w;
@@ -107,14 +108,14 @@ class Decoder {
     });
   }
 
-  MOE_DEVICE float2 sums(decode::Columns) const { return {sums_[0][0], sums_[0][2]}; }
+  MOE_DEVICE float2 sums(decode::Columns) const { return {sums_[0], sums_[2]}; }
 
  private:
   using Scale = typename Codes::Scale;
 
   int groups_;
   Scale const* scales_;
-  float sums_[1][4] = {};
+  float sums_[4] = {};
 };
 
 }  // namespace moe_gate::experts::four_bit

@@ -51,7 +51,7 @@ class ScaleLoader {
       rows_[i] = row < work.rows ? slots[row] / params_.top_k : -1;
     }
     int group = place_ % kGroups;
-    int output = BlockPlaces<Form::kWide>(params_).first_output(work.output_tile, group / 2) + group % 2 * kOutputGroup;
+    int output = BlockPlaces(params_).first_output(work.output_tile, group / 2) + group % 2 * kOutputGroup;
     first_ = ScaleTable(params_.args).first_of(work.expert, output);
   }
 
@@ -84,8 +84,7 @@ class StagePasser {
 
   // Passes the tile's stages on if this warpgroup has no part in it.
   MOE_DEVICE bool skips(Work const& work) {
-    if (!BlockPlaces<Form::kWide>(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), warpgroup_))
-      return false;
+    if (!BlockPlaces(params_).is_idle(__shfl_sync(kWholeWarp, work.output_tile, 0), 2 * warpgroup_)) return false;
     MOE_NO_UNROLL
     for (int left = params_.args.inputs; left > 0; left -= kDepth)
       stages_.wait(), stages_.release_by_all(stages_.advance());
@@ -93,6 +92,24 @@ class StagePasser {
   }
 
  protected:
+  // What a step needs before its first wgmma. The step before works it out while its own last wgmma runs, which keeps
+  // the tensor cores from waiting for it.
+  struct Next {
+    uint32_t address;  // of the stage, as the lower half of a descriptor
+    bool is_full;
+
+    MOE_DEVICE uint64_t stage() const { return tile_descriptor(nullptr) & 0xffffffff00000000 | address; }
+  };
+
+  MOE_DEVICE Next first() const { return {uint32_t(tile_descriptor(stages_.data())), false}; }
+
+  // Returns the stage that it leaves.
+  MOE_DEVICE int advance(Next& next) {
+    int left = stages_.advance();
+    next = {next.address + (stages_.index() - left) * (params_.stage_bytes >> 4), stages_.is_full()};
+    return left;
+  }
+
   Params const& params_;
   Storage& storage_;
   Stages stages_;
@@ -106,6 +123,7 @@ class Mainloop : public StagePasser {
  public:
   // A warpgroup's two blocks take eights of its outputs in turn. So each warp has one group of 32, and one scale.
   static constexpr bool kInterleavesBlocks = true;
+  static constexpr int kLeastRows = 8;
   using StagePasser::StagePasser;
 
   template <int Values>
@@ -114,9 +132,10 @@ class Mainloop : public StagePasser {
     constexpr uint64_t kEveryOtherEight = uint64_t(kPassBytes / 16) << 32;  // added to the descriptor's stride
     int own_group = threadIdx.x / 32 % 4 + 4 * warpgroup_;
     float partials[kPartials][Values], scales[Values / 2];
+    Next next = first();
     MOE_NO_UNROLL
-    for (int left = params_.args.inputs; left > 0; left -= kDepth, stages_.advance()) {
-      uint64_t stage = tile_descriptor(stages_.data());
+    for (int left = params_.args.inputs; left > 0; left -= kDepth) {
+      uint64_t stage = next.stage();
       uint64_t weights = advanced(stage, warpgroup_ * 2 * kBlockBytes) + kEveryOtherEight;
       auto start = [&](int block) {
         pin(partials[block % kPartials]);
@@ -135,15 +154,16 @@ class Mainloop : public StagePasser {
         for (int i = 0; i < Values; ++i) sums[block][i] = fmaf(scales[i / 4 * 2 + i % 2], partial[i], sums[block][i]);
         pin(sums[block]);
       };
-      stages_.wait();
+      if (!next.is_full) stages_.wait();
       start(0);
       if (kPartials == 2) start(1);
       load_scales(scales, own_group);
       wgmma_wait<kPartials - 1>();
       add(0);
       if (kPartials == 1) start(1);
+      int finished = advance(next);
       wgmma_wait<0>();
-      stages_.release_by_all(stages_.index());
+      stages_.release_by_all(finished);
       add(1);
     }
   }
@@ -176,13 +196,15 @@ class LongMainloop : public StagePasser {
   MOE_DEVICE void run(float (&sums)[Blocks][kPartOutputs / 2], Work const&, int) {
     int own_row = unshared(kGroups + scale_place(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4));
     float partial[kPartOutputs / 2];
+    Next next = first();
     MOE_NO_UNROLL
-    for (int left = params_.args.inputs; left > 0; left -= kDepth, stages_.advance()) {
-      uint64_t stage = tile_descriptor(stages_.data());
+    for (int left = params_.args.inputs; left > 0; left -= kDepth) {
+      uint64_t stage = next.stage();
       auto* scales = reinterpret_cast<float const*>(storage_.scales(params_, stages_.index()));
-      stages_.wait();
+      if (!next.is_full) stages_.wait();
       MOE_UNROLL
       for (int block = 0; block < Blocks; ++block) {
+        bool is_last = block == Blocks - 1;
         pin(partial);
         wgmma_fence();
         MOE_UNROLL
@@ -193,13 +215,17 @@ class LongMainloop : public StagePasser {
         wgmma_commit();
         Vector<4> of_weights = reinterpret_cast<Vector<4> const*>(scales)[warpgroup_];
         float of_rows[] = {scales[own_row + block * kBlock], scales[own_row + block * kBlock + scale_place(8)]};
-        pin(of_weights.at), pin(of_rows);
+        float factors[8];
+        MOE_UNROLL
+        for (int i = 0; i < 8; ++i) factors[i] = of_weights.at[i / 2] * of_rows[i % 2];
+        pin(factors);
+        int finished = is_last ? advance(next) : 0;
         wgmma_wait<0>();
-        if (block == Blocks - 1) stages_.release_by_all(stages_.index());
+        if (is_last) stages_.release_by_all<false>(finished);
         pin(partial);
         MOE_UNROLL
         for (int i = 0; i < kPartOutputs / 2; ++i)
-          sums[block][i] = fmaf(of_weights.at[i / (kOutputGroup / 2)] * of_rows[i / 2 % 2], partial[i], sums[block][i]);
+          sums[block][i] = fmaf(factors[i / (kOutputGroup / 2) * 2 + i / 2 % 2], partial[i], sums[block][i]);
         pin(sums[block]);
       }
     }
@@ -275,12 +301,11 @@ class Decoder {
 template <Dtype kOperands>
 struct Fp8 : quantized::Shared<Fp8<kOperands>> {
   static constexpr Dtype kDtype = kOperands;
-  static constexpr bool kScalesActivations = true;
+  static constexpr bool kScalesActivations = true, kPairs = true;
   static constexpr int kBlockBytes = fp8::kBlockBytes, kRowBytes = quantized::kDepth;
   static constexpr int kMostRows = 96;  // A row takes a sum for each block, a partial sum and a scale.
   static constexpr Registers kRegisters{64, 184};
 
-  template <Form>
   using ScaleLoader = fp8::ScaleLoader<Fp8>;
   template <Form>
   using Mainloop = fp8::Mainloop;
@@ -294,8 +319,8 @@ struct Fp8 : quantized::Shared<Fp8<kOperands>> {
   }
 
   static cudaError_t launch(Queue queue, Params& params) {
-    if (params.tiling.rows == Long::kMostRows) return launch_gemm<Long, Form::kWide>(queue, params);
-    return launch_gemm<Fp8, Form::kWide>(queue, params);
+    if (params.tiling.rows == Long::kMostRows) return quantized::launch_form<Long, Form::kWide>(queue, params);
+    return quantized::launch_form<Fp8, Form::kWide>(queue, params);
   }
 
   struct Ready {
@@ -360,10 +385,12 @@ struct Fp8 : quantized::Shared<Fp8<kOperands>> {
 // The same weights, for tiles of more rows. It has a kernel of its own, since it shares out the registers differently.
 template <Dtype kOperands>
 struct Fp8<kOperands>::Long : Fp8 {
-  static constexpr bool kHasRowsOnM = true;
+  static constexpr bool kHasRowsOnM = true, kPairs = false;
   static constexpr int kMostRows = experts::kMostRows;
   static constexpr Registers kRegisters{40, 208};
 
+  template <Form kForm>
+  using WeightLoader = quantized::WeightLoader<Long, kForm>;
   template <Form kForm>
   using ActivationLoader = quantized::ActivationLoader<Long, kForm>;
   template <Form>

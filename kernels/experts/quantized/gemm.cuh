@@ -80,6 +80,19 @@ __global__ void __launch_bounds__(kRowThreads) expand_kernel(__grid_constant__ G
   for (int i = 0; i < kExpandRows; ++i) result[i * packs + cell.column] = weights[i];
 }
 
+// The end of `launch_linear`, once the format has chosen a kernel for the tiling.
+template <class Format, Form kForm>
+cudaError_t launch_form(Queue queue, Params& params) {
+  GemmArguments const& args = params.args;
+  MOE_TRY((encode_weights<Format, kForm>(params.weights, args)));
+  params.copies_activations = kForm == Form::kWide && !args.order;
+  if (params.copies_activations) {
+    int columns = ceil_div(args.inputs, kDepth) * Format::kRowBytes / 2;
+    MOE_TRY(encode_tiles(params.activations, {args.activations, args.rows, columns, columns}, params.tiling.rows));
+  }
+  return launch_gemm<Format, kForm>(queue, params);
+}
+
 }  // namespace quantized
 
 template <class Config>
@@ -87,7 +100,6 @@ cudaError_t launch_linear(Queue queue, GemmArguments const& args, Tiling const& 
   using namespace quantized;
   using Format = typename Config::Format;
   Params params = make_params(args, tiling);
-  MOE_TRY(encode_weights<Format>(params.weights, args, tiling));
   params.part_step = params.has_halves() ? kBlock : kPartOutputs;
   params.block_step = params.has_halves() ? args.outputs / 2 : kBlock;
   params.activation_rows = args.order ? args.slots / args.top_k : args.rows;
@@ -99,14 +111,9 @@ cudaError_t launch_linear(Queue queue, GemmArguments const& args, Tiling const& 
                              args.inputs,
                              args.follows_sort != 0,
                              reinterpret_cast<int*>(args.progress),
-                             args.progress ? Progress::words(args.experts) : 0};
+                             Progress::words(args.experts)};
     Geometry geometry = Cell::geometry(ceil_div(prepare.rows, kPrepareRows), steps * kStepPacks);
     MOE_TRY(launch<prepare_kernel<Format>>(geometry, queue, prepare));
-  }
-  params.copies_activations = !args.order && tiling.blocks != kBlocks<Form::kNarrow>;
-  if (params.copies_activations) {
-    int columns = steps * Format::kRowBytes / 2;
-    MOE_TRY(encode_tiles(params.activations, {args.activations, args.rows, columns, columns}, tiling.rows));
   }
   params.stagings = args.prepares_result ? 2 : tiling.stagings;
   return Format::launch(queue, params);

@@ -14,7 +14,6 @@ constexpr int kDepth = 128, kStepPacks = kDepth / 8;
 constexpr int kOutputGroup = 32;  // consecutive outputs, which every size is a multiple of
 
 // Where the blocks of a tile start among the outputs. A block may lie past the last output.
-template <Form kForm>
 struct BlockPlaces {
   int part_step, block_step, halves, end;  // `end` is that of the outputs, or of the gate's half
 
@@ -25,12 +24,10 @@ struct BlockPlaces {
         end(params.args.outputs >> halves) {}
 
   MOE_DEVICE int first_output(int tile, int block) const {
-    return (kParts<kForm> * tile + block / 2) * part_step + block % 2 * block_step;
+    return (2 * tile + block / 2) * part_step + block % 2 * block_step;
   }
-  // Whether a warpgroup's blocks of a tile hold no output.
-  MOE_DEVICE bool is_idle(int tile, int warpgroup) const {
-    return !(kForm == Form::kNarrow && halves) && first_output(tile, kParts<kForm> * warpgroup) >= end;
-  }
+  // Whether no block of the tile from this one on holds an output.
+  MOE_DEVICE bool is_idle(int tile, int block) const { return first_output(tile, block & ~halves) >= end; }
 };
 
 // Prepared activations in global memory: [rows, steps] lines of `Format::kRowBytes`, with zeros past the last input.

@@ -7,21 +7,20 @@
 
 namespace moe_gate::experts::quantized {
 
-// The bytes of an output that a box holds: one step, or as many as fill a swizzled line.
+// A box is one block's share of a stage. The map counts pairs of bytes.
 template <class Format, Form kForm>
-constexpr int kBoxBytes = kForm == Form::kNarrow ? kTileRowBytes : Format::kBlockBytes / kBlock;
-
-// A box is one block's. The map counts pairs of bytes.
-template <class Format>
-cudaError_t encode_weights(CUtensorMap& map, GemmArguments const& args, Tiling const& tiling) {
+cudaError_t encode_weights(CUtensorMap& map, GemmArguments const& args) {
   constexpr int kLineBytes = Format::kBlockBytes / kBlock;
-  unsigned box_bytes = tiling.blocks == kBlocks<Form::kNarrow> ? kBoxBytes<Format, Form::kNarrow> : kLineBytes;
+  unsigned box_bytes = kLineBytes * kStageSteps<kForm>;
   cuuint64_t bytes = cuuint64_t(args.inputs) * kLineBytes / kDepth, outputs = args.outputs;
   cuuint64_t shape[] = {bytes / 2, outputs, cuuint64_t(args.experts)}, strides[] = {bytes, bytes * outputs};
   cuuint32_t box[] = {box_bytes / 2, kBlock, 1};
   auto swizzle = box_bytes == kTileRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-  // L2 fetches the next step's line with this one. Lines that wait any longer for their step may be read twice.
-  auto fetch = kLineBytes == kTileRowBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  // L2 fetches the next step's line with this one. Lines that wait any longer for their step may be read twice, and a
+  // stage of the short form has two steps already.
+  auto fetch = kForm == Form::kShort         ? CU_TENSOR_MAP_L2_PROMOTION_L2_64B
+               : kLineBytes == kTileRowBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                             : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   return encode_map(map, args.weights, shape, strides, box, fetch, swizzle);
 }
 
@@ -33,18 +32,16 @@ class WeightLoader {
       : params_(params), storage_(storage), places_(params), copier_(params) {}
 
   MOE_DEVICE void load(Work const& work) {
-    if constexpr (kForm == Form::kNarrow) load<false>(work);
-    else with_constant(params_.tiling.cluster > 1, [&](auto paired) { load<paired>(work); });
+    if constexpr (Format::kPairs) with_constant(params_.tiling.cluster > 1, [&](auto paired) { load<paired>(work); });
+    else load<false>(work);
   }
 
  private:
   // Each CTA of a pair copies half of the blocks, to both.
   template <bool kPaired>
   MOE_DEVICE void load(Work const& work) {
-    constexpr int kOwn = kBlocks<kForm> >> kPaired, kBox = kBoxBytes<Format, kForm>;
-    constexpr int kStepColumns = Format::kBlockBytes / kBlock / 2,
-                  kStageColumns = kStageSteps<Format, kForm> * kStepColumns;
-    constexpr int kBoxes = 2 * kStageColumns / kBox;  // of a block
+    constexpr int kOwn = kBlocks<kForm> >> kPaired, kBoxBytes = kStageSteps<kForm> * Format::kBlockBytes;
+    constexpr int kStepColumns = Format::kBlockBytes / kBlock / 2, kStageColumns = kStageSteps<kForm> * kStepColumns;
     auto uniform = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
     int tile = uniform(work.output_tile), expert = uniform(work.expert), end = uniform(work.steps) * kStepColumns;
     int first = kPaired ? blockIdx.x % 2 * kOwn : 0;
@@ -53,28 +50,26 @@ class WeightLoader {
     int drawing = params_.ragged.tickets.counters ? most(end - kLeadColumns, 0) / kStageColumns * kStageColumns : -1;
     MOE_NO_UNROLL
     for (int column = 0; column < end; column += kStageColumns, at_.advance(params_.stages)) {
-      uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + first * kBlock * kBox;
+      uint32_t stage = shared_address(storage_.stage(params_, at_.stage())) + first * kBoxBytes;
       Barrier& full = storage_.operands.acquire(at_);
       if (!elect_one()) continue;
       MOE_UNROLL
-      for (int i = 0; i < kOwn * kBoxes; ++i) {
-        copier_.template start<kPaired>(
-            stage + i * kBlock * kBox,
-            {column + i % kBoxes * kBox / 2, places_.first_output(tile, first + i / kBoxes), expert}, full);
-      }
-      full.arrive_expecting(kStageSteps<Format, kForm> * kBlocks<kForm> * Format::kBlockBytes);
+      for (int i = 0; i < kOwn; ++i)
+        copier_.template start<kPaired>(stage + i * kBoxBytes, {column, places_.first_output(tile, first + i), expert},
+                                        full);
+      full.arrive_expecting(kBlocks<kForm> * kBoxBytes);
       if (column == drawing) storage_.wants_tile.arrive();
     }
   }
 
   Params const& params_;
   Storage& storage_;
-  BlockPlaces<kForm> places_;
+  BlockPlaces places_;
   WeightCopier copier_;
   RuntimeCursor at_;
 };
 
-// Two warps, which also copy the scales. A stage holds a row of activations as one or two lines of 128 bytes, each in a
+// Two warps, which also copy the scales. A step holds a row of activations as one or two lines of 128 bytes, each in a
 // swizzled tile of its own.
 template <class Format, Form kForm>
 class ActivationLoader {
@@ -86,16 +81,16 @@ class ActivationLoader {
     // With bounds that the compiler knows to be the whole warp's, the loops keep their state in uniform registers.
     work.rows = __shfl_sync(kWholeWarp, work.rows, 0), work.steps = ceil_div(params_.args.inputs, kDepth);
     scales_.begin(work, slots);
-    if constexpr (kForm == Form::kNarrow) gather_few(work, slots);
-    else if (params_.copies_activations) copy(work);
+    if (kForm != Form::kShort && params_.copies_activations) copy(work);
     else gather<kRowGroup>(work, slots);
   }
 
  private:
   static constexpr int kLines = Format::kRowBytes / kTileRowBytes;
-  static constexpr int kMostRows = Format::kMostRows, kSteps = kStageSteps<Format, kForm>;
+  static constexpr int kMostRows = kMostRowsOf<Format, kForm>, kSteps = kStageSteps<kForm>;
 
-  // Rows that are already sorted come by TMA. The box may reach into the next tile's rows, whose products nobody reads.
+  // Sorted rows come by TMA, unless the tile is short. The box may reach into the next tile's rows, whose products
+  // nobody reads.
   MOE_DEVICE void copy(Work const& work) {
     int tile_bytes = params_.tiling.rows * kTileRowBytes;
     MOE_NO_UNROLL
@@ -130,47 +125,26 @@ class ActivationLoader {
     for (int pass = 0; pass < Rows / kPassRows; ++pass)
       packs[pass] = source.line(slots[kPassRows * pass + line] / params_.top_k, 0) + 16 * pack;
     MOE_NO_UNROLL
-    for (int step = 0; step < work.steps; ++step) {
+    for (int step = 0; step < work.steps; step += kSteps) {
       uint32_t target = shared_address(lines()) + line * kTileRowBytes + (pack ^ line % 8) * 16;
       Barrier& full = storage_.operands.acquire(at_);
       MOE_UNROLL
       for (int row = 0; row < Rows; row += kPassRows) {
         if (row >= Rows - kRowGroup && row >= work.rows) continue;
         MOE_UNROLL
-        for (int byte = 0; byte < Format::kRowBytes; byte += 16 * kLanes) {
-          copy_pack((target ^ byte % kTileRowBytes) + byte / kTileRowBytes * tile_bytes + row * kTileRowBytes,
-                    packs[row / kPassRows] + byte, true);
+        for (int byte = 0; byte < kSteps * Format::kRowBytes; byte += 16 * kLanes) {
+          uint32_t place = (target ^ byte % kTileRowBytes) + byte / kTileRowBytes * tile_bytes + row * kTileRowBytes;
+          char const* from = packs[row / kPassRows] + byte;
+          if constexpr (kForm == Form::kShort)
+            copy_pack_if(row + line < work.rows && step + byte / Format::kRowBytes < work.steps, place, from, true);
+          else copy_pack(place, from, true);
         }
       }
       scales_.load(step, at_.stage());
       finish_stage(full);
       MOE_UNROLL
-      for (char const*& each : packs) asm volatile("add.s64 %0, %0, %1;" : "+l"(each) : "n"(Format::kRowBytes));
-    }
-  }
-
-  // A narrow tile has few rows, and a stage holds so much of each that it takes all the threads to copy.
-  MOE_DEVICE void gather_few(Work const& work, int const* slots) {
-    static_assert(kSteps * Format::kRowBytes == 16 * kGatherThreads);
-    PreparedRows<Format> source(params_.args.activations, params_.activation_rows, params_.args.inputs);
-    int pack = thread_, own_step = 16 * pack / Format::kRowBytes;
-    unsigned own_row = slots[thread_ % 32] / params_.top_k, row_bytes = work.steps * Format::kRowBytes;
-    char const* packs = source.lines + 16 * pack;
-    MOE_NO_UNROLL
-    for (int step = 0; step < work.steps; step += kSteps, packs += 16 * kGatherThreads) {
-      uint32_t target = shared_address(lines()) + pack / 8 * params_.tiling.rows * kTileRowBytes + pack % 8 * 16;
-      Barrier& full = storage_.operands.acquire(at_);
-      MOE_NO_UNROLL
-      for (int first = 0; first < work.rows; first += 4) {
-        MOE_UNROLL
-        for (int row = first; row < first + 4; ++row) {
-          char const* from = packs + uint64_t(__shfl_sync(kWholeWarp, own_row, row)) * row_bytes;
-          copy_pack_if(row < work.rows && step + own_step < work.steps, (target ^ row % 8 * 16) + row * kTileRowBytes,
-                       from, true);
-        }
-      }
-      scales_.load(step, at_.stage());
-      finish_stage(full);
+      for (char const*& each : packs)
+        asm volatile("add.s64 %0, %0, %1;" : "+l"(each) : "n"(kSteps * Format::kRowBytes));
     }
   }
 
@@ -186,7 +160,7 @@ class ActivationLoader {
 
   Params const& params_;
   Storage& storage_;
-  typename Format::template ScaleLoader<kForm> scales_;
+  typename Format::ScaleLoader scales_;
   int thread_;
   RuntimeCursor at_;
 };

@@ -13,17 +13,18 @@ from moe_gate.cuda.kernel import with_defaults
 from moe_gate.cuda.structs import DTYPE_CODES
 
 _MOST_SLOTS, _MOST_TOP_K, _MOST_HIDDEN = 48, 16, 16384
-_STAGE_BYTES, _SHARED_BYTES = 4096, 224 * 1024
+_STAGE_BYTES, _SHARED_BYTES, _SM_BYTES = 4096, 224 * 1024, 228 * 1024
 _MOST_DENSE_BYTES, _MOST_QUANTIZED_BYTES = 160e6, 330e6
 """Of the weights that a call reads. In longer calls the grouped GEMMs win, since TMA streams faster."""
 
 
 class Stages(NamedTuple):
-    """The stages that a warp has in each kernel, and the tiles of 16 outputs that a CTA of the second takes."""
+    """The fields of `DecodeArguments` that decide only the speed. kernels/experts/decode.cuh describes them."""
 
     up_stages: int
     down_stages: int
     down_tiles: int
+    up_bytes: int
 
 
 def choose_stages(operands: Operands, settings: Settings, sms: int) -> Stages | None:
@@ -42,18 +43,23 @@ def choose_stages(operands: Operands, settings: Settings, sms: int) -> Stages | 
     if read_bytes > (_MOST_QUANTIZED_BYTES if format else _MOST_DENSE_BYTES):
         return None
 
-    # With few warps each needs more bytes in flight. Short rows would make more CTAs than the card holds at once.
-    has_many_warps = slots * up.layout.outputs > (96 if format == "fp8" else 48) * sms
-    up_stages = 3 if has_many_warps else 4 if format in ("mxfp4", "int4") else 6
-    row_bytes = down.weight.nbytes // (experts * hidden)
-    tiles = min(ceil_div(slots // top_k * hidden, 16 * sms), 32) if row_bytes <= 512 else 1
+    # The up kernel starts while the router runs, and would crowd onto the SMs that the router leaves free. So its CTAs
+    # take so much shared memory that no SM holds more than its share.
+    share = ceil_div(slots * ceil_div(up.layout.outputs, 64), sms)
+    up_bytes = _SM_BYTES // (share + 1)
+    # With few warps, each needs more bytes in flight.
+    up_stages = 3 if share > 2 else 4 if share == 2 or format in ("mxfp4", "int4") else 6
+    # The down kernel has no more CTAs than the card holds at once. An SM has registers for 16 of its warps.
+    resident = sms * (2 if top_k <= 8 else 1)
+    tiles = min(ceil_div(slots // top_k * hidden, 16 * resident), 32)
     # An upper bound of `Room`, in decode_stream.cuh. Beside its stages, a warp of the down kernel needs 2 bytes for
     # each activation. For each tile it needs at most 1 byte an input for scales, and 80 bytes for results.
     room = _SHARED_BYTES // round_up(top_k, 4) - 3 * round_up(intermediate, 256) - 256
     tiles = max(min(tiles, (room - 2 * _STAGE_BYTES) // (intermediate + 80)), 1)
+    row_bytes = down.weight.nbytes // (experts * hidden)
     down_stages = min(3 if row_bytes >= 1024 else 2, room // _STAGE_BYTES)
     fits = top_k <= _MOST_TOP_K and hidden <= _MOST_HIDDEN and down_stages >= 2
-    return Stages(up_stages, down_stages, tiles) if fits else None
+    return Stages(up_stages, down_stages, tiles, up_bytes) if fits else None
 
 
 class DecodeLaunches(Launches):

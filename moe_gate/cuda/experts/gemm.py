@@ -123,6 +123,7 @@ class DecodeArguments(NamedTuple):
     up_stages: Int
     down_stages: Int
     down_tiles: Int
+    up_bytes: Int
 
 
 class Factor(NamedTuple):
@@ -219,6 +220,10 @@ class Gemm(NamedTuple):
         if self.layout.format is None:
             return 0
         return rows * ceil_div(self.layout.inputs, BLOCK) * (BLOCK + 4 if self.layout.format == "fp8" else 2 * BLOCK)
+
+    def progress_bytes(self) -> int:
+        """The size of `Progress`, in progress.cuh."""
+        return 16 + 4 * self.layout.experts
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,8 +16,8 @@ from moe_gate.cuda.experts.tiling import Epilogue
 from moe_gate.cuda.integers import ceil_div, round_up
 from moe_gate.cuda.kernel import with_defaults
 from moe_gate.cuda.permute import combine, dispatch
-from moe_gate.cuda.permute.sort import count_ctas
-from moe_gate.cuda.structs import DTYPE_CODES
+from moe_gate.cuda.permute.sort import SortArguments, count_ctas
+from moe_gate.cuda.structs import DTYPE_CODES, pack
 
 
 class _Scratch(NamedTuple):
@@ -47,7 +47,7 @@ class GroupedLaunches(Launches):
 
         prepared_tokens, prepared_rows = up_gemm.prepared_bytes(tokens), down_gemm.prepared_bytes(rows)
         prepares_result = bool(prepared_tokens and prepared_rows) and up.layout.format == down.layout.format
-        self._overlaps = prepares_result and tiling.overlaps(down.layout, down_gemm.tiles())
+        overlaps = prepares_result and tiling.overlaps(up.layout.format, up_gemm.tiles(), down_gemm.tiles())
         sizes = _Scratch(
             prepared_tokens=prepared_tokens,
             activated=prepared_rows if prepares_result else 2 * rows * intermediate,
@@ -57,7 +57,7 @@ class GroupedLaunches(Launches):
             offsets=4 * experts,
             order=4 * slots,
             counts=4 * sort_ctas * (experts + 1),
-            progress=16 + 4 * experts,  # `Progress`, in progress.cuh
+            progress=up_gemm.progress_bytes(),
         )
         *self._starts, end = itertools.accumulate((round_up(size, 256) for size in sizes), initial=0)
         super().__init__(x, sms, scratch_bytes=end)
@@ -66,8 +66,12 @@ class GroupedLaunches(Launches):
 
         ids = {"slots": slots, **routing_fields(operands)}
         routing_dtype = 0 if operands.routing_weights is None else DTYPE_CODES[operands.routing_weights.dtype]
-        self._sort = self._combine = None
-        if slots and not sorts_itself:
+        self._sort = self._dispatch = self._combine = None
+        if slots and not (mapped or settings.weigh_inputs) and tiling.copies_tokens(up.layout, rows):
+            self._sort_sizes = {**ids, "experts": experts, "ctas": sort_ctas}
+            copy = dispatch.KERNEL.launcher("dispatch", device)
+            self._dispatch = with_defaults(copy, tokens=tokens, top_k=top_k, row_count=rows, width=hidden)
+        elif slots and not sorts_itself:
             self._sort = with_defaults(dispatch.KERNEL.launcher("sort", device), **ids, experts=experts, ctas=sort_ctas)
         self._up = with_defaults(
             gemm.launcher("linear", up_gemm),
@@ -89,7 +93,7 @@ class GroupedLaunches(Launches):
             **settings_of(down),
             sort=down_sort,
             only_activations_are_new=True,
-            awaited_tiles=ceil_div(up.layout.outputs, 64 * up_gemm.tiles().blocks) if self._overlaps else 0,
+            awaited_tiles=ceil_div(up.layout.outputs, tiling.TILE_OUTPUTS) if overlaps else 0,
         )
         if slots:
             self._combine = with_defaults(
@@ -107,16 +111,20 @@ class GroupedLaunches(Launches):
         tokens, activated, rows, results, positions, offsets, order, counts, progress = map(
             scratch.__add__, self._starts
         )
-        progress = progress if self._overlaps else 0
         pre_activation = 0
         if saved is not None:
             pre_activation, positions, offsets, order = [each.data_ptr() for each in saved[:4]]
         if not self._combine:
             results, offsets, order = y, at.offsets, 0
+        tokens = tokens if self._prepares_tokens else at.x
         if self._sort:
             self._sort(at.indices, at.kept, positions, offsets, counts, order=order, expert_map=at.expert_map)
+        elif self._dispatch:  # The rows lie where the down projection will later write its results.
+            sort = SortArguments(at.indices, at.kept, positions, offsets, counts, order=order, **self._sort_sizes)
+            self._dispatch(pack(sort), at.x, results)
+            tokens, order = results, 0
         self._up(
-            activations=tokens if self._prepares_tokens else at.x,
+            activations=tokens,
             unprepared=at.x if self._prepares_tokens else 0,
             weights=at.up_proj,
             scales=at.up_scales,

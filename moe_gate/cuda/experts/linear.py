@@ -73,10 +73,11 @@ def multiply(
     """Launches a readable projection. With an `order` among the `fields`, `rows` are gathered from `activations`."""
     problem = gemm_like(activations, rows, projection.layout, epilogue, routed_experts)
     size = problem.prepared_bytes(activations.numel() // problem.layout.inputs)
-    prepared = activations.new_empty(size, dtype=torch.uint8) if size else None
+    prepared = activations.new_empty(size + problem.progress_bytes(), dtype=torch.uint8) if size else None
     gemm.launcher("linear", problem)(
         activations=address(prepared) or activations.data_ptr(),
         unprepared=activations.data_ptr() if size else 0,
+        progress=address(prepared) + size,
         weights=projection.weight.data_ptr(),
         scales=address(projection.scales),
         bias=address(projection.bias),

@@ -32,6 +32,7 @@ class Tiling(NamedTuple):
     stagings: Int = 2
     chunk: Int = 16
     draws: Int = False
+    run: Int = 1
 
 
 def for_weight_gradient(sms: int) -> Tiling:
@@ -40,10 +41,12 @@ def for_weight_gradient(sms: int) -> Tiling:
 
 def for_linear(layout: Layout, epilogue: Epilogue, mean_rows: float, sms: int) -> Tiling:
     if layout.format:
-        return _fp8(layout, epilogue, mean_rows, sms) if layout.format == "fp8" else _four_bit(layout, mean_rows, sms)
+        tiles = _fp8(mean_rows, sms) if layout.format == "fp8" else _four_bit(layout, mean_rows, sms)
+        # With so few rows the up projection's tiles all take equally long, and drawing them gains nothing.
+        draws = tiles.cluster == 1 and (mean_rows >= 2 or epilogue == Epilogue.STORE)
+        return tiles._replace(draws=draws, run=_run(layout, mean_rows, sms))
     if mean_rows <= 24:
-        busy_experts = min(round(mean_rows * layout.experts), layout.experts)
-        leaves_half_idle = 2 * busy_experts * ceil_div(layout.outputs, 128) <= sms
+        leaves_half_idle = 2 * _busy_experts(layout, mean_rows) * ceil_div(layout.outputs, 128) <= sms
         blocks = 4 if epilogue == Epilogue.GRADIENT else 1 if epilogue == Epilogue.STORE and leaves_half_idle else 2
         return Tiling(sms, cluster=1, blocks=blocks, rows=32, streaming=True)
     if mean_rows <= 104:  # One pair of tiles holds most experts' rows.
@@ -55,38 +58,53 @@ def for_linear(layout: Layout, epilogue: Epilogue, mean_rows: float, sms: int) -
     return Tiling(sms, stages=3 if layout.inputs >= 4096 and mean_rows * layout.inputs >= 2**23 else 12)
 
 
-def overlaps(down: Layout, tiles: Tiling) -> bool:
+def copies_tokens(up: Layout, rows: int) -> bool:
+    """Whether the tokens are copied to their rows first, so that the up projection loads them by TMA.
+
+    A tile gathers its tokens again for every 256 outputs, so the copy pays only if there are very many outputs.
+    """
+    return up.format is None and up.outputs >= 8192 and rows > max(128 * up.experts, 1024)
+
+
+def overlaps(format: str | None, up: Tiling, down: Tiling) -> bool:
     """Whether a quantised down projection starts on each expert as soon as the up projection has finished that one.
 
-    Each tile then has a wait of its own, which costs more than it saves in the shortest tiles.
+    A pair of CTAs cannot draw its tiles, and so would gain nothing. fp8's kernel for 128 rows has no such wait.
     """
-    return tiles.cluster == 1 and down.inputs >= (256 if down.format == "fp8" else 512)
+    return down.cluster == 1 and (format != "fp8" or max(up.rows, down.rows) < 128)
+
+
+def _busy_experts(layout: Layout, mean_rows: float) -> int:
+    return min(round(mean_rows * layout.experts), layout.experts)
+
+
+def _run(layout: Layout, mean_rows: float, sms: int) -> int:
+    """Finding a tile with few inputs takes as long as multiplying it, so a CTA takes several, if there are plenty."""
+    inputs = 1024 if layout.format != "fp8" and mean_rows >= 2 else 512
+    tiles = _busy_experts(layout, mean_rows) * ceil_div(layout.outputs, TILE_OUTPUTS)
+    return max(min(inputs // layout.inputs, tiles // (4 * sms)), 1)
 
 
 def _rows_needed(mean_rows: float, step: int) -> int:
     """The shorter a quantised tile is, the more stages fit. So it is no longer than nearly every expert needs."""
-    return max(round_up(math.ceil(mean_rows + 2.5 * math.sqrt(mean_rows)), step), 32)
+    return round_up(math.ceil(mean_rows + 2.5 * math.sqrt(mean_rows)), step)
 
 
-def _fp8(layout: Layout, epilogue: Epilogue, mean_rows: float, sms: int) -> Tiling:
-    if (rows := _rows_needed(mean_rows, 8)) <= 88:
+def _fp8(mean_rows: float, sms: int) -> Tiling:
+    if (rows := max(_rows_needed(mean_rows, 8), 32)) <= 88:
         # Where most experts are busy and memory is the limit, four stages measure 2 to 5% faster than more.
-        tiles = Tiling(sms, cluster=1, rows=rows, streaming=True, stages=4 if mean_rows >= 2 else 12)
-        return tiles._replace(draws=mean_rows >= 2 or epilogue == Epilogue.STORE)
-    if mean_rows <= 160:  # One pair of tiles holds most experts' rows.
-        return Tiling(sms, rows=88, streaming=True)
-    # Tiles of 128 rows are faster, but waste some 100 of each expert's.
-    return Tiling(sms, rows=128 if mean_rows >= 768 and layout.inputs > 512 else 96, stagings=1)
+        return Tiling(sms, cluster=1, rows=rows, streaming=True, stages=4 if mean_rows >= 2 else 12)
+    if mean_rows <= 84:
+        return Tiling(sms, cluster=1, rows=96, streaming=True, stagings=1)
+    if 108 < mean_rows <= 168:  # Most experts have too many rows for one tile, and few enough for one pair.
+        return Tiling(sms, rows=88 if mean_rows <= 144 else 96, streaming=True, stagings=2 if mean_rows <= 144 else 1)
+    return Tiling(sms, cluster=1, rows=128)
 
 
 def _four_bit(layout: Layout, mean_rows: float, sms: int) -> Tiling:
-    """Steps share lines of L2, so the weights never stream: lines that left first would be read twice."""
-    # A narrow tile reads a line that two outputs share only once. Without such lines it needs most experts busy.
-    if mean_rows <= 12 and layout.inputs > 512 and (layout.inputs % 256 or mean_rows >= 1):
-        return Tiling(sms, cluster=1, blocks=2, rows=24, stages=3, chunk=96, draws=True)
-    if mean_rows <= 12:
-        return Tiling(sms, cluster=1, rows=32, stages=4, draws=True)
+    if mean_rows <= 40:  # The short form. With 48 rows, three stages leave little room for scales.
+        rows = min(max(_rows_needed(mean_rows, 8), 16), 48)
+        # A stage has 256 inputs. If two stages shared a line of L2, streaming would make them read it twice.
+        return Tiling(sms, cluster=1, rows=rows, streaming=layout.inputs % 256 == 0, chunk=48 if rows < 48 else 32)
     rows = min(_rows_needed(mean_rows, 8 if mean_rows <= 64 else 16), 128)
-    if rows <= 64:
-        return Tiling(sms, cluster=1, rows=rows, stages=6, chunk=64 if rows <= 48 else 32, draws=True)
-    return Tiling(sms, cluster=1, rows=rows, draws=True)
+    return Tiling(sms, cluster=1, rows=rows, stages=6, chunk=32) if rows <= 64 else Tiling(sms, cluster=1, rows=rows)
