@@ -148,6 +148,14 @@ class TopKSoftmaxNode {
 
   static MOE_DEVICE int consumer_warp() { return cutlass::canonical_warp_idx_sync() - cutlass::NumWarpsPerWarpGroup; }
 
+  // A lane's j-th place in a list of K is k. The last may lie in the list's spare room.
+  template <class Body>
+  static MOE_DEVICE void each_of_best(Body body) {
+    MOE_UNROLL
+    for (int j = 0; j < ceil_div(Rule::kTopK, Row::kLanes); ++j) body(j, j * Row::kLanes + Row::lane());
+    __syncwarp();
+  }
+
   template <int Blocks>
   MOE_DEVICE void route(float (&rows)[Rows::kRows][Row::kValues], Keys<Blocks> const& maxima, TokenTile tokens,
                         int tile, int part, ThreadGroup group) {
@@ -156,7 +164,8 @@ class TopKSoftmaxNode {
     Token owned{};  // part 0 finishes the threads' first rows, and part 1 their second
 
     // Both rows run through one copy of the code, since two would not fit the instruction cache.
-    auto& z = rows[0];
+    auto &z = rows[0], &last = rows[Rows::kRows - 1];
+    constexpr bool kMergesLast = kParts > 1 && !Rule::kHistogram;
     MOE_NO_UNROLL
     for (int r = 0; r < Rows::kRows; ++r) {
       int index = tokens.first + Rows::kRowStep * r;
@@ -166,9 +175,9 @@ class TopKSoftmaxNode {
       } else {
         Token token = selector.prepare(z, index);
         selector.choose(z, token);
-        peers_.send_best(selector.chosen(), r);
+        if (r != part) peers_.send_best(selector.chosen(), selector.inbox(), r);
         if constexpr (Rule::kHistogram) {  // All parts need the row's best K while they still hold its logits.
-          if (r == part) selector.merge(peers_.receive_best(), token);
+          if (r == part) peers_.receive_best(), selector.merge(token);
           selector.add_to_histogram(z, token, r);
           if (r == part) selector.finish(token);
         }
@@ -177,11 +186,16 @@ class TopKSoftmaxNode {
       }
       if (r == Rows::kRows - 1) break;
       MOE_UNROLL
-      for (int i = 0; i < Row::kValues; ++i) z[i] = rows[Rows::kRows - 1][i];
+      for (int i = 0; i < Row::kValues; ++i) z[i] = last[i];
+      // The second row needs the list, so the first row's best wait in the registers that it has just left.
+      if constexpr (kMergesLast)
+        each_of_best([&](int j, int k) { memcpy(last + 2 * j, selector.chosen() + k, sizeof(Entry)); });
     }
-    if constexpr (kParts > 1 && !Rule::kHistogram) {
+    if constexpr (kMergesLast) {
+      if (part == 0) each_of_best([&](int j, int k) { memcpy(selector.chosen() + k, last + 2 * j, sizeof(Entry)); });
       if (part < 2) {
-        selector.merge(peers_.receive_best(), owned);
+        peers_.receive_best();
+        selector.merge(owned);
         selector.finish(owned);
       }
     }

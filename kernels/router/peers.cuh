@@ -19,7 +19,6 @@ class ClusterPeers {
 
   // One for each warp.
   struct alignas(16) Mailbox {
-    Entry best[kRows][Parts * K];
     float2 pairs[2][kRows][Parts];  // a peer can be one exchange ahead of us, never two
     Barrier best_arrived, pairs_arrived[2];
   };
@@ -68,9 +67,9 @@ class ClusterPeers {
     return {pair.x, __float_as_int(pair.y)};
   }
 
-  // Every part sends K entries for each row to the row's owner, which then calls `receive_best`.
-  MOE_DEVICE void send_best(Entry const* best, int owner) {
-    Entry* slots = mailbox_->best[Row::row_in_warp()] + part_ * K;
+  // The other parts send K entries for each row to the inbox of the row's owner, which calls `receive_best`.
+  MOE_DEVICE void send_best(Entry const* best, Entry* inbox, int owner) {
+    Entry* slots = inbox + (part_ - (part_ > owner)) * K;
     MOE_UNROLL
     for (int j = 0; j < ceil_div(K, Row::kLanes); ++j) {
       int k = j * Row::kLanes + Row::lane();
@@ -79,10 +78,7 @@ class ClusterPeers {
     __syncwarp();
   }
 
-  MOE_DEVICE Entry const* receive_best() {
-    await(mailbox_->best_arrived, sizeof(mailbox_->best), tiles_++);
-    return mailbox_->best[Row::row_in_warp()];
-  }
+  MOE_DEVICE void receive_best() { await(mailbox_->best_arrived, kRows * (Parts - 1) * K * sizeof(Entry), tiles_++); }
 
  private:
   MOE_DEVICE float2 const* exchange(float2 pair) {

@@ -47,27 +47,33 @@ struct alignas(16) ExpertTables {
   template <int Threads, int Size>
   static MOE_DEVICE void copy(float (&table)[Size], void const* vector, Dtype dtype, int first, ThreadGroup group) {
     constexpr int kAtOnce = least(8, ceil_div(Size, Threads));
-    with_codec(dtype, [&](auto codec) {
-      MOE_NO_UNROLL
-      for (int i = group.thread; i < Size; i += kAtOnce * group.size) {
-        float values[kAtOnce];
-        MOE_UNROLL
-        for (int n = 0; n < kAtOnce; ++n)
-          values[n] = load(codec, vector, least(first + i + n * group.size, Rule::kExperts - 1));
-        MOE_UNROLL
-        for (int n = 0; n < kAtOnce; ++n) {
-          if (i + n * group.size < Size) table[i + n * group.size] = values[n];
-        }
+    bool is_wide = dtype == Dtype::kFloat32;
+    MOE_NO_UNROLL
+    for (int i = group.thread; i < Size; i += kAtOnce * group.size) {
+      uint32_t bits[kAtOnce];  // One code for all dtypes is a third as long.
+      MOE_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        unsigned at = least(first + i + n * group.size, Rule::kExperts - 1);
+        asm volatile("{ .reg .pred p; setp.ne.s32 p, %1, 0; @p ld.global.u32 %0, [%2]; @!p ld.global.u16 %0, [%2]; }"
+                     : "=r"(bits[n])
+                     : "r"(int(is_wide)), "l"(static_cast<char const*>(vector) + (at << (1 + is_wide)))
+                     : "memory");
       }
-    });
+      MOE_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        float bf16 = Codec<Dtype::kBFloat16>::decode(bits[n]), f16 = Codec<Dtype::kFloat16>::decode(bits[n]);
+        float value = is_wide ? __uint_as_float(bits[n]) : dtype == Dtype::kBFloat16 ? bf16 : f16;
+        if (i + n * group.size < Size) table[i + n * group.size] = value;
+      }
+    }
   }
 };
 
 // Per-warp shared memory. It is one type for all layouts of `Columns` over `Lanes`.
 template <class Rule, int Lanes, int Columns, int Parts>
 union ScratchFor {
-  static constexpr int kMergeRoom = round_up(Parts * Rule::kTopK, most(4, Lanes));
-  Shortlist<most(shortlist_room(Rule::kTopK, Lanes), kMergeRoom)> lists[32 / Lanes];
+  static constexpr int kInbox = round_up((Parts - 1) * Rule::kTopK, 2);  // the other parts' best, ahead of our list
+  Shortlist<kInbox / 4 * 4 + shortlist_room(Rule::kTopK, Lanes)> lists[32 / Lanes];  // It has two spare entries.
   WarpSums<Columns> sums;
 };
 
@@ -107,7 +113,10 @@ class Selector {
   using Scratch = WarpScratch<Rule, Row, kParts>;
 
   // The best K after `choose`, `merge` or a replay.
-  MOE_DEVICE Entry const* chosen() const { return list_; }
+  MOE_DEVICE Entry* chosen() const { return list_; }
+
+  // Where the other parts leave their best K for `merge`.
+  MOE_DEVICE Entry* inbox() const { return list_ - (kParts - 1) * K; }
 
   // `scratch` has one element for each warp of the group.
   MOE_DEVICE Selector(Arguments const& args, Tables& tables, Scratch* scratch, ThreadGroup group, Peers& peers)
@@ -116,7 +125,7 @@ class Selector {
         scratch_(scratch),
         group_(group),
         peers_(peers),
-        list_(scratch[group.thread / 32].lists[Row::row_in_warp()].entries),
+        list_(scratch[group.thread / 32].lists[Row::row_in_warp()].entries + Scratch::kInbox),
         changes_logits_(!Rule::kPlainLogits && (bool(args.bias) | (args.rounding != Dtype::kFloat32))),
         wants_softmax_((Score::kNeedsRow & !args.weighting.renormalize) | bool(args.stats.records) | replays()),
         is_bare_(!(changes_logits_ | wants_softmax_ | bool(args.mask) | bool(args.logits))),
@@ -193,9 +202,7 @@ class Selector {
   }
 
   // Lists the best K of the best K of every part, which are in order.
-  MOE_DEVICE void merge(Entry const* entries, Token const& token) {
-    Top::template merge<kParts>(entries, list_, key_of(token));
-  }
+  MOE_DEVICE void merge(Token const& token) { Top::template merge<kParts>(inbox(), list_, key_of(token)); }
 
   // Weighs the listed experts and stores them.
   MOE_DEVICE void finish(Token const& token) {
@@ -250,14 +257,14 @@ class Selector {
       last = isnan(key_of(token)(last)) ? last : list_[K - 1];
       last.logit = key_of(token)(last);
     }
-    auto [last_key, last_id] = peers_.broadcast(last, owner);
+    last = peers_.broadcast(last, owner);
     int first = first_expert() + Row::column(0);
     float scores[N], cutoff = -INFINITY;
     each([&](int i) {
       int expert = first + Row::first_column(i);
       scores[i] = score<Score>(z[i], token.softmax);
       float key = __fadd_rn(scores[i], tables_.selection_bias[expert]);
-      bool is_left = (key < last_key) | ((key == last_key) & (expert > last_id));
+      bool is_left = (key < last.logit) | ((key == last.logit) & (expert > last.id));
       cutoff = is_left & is_expert(i) ? fmaxf(cutoff, key) : cutoff;
     });
     cutoff = peers_.max(Row::max(cutoff));

@@ -16,6 +16,25 @@
 
 namespace moe_gate {
 
+// Adds to each rank how many of `others` come before its priority. Unlike `Priority::count`, it writes no predicates
+// on Hopper: see `TopK::reaching`.
+template <int IdBits, int Others, int Mine>
+MOE_DEVICE void count_preceding(Priority<IdBits> const (&others)[Others], Priority<IdBits> const (&mine)[Mine],
+                                int (&ranks)[Mine]) {
+#if __CUDA_ARCH__ == 900
+  auto as_double = [](Priority<IdBits> priority) { return __hiloint2double(priority.high, priority.low); };
+  unsigned differences[Others * Mine];
+  MOE_UNROLL
+  for (int n = 0; n < Others * Mine; ++n)
+    differences[n] = __double2hiint(as_double(mine[n % Mine]) - as_double(others[n / Mine]));
+  MOE_UNROLL
+  for (int n = 0; n < Others * Mine; ++n) ranks[n % Mine] += differences[n] >> 31;
+#else
+  MOE_UNROLL
+  for (int n = 0; n < Others * Mine; ++n) mine[n % Mine].count(others[n / Mine], ranks[n % Mine]);
+#endif
+}
+
 struct alignas(8) Entry {
   float logit;
   int id;
@@ -53,7 +72,10 @@ struct Subset {
 };
 
 // Room for the K values and for those that only reach the bound, such that random rows almost never overflow.
-constexpr int shortlist_room(int k, int lanes) { return round_up(most(2 * k, k + 6), most(4, lanes)); }
+// Four lanes cut a long row into such short chunks that ten more are enough.
+constexpr int shortlist_room(int k, int lanes) {
+  return round_up(k + most(6, lanes == 4 ? least(k, 10) : k), most(4, lanes));
+}
 
 // One row's list. The two spare entries stagger the rows of a warp across the banks.
 template <int Room>
@@ -104,33 +126,33 @@ struct TopK {
     Entry mine[kMine];
     Priority priorities[kMine];
     int ranks[kMine] = {};
-    take(list, length, key_of, mine, priorities, list);
+    take(list, length, key_of, mine, priorities);
     MOE_UNROLL
     for (int first = 0; first < Room; first += 4) {
       if (first > kSure && !in_any_row(first < length)) break;
       Priority others[4];
       memcpy(others, __builtin_assume_aligned(list + first, 16), sizeof(others));
-      MOE_UNROLL
-      for (int n = 0; n < 4 * kMine; ++n) priorities[n % kMine].count(others[n / kMine], ranks[n % kMine]);
+      count_preceding(others, priorities, ranks);
     }
     place(mine, ranks, list);  // An empty slot is preceded by all `length` >= K entries.
   }
 
   // The same for `Lists` lists of K `entries`, each in order. An entry finds its place in the others by binary search.
+  // It overwrites `entries`, of which `list` may be a part.
   template <int Lists, class KeyOf>
-  static MOE_DEVICE void merge(Entry const* entries, Entry* list, KeyOf key_of) {
+  static MOE_DEVICE void merge(Entry* entries, Entry* list, KeyOf key_of) {
     constexpr int kMine = ceil_div(Lists * K, Row::kLanes), kHalf = ceil_pow2(K + 1) / 2;
     Entry mine[kMine];
     Priority priorities[kMine];
     int ranks[kMine];
-    take(entries, Lists * K, key_of, mine, priorities, list);
+    take(entries, Lists * K, key_of, mine, priorities);
     MOE_UNROLL
     for (int j = 0; j < kMine; ++j) {
       unsigned slot = j * Row::kLanes + Row::lane();
       ranks[j] = slot < Lists * K ? slot % K : K;
       MOE_UNROLL
       for (int after = 1; after < Lists; ++after) {
-        auto const* others = reinterpret_cast<Priority const*>(list) + (slot / K + after) % Lists * K;
+        auto const* others = reinterpret_cast<Priority const*>(entries) + (slot / K + after) % Lists * K;
         int before = others[kHalf - 1].precedes(priorities[j]) ? K + 1 - kHalf : 0;  // kHalf - 1 remain either way
         MOE_UNROLL
         for (int step = kHalf / 2; step > 0; step /= 2)
@@ -148,15 +170,15 @@ struct TopK {
     return Row::kLanes == 32 ? condition : __any_sync(kWholeWarp, condition);
   }
 
-  // Deals the entries out to the lanes, and leaves their priorities in `list`, which may be `entries`.
+  // Deals the entries out to the lanes, and leaves their priorities in their place.
   template <int Mine, class KeyOf>
-  static MOE_DEVICE void take(Entry const* entries, int length, KeyOf key_of, Entry (&mine)[Mine],
-                              Priority (&priorities)[Mine], Entry* list) {
+  static MOE_DEVICE void take(Entry* list, int length, KeyOf key_of, Entry (&mine)[Mine],
+                              Priority (&priorities)[Mine]) {
     MOE_UNROLL
     for (int j = 0; j < Mine; ++j) {
       int slot = j * Row::kLanes + Row::lane();
       bool present = (j + 1) * Row::kLanes <= K || slot < length;
-      mine[j] = present ? entries[slot] : Entry{0.f, 0};
+      mine[j] = present ? list[slot] : Entry{0.f, 0};
       priorities[j] = Priority::of(key_of(mine[j]), mine[j].id, present);
       list[slot] = {__uint_as_float(priorities[j].low), int(priorities[j].high)};
     }
@@ -254,18 +276,17 @@ struct TopK {
     return from_ordered(__reduce_min_sync(kWholeWarp, is_among ? to_ordered(key) : INT_MAX));
   }
 
-  // The keys that are not below the bound, which a NaN on either side is not.
+  // The keys that are not below the bound, which a NaN on either side is not. It collects the signs of differences.
+  // Comparisons would write predicates, and where registers are short the assembler waits 13 cycles for each in turn.
   static MOE_DEVICE Subset<N> reaching(Values const& keys, Subset<N> const& eligible, float bound) {
+    float negated = __fsub_rn(0.f, bound);  // never -0, so that no sum is
+    unsigned below[kWords] = {};
+    MOE_UNROLL
+    for (int i = N - 1; i >= 0; --i)
+      below[i % kWords] = __funnelshift_l(__float_as_uint(__fadd_rn(keys[i], negated)), below[i % kWords], 1);
     Subset<N> found;
     MOE_UNROLL
-    for (int i = 0; i < N; ++i) {
-      // Two instructions, where the compiler's own take three.
-      asm("{ .reg .pred p; setp.geu.f32 p, %1, %2; @p add.u32 %0, %0, %3; }"
-          : "+r"(found.words[i % kWords])
-          : "f"(keys[i]), "f"(bound), "r"(Subset<N>::bit(i)));
-    }
-    MOE_UNROLL
-    for (int w = 0; w < kWords; ++w) found.words[w] &= eligible.words[w];
+    for (int w = 0; w < kWords; ++w) found.words[w] = eligible.words[w] & ~below[w];
     return found;
   }
 
@@ -310,6 +331,24 @@ struct TopK {
     return next;
   }
 
+  // The same with the logits of four values of a word, from `first` on. All four tests come before the first store.
+  static MOE_DEVICE uint32_t push_four(uint32_t bits, int first, uint32_t address, Values const& logits) {
+    auto bit = [&](int j) { return first + j * kWords < N ? Subset<N>::bit(first + j * kWords) : 0u; };
+    auto logit = [&](int j) { return logits[least(first + j * kWords, N - 1)]; };
+#define MOE_TEST(p, wanted) "and.b32 t, %1, " wanted "; setp.ne.b32 " p ", t, 0;\n"
+#define MOE_PUSH(p, logit) "@" p " st.shared.f32 [%0], " logit "; selp.b32 t, 8, 0, " p "; add.s32 %0, %0, t;\n"
+    asm volatile("{ .reg .pred a, b, c, d; .reg .b32 t;\n"                                        //
+                 MOE_TEST("a", "%2") MOE_TEST("b", "%3") MOE_TEST("c", "%4") MOE_TEST("d", "%5")  //
+                 MOE_PUSH("a", "%6") MOE_PUSH("b", "%7") MOE_PUSH("c", "%8") MOE_PUSH("d", "%9") "}"
+                 : "+r"(address)
+                 : "r"(bits), "r"(bit(0)), "r"(bit(1)), "r"(bit(2)), "r"(bit(3)), "f"(logit(0)), "f"(logit(1)),
+                   "f"(logit(2)), "f"(logit(3))
+                 : "memory");
+#undef MOE_TEST
+#undef MOE_PUSH
+    return address;
+  }
+
   // The same with a whole entry.
   static MOE_DEVICE uint32_t push(uint32_t bits, uint32_t wanted, uint32_t address, Entry entry) {
     uint32_t next;
@@ -337,8 +376,7 @@ struct TopK {
       MOE_UNROLL
       for (int w = 0; w < kWords; ++w) {
         MOE_UNROLL
-        for (int i = w; i < N; i += kWords)
-          next[w] = push<kStep>(found.words[w], Subset<N>::bit(i), next[w], __float_as_uint(logits[i]));
+        for (int i = w; i < N; i += 4 * kWords) next[w] = push_four(found.words[w], i, next[w], logits);
         next[w] -= kStep - offsetof(Entry, id);
       }
       // The ids need only the set bits, and walk back over the same slots.
