@@ -16,9 +16,9 @@ import moe_gate
 from moe_gate.cuda import force_schedule
 from moe_gate.cuda.attention.schedule import SCHEDULERS, deterministic_algorithms, force_attention_schedule
 from moe_gate.cuda.experts.swiglu import swiglu
-from moe_gate.cuda.router import Call, Forward, invariant, schedule, split, terms
+from moe_gate.cuda.router import Call, Forward, invariant, schedule, terms
 from moe_gate.cuda.router.clusters import measure_card
-from moe_gate.cuda.router.options import Decode, Split
+from moe_gate.cuda.router.options import Decode, Split, Tiled
 from moe_gate.ops.attention.heads import arrange_heads
 from moe_gate.ops.router.verbs import route_by_rule
 from moe_gate.options import RouterOptions
@@ -28,7 +28,7 @@ BF16 = {"device": CUDA, "dtype": torch.bfloat16}
 
 for variant in "8_of_60", "deepseek_v3", "qwen3_next":
     p = make_problem(CUDA, variant, 141, hidden=520, integers=True, masked=True)
-    for kind in "decode", "split", "persistent":
+    for kind in "decode", "split", "tiled", "persistent":
         with force_schedule(kind):
             for weight, stats in (p.weight, False), (p.weight, True), (p.weight.float(), True):
                 oracle.check(moe_gate.route(p.x, weight, stats=stats, backend="cutlass", **p.options), p)
@@ -41,20 +41,22 @@ for variant in "8_of_60", "deepseek_v3", "qwen3_next":
     print("route and select:", variant, flush=True)
 
 p = make_problem(CUDA, "kimi_k2", 141, hidden=520, integers=True, masked=True)
-for kind in "decode", "split", "persistent":
+for kind in "decode", "split", "tiled", "persistent":
     with force_schedule(kind):
         options = RouterOptions(backend="cutlass", histogram=True)
         routing = route_by_rule(p.x, p.weight, None, p.rule, p.selection_bias, p.mask, options=options)
         assert (routing.histogram.sum(1) == p.mask.sum()).all()
 print("the histogram", flush=True)
 
-# Schedules that those shapes may not get: a cluster whose partial logits land on its stages, and tiles by TMA.
+# Schedules that those shapes may not get: the widest tile of a cluster, tiles by TMA, teams, and tiles in turn.
 p = make_problem(CUDA, "qwen3_next", 141, hidden=520)
 call = Call(p.rule, p.x.dtype, p.x.dtype, 520, p.x.device)
-forward, options = Forward(call), list(schedule.candidates(problem := call.problem(141), measure_card(call.device)))
+forward, options = Forward(call), list(schedule.candidates(call.problem(141), measure_card(call.device)))
 for option in (
-    next(each for each in options if isinstance(each, Split) and not split.lay_out(each, problem).inbox_is_spare),
+    next(each for each in options if isinstance(each, Split) and each.tile_experts == 256 and each.splits > 1),
     next(each for each in options if isinstance(each, Decode) and each.by_tma and each.splits == 4),
+    *(next(each for each in options if isinstance(each, kind) and each.team) for kind in (Decode, Tiled)),
+    Tiled(32, 128, splits=2, stages=3, ctas=7),
 ):
     forward.use(option, p.x.shape)
     oracle.check(moe_gate.Routing(*forward(p.x, p.weight, None, None, None, None)[:2], p.rule.experts), p)

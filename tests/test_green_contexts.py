@@ -117,6 +117,10 @@ int cuStreamGetGreenCtx(void* stream, void** context) {
   if (stream) *context = stream;
   return 0;
 }
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == 36 ? 2619000 : attribute == 37 ? 5120 : 0;
+  return 0;
+}
 int cuGreenCtxGetDevResource(void* context, char* resource, int type) {
   memset(resource, 0, 144);
   if (type == 1) *(unsigned*)(resource + 96) = (unsigned)(size_t)context;
@@ -162,9 +166,14 @@ def test_a_green_context_holds_no_more_clusters_than_its_sms_allow(use_stream):
     assert clusters.measure_card(CARD) == clusters.H100
 
 
-def test_a_context_with_too_small_clusters_takes_cublas_or_is_named():
+def test_the_memory_of_a_card_is_as_fast_as_its_driver_says(use_stream):
+    assert clusters._bandwidth(0) == pytest.approx(3.35e6, rel=1e-3)
+
+
+def test_a_context_with_too_small_clusters_selects_after_the_gemm_or_is_named():
     problem = Call.of_preset(moe_gate.PRESETS["qwen3-next"], torch.bfloat16, CARD).problem(4096)
     card = Card((4, *[0] * 15))
-    assert schedule.choose(problem, card).kind == "select"
+    assert schedule.choose(problem, card).kind in ("tiled", "select")
+    assert schedule.choose(problem._replace(float32_weight=True), card).kind == "select"
     with pytest.raises(ValueError, match="green context"):
         schedule.choose(problem._replace(batch_invariant=True), card)

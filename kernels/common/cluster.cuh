@@ -45,26 +45,4 @@ MOE_DEVICE void wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A barrier after which any thread may start a `Copy` of what its CTA stored before it.
-MOE_DEVICE void prepare_copies() {
-  fence_async_reads();
-  __syncthreads();
-}
-
-// The addresses of a copy to another CTA, which can go in pieces, each counted on one of a row of barriers there.
-struct Copy {
-  uint32_t source, target, barriers;
-
-  static MOE_DEVICE Copy to(int rank, void const* source, void* target, Barrier* barriers) {
-    return {shared_address(source), twin(target, rank), twin(barriers, rank)};
-  }
-
-  MOE_DEVICE void start(int first, int bytes, int barrier) const {
-    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :
-                 : "r"(target + first), "r"(source + first), "r"(bytes), "r"(barriers + barrier * int(sizeof(Barrier)))
-                 : "memory");
-  }
-};
-
 }  // namespace moe_gate::cluster

@@ -1,14 +1,15 @@
 // A few tokens, where latency is everything: every SM reads a small piece of the weight.
 //
 // Most CTAs are multipliers, each with a tile of tokens and experts and a slice of the hidden dimension. They leave
-// partial logits in a workspace of zeros, and never write a plain zero. The grid's last rows are selectors, a warp to a
-// token, which read until no zero is left and then zero what they read. The data is its own flag, so there is no fence
-// and no counter. CTAs start row by row, so a selector waits only for multipliers that are already running.
+// partial logits in a workspace of zeros, and never write a plain zero. The grid's last rows are selectors, a warp or a
+// whole CTA to a token, which read until no zero is left and then zero what they read. The data is its own flag, so
+// there is no fence and no counter. CTAs start row by row, so a selector waits only for multipliers that are already
+// running.
 #pragma once
 
 #include "common/workspace.cuh"
 #include "router/decode_tma.cuh"
-#include "router/selector.cuh"
+#include "router/team.cuh"
 
 namespace moe_gate {
 
@@ -17,45 +18,12 @@ static __device__ DecodePool decode_pool;
 // In place of a workspace's address, it asks the pool for one that captured graphs share.
 constexpr uintptr_t kSharedWorkspace = 1;
 
-template <class Rule>
-struct DecodeSelector {
-  using Row = LoadedRow<Rule, 32>;
-  using Tables = ExpertTables<Rule, Row::kColumns>;
-  using Select = Selector<Rule, Row, Tables>;
+// Takes a token's logits from the workspace, laid out as `Row`.
+template <class Rule, class Row>
+class DecodeCollector {
   static constexpr int N = Row::kValues, kPitch = round_up(Rule::kExperts, 8), kWidth = Row::kVector;
 
-  struct Shared {
-    Tables tables;
-    typename Select::Scratch scratch[kDecodeWarps];
-  };
-
-  static MOE_DEVICE void run(DecodeParams const& params, Shared& shared, int index) {
-    Tables::prefetch(params.args, threadIdx.x);
-    wait_for_previous_kernel();
-    shared.tables.template fill<32 * kDecodeWarps>(params.args, 0, group());
-    __syncthreads();
-    if (!Rule::kHistogram && params.is_inference) select(params, params.args.for_inference(), shared, index);
-    else select(params, params.args, shared, index);
-  }
-
- private:
-  static MOE_DEVICE ThreadGroup group() { return {int(threadIdx.x), 32 * kDecodeWarps}; }
-
-  static MOE_DEVICE void select(DecodeParams const& params, Arguments const& args, Shared& shared, int index) {
-    Alone alone;
-    Select selector(args, shared.tables, shared.scratch, group(), alone);
-    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), first = index + params.schedule.selectors * warp;
-    // A warp with no token routes one past the end, which fetches the code for the waiting warp on its scheduler.
-    int end = most(args.tokens, first + 1);
-    MOE_NO_UNROLL
-    for (int token = first; token < end; token += params.schedule.selectors * kDecodeWarps) {
-      float z[N] = {};
-      if (token < args.tokens) collect(params, token, z);
-      selector.route(z, token);
-    }
-    selector.write_record(index, [] { __syncthreads(); });
-  }
-
+ public:
   // Sums the token's slices in order, as many at once as registers allow.
   static MOE_DEVICE void collect(DecodeParams const& params, int token, float (&z)[N]) {
     constexpr int kMost = least(8, ceil_pow2(64 / N + 1) / 2);
@@ -65,6 +33,7 @@ struct DecodeSelector {
     for (int done = 0; done < splits; done += kMost) add_slices<kMost>(slices + done * kPitch, splits - done, z);
   }
 
+ private:
   template <int Most>
   static MOE_DEVICE void add_slices(float* slices, int count, float (&z)[N]) {
     // Small counts each get their own code: ptxas would make a lone optional load wait for the others to return.
@@ -110,6 +79,61 @@ struct DecodeSelector {
   }
 };
 
+// Each warp of the CTA routes its own tokens.
+template <class Rule>
+struct WarpSelectors {
+  using Row = LoadedRow<Rule, 32>;
+  using Tables = ExpertTables<Rule, Row::kColumns>;
+  using Select = Selector<Rule, Row, Tables>;
+
+  struct Shared {
+    Tables tables;
+    typename Select::Scratch scratch[kDecodeWarps];
+  };
+
+  static MOE_DEVICE void run(DecodeParams const& params, Shared& shared, int index) {
+    if (!Rule::kHistogram && params.is_inference) select(params, params.args.for_inference(), shared, index);
+    else select(params, params.args, shared, index);
+  }
+
+ private:
+  static MOE_DEVICE void select(DecodeParams const& params, Arguments const& args, Shared& shared, int index) {
+    Alone alone;
+    Select selector(args, shared.tables, shared.scratch, {int(threadIdx.x), 32 * kDecodeWarps}, alone);
+    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), first = index + params.schedule.selectors * warp;
+    // A warp with no token routes one past the end, which fetches the code for the waiting warp on its scheduler.
+    int end = most(args.tokens, first + 1);
+    MOE_NO_UNROLL
+    for (int token = first; token < end; token += params.schedule.selectors * kDecodeWarps) {
+      float z[Row::kValues] = {};
+      if (token < args.tokens) DecodeCollector<Rule, Row>::collect(params, token, z);
+      selector.route(z, token);
+    }
+    selector.write_record(index, [] { __syncthreads(); });
+  }
+};
+
+// The whole CTA routes one token.
+template <class Rule>
+struct TeamSelector {
+  static_assert(kTeamThreads == 32 * kDecodeWarps);
+  using Row = typename Team<Rule>::Row;
+  using Shared = typename Team<Rule>::Shared;
+
+  static MOE_DEVICE void run(DecodeParams const& params, Shared& shared, int token) {
+    Arguments args = Team<Rule>::as_routable(params.args);
+    Alone alone;
+    Team<Rule> team(args, shared, alone);
+    // While the multipliers work, a token past the end fetches the code.
+    MOE_NO_UNROLL
+    for (int pass = 0; pass < 2; ++pass) {
+      float z[Row::kValues] = {};
+      if (pass) DecodeCollector<Rule, Row>::collect(params, token, z);
+      team.route(z, pass ? token : args.tokens);
+    }
+  }
+};
+
 template <int Tokens, int Experts>
 struct DecodeTile {
   static constexpr bool kByTma = Experts == kTmaTileExperts;
@@ -133,27 +157,39 @@ MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>,
   else DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, Tokens, Experts>::run(params, shared);
 }
 
-// `Config` has kOperands, and the `DecodeTiles` to compile, as Tiles.
 // Registers for two CTAs to an SM, so that the next launch's can prefetch their weights while ours run.
-template <class Rule, class Config>
+template <class Rule, class Config, class Selectors>
 __global__ void __launch_bounds__(32 * kDecodeWarps, 2)
     decode_kernel(__grid_constant__ typename Config::Tiles::Params const params) {
-  using Selector = DecodeSelector<Rule>;
-  extern __shared__ __align__(1024) char shared[];
+  extern __shared__ __align__(1024) char memory[];
   if (int row = blockIdx.y - params.tiles; row >= 0) {
     int index = row * gridDim.x + blockIdx.x;
-    if (index < params.schedule.selectors)
-      Selector::run(params, *reinterpret_cast<typename Selector::Shared*>(shared), index);
+    if (index >= params.schedule.selectors) return;
+    auto& shared = *reinterpret_cast<typename Selectors::Shared*>(memory);
+    shared.tables.prefetch(params.args, threadIdx.x);
+    wait_for_previous_kernel();
+    shared.tables.template fill<32 * kDecodeWarps>(params.args, 0, {int(threadIdx.x), 32 * kDecodeWarps});
+    __syncthreads();
+    Selectors::run(params, shared, index);
   } else {
-    multiply_as<Rule, Config::kOperands>(typename Config::Tiles{}, params, shared);
+    multiply_as<Rule, Config::kOperands>(typename Config::Tiles{}, params, memory);
   }
 }
 
+template <class Rule, class Config, class Selectors>
+cudaError_t launch_decode_with(Queue queue, typename Config::Tiles::Params const& params) {
+  DecodeSchedule const& schedule = params.schedule;
+  Geometry geometry{dim3(schedule.splits, params.tiles + ceil_div(schedule.selectors, schedule.splits)),
+                    32 * kDecodeWarps, most(kDecodeWarps * schedule.warp_bytes, sizeof(typename Selectors::Shared))};
+  return launch<decode_kernel<Rule, Config, Selectors>>(geometry, queue, params);
+}
+
+// `Config` has kOperands, the `DecodeTiles` to compile as Tiles, and kTeams if a `Team` takes the rule.
 // Unless `args.workspace` is an address, it borrows a workspace from the pool.
 template <class Rule, class Config>
 cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule const& schedule) {
   void* partial = args.workspace;
-  int bytes = args.tokens * schedule.splits * DecodeSelector<Rule>::kPitch * sizeof(float);
+  int bytes = args.tokens * schedule.splits * round_up(Rule::kExperts, 8) * sizeof(float);
   bool graphs_share = reinterpret_cast<uintptr_t>(partial) == kSharedWorkspace;
   if (!partial || graphs_share) MOE_TRY(DecodePool::borrow(decode_pool, queue, bytes, partial, graphs_share));
   if (!partial) return kPoolExhausted;
@@ -171,10 +207,11 @@ cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule con
     if (by_tma)
       MOE_TRY(Mainloop::encode(params.weight, params.x, args, Rule::kExperts, kTmaTileExperts, schedule.token_lines));
   }
-  int shared_bytes = most(kDecodeWarps * schedule.warp_bytes, sizeof(typename DecodeSelector<Rule>::Shared));
-  Geometry geometry{dim3(schedule.splits, tiles + ceil_div(schedule.selectors, schedule.splits)), 32 * kDecodeWarps,
-                    shared_bytes};
-  MOE_TRY((launch<decode_kernel<Rule, Config>>(geometry, queue, params)));
+  if constexpr (Config::kTeams) {
+    if (schedule.team && Team<Rule>::can_route(args))
+      return launch_decode_with<Rule, Config, TeamSelector<Rule>>(queue, params);
+  }
+  MOE_TRY((launch_decode_with<Rule, Config, WarpSelectors<Rule>>(queue, params)));
   return launch_totals<Rule>(queue, args, schedule.selectors);
 }
 

@@ -22,6 +22,7 @@ struct DecodeSchedule {
   int splits;                     // slices of the hidden dimension
   int stages;                     // one for each round, up to kMostDecodeStages; by TMA, up to a `SplitRing`'s
   int selectors;                  // CTAs
+  int team;                       // they are one to each token, and route it as a team if the call allows
   int token_lines;                // of a stage: no more than the batch needs
   int stage_bytes, warp_bytes;    // kDecodeWarps times the second is a multiplier's shared memory
 };

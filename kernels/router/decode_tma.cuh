@@ -57,13 +57,13 @@ MOE_DEVICE void multiply_by_tma(DecodeTmaParams const& params, char* shared) {
   unsigned new_tokens = token_lines - tokens_back;
   float* first = work.partial(params, token, expert);
   compute_now(first);
-  float sums[Tokens / 2];
-  mainloop.template consume<Tokens>(0, sums);
+  float sums[1][Tokens / 2] = {};
+  mainloop.template consume<Tokens>(Tokens, 0, sums);
   MOE_UNROLL
   for (int i = 0; i < Tokens / 2; ++i) {
     int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * 8;
     publish_if((unsigned(token + down) < new_tokens) & (expert + across >= 0),
-               first + down * (gridDim.x * work.kPitch) + across, sums[i]);
+               first + down * (gridDim.x * work.kPitch) + across, sums[0][i]);
   }
 }
 

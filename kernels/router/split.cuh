@@ -2,17 +2,14 @@
 // the experts and along the hidden dimension.
 //
 //   1. Each CTA leaves its partial logits, [tokens, experts], in its own shared memory.
-//   2. Each CTA owns a block of the tokens, and the others copy their rows of that block to its shared memory.
+//   2. Each CTA owns a block of the tokens. It reads their rows from the CTAs that hold them.
 //   3. It sums the slices of each of its tokens, in order, and selects.
 //
 // TMA takes several times longer to fill a row beyond the end of a matrix than to load one. So the last tile of
 // tokens, and of experts, is moved back to end with the matrix, and what it shares with the one before is ignored.
 //
-// A CTA arrives on the cluster's barrier twice: to say that its inbox may be written, and to say that the copies into
-// it have ended, so that their senders may exit. Both arrivals are relaxed, which by PTX's memory model orders no
-// access to memory. They need to publish no data, though. The first follows `Barrier::publish` and, where the inbox
-// lies over the stages, a __syncthreads after their last read. The second follows a wait that saw the copies complete.
-// A releasing arrival would add MEMBAR.ALL.GPU, which waits for the warp's stores to global memory, in every warp.
+// A CTA arrives on the cluster's barrier twice: to say that its partial logits may be read, and to say that it has read
+// the others', so that they may exit.
 #pragma once
 
 #include "common/cluster.cuh"
@@ -23,30 +20,55 @@ namespace moe_gate {
 
 // Chosen by moe_gate/cuda/router/schedule.py. The shared memory is laid out by split.py beside it.
 struct SplitSchedule {
-  int tile_tokens;   // a multiple of 16: up to 160, or 128 where a float32 weight's terms take registers
-  int tile_experts;  // 64, 128 or 192
+  int tile_tokens;   // see `accumulate`
+  int tile_experts;  // 64, 128 or 192, a warpgroup to each 64; or 256 on two warpgroups, with 32 to 96 tokens
   int splits;        // slices of the hidden dimension
   int stages;
-  int warps;        // four for each 64 experts, one that loads, and up to 16 in all: every warp selects
+  int warps;        // those that multiply, one that loads, and up to 16 in all: every warp selects
   int packed;       // several tokens to a warp, for throughput; else one, for latency
   int weight_rows;  // of a stage
   int stage_bytes;
-  int pitch;                         // floats in a row of partial logits
-  int inbox_offset, scratch_offset;  // in the buffers, once the mainloop has finished with them
-  int inbox_is_spare;                // it lies past the stages, so a CTA can send while the others still multiply
+  int pitch;           // floats in a row of partial logits
+  int scratch_offset;  // in the buffers, once the mainloop has finished with them
   int shared_bytes;
 };
 
-// Copies between SMs take about as long as selecting, so a block goes in batches and the two overlap.
-constexpr int kBatches = 4;
+// Arrives on the cluster's barrier, once the warp's accesses to shared memory have ended. A plain release would also
+// wait for a trip to L2, but the fence that does not is new in CUDA 12.8.
+MOE_DEVICE void arrive_after_shared_accesses() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster::arrive();
+#else
+  cluster::arrive_releasing();
+#endif
+}
+
+// Reads the shared memory of the cluster's CTA `rank`.
+template <int Width>
+MOE_DEVICE Vector<Width> read_from(int rank, uint32_t address) {
+  Vector<Width> v;
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  if constexpr (Width == 4) {
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
+                 : "r"(address));
+  } else if constexpr (Width == 2) {
+    asm volatile("ld.shared::cluster.v2.f32 {%0, %1}, [%2];" : "=f"(v.at[0]), "=f"(v.at[1]) : "r"(address));
+  } else {
+    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(v.at[0]) : "r"(address));
+  }
+  return v;
+}
 
 // The grid is tiles of tokens by slices by tiles of experts, and a cluster spans the last two.
 struct SplitParams {
   CUtensorMap weight, x;
   SplitSchedule schedule;
   int steps, longer_slices;  // of a slice; the first few have one more
-  Divisor tile_experts, batch_tokens;
-  int cluster, block_tokens, prefetched_steps;
+  Divisor tile_experts;
+  int cluster, block_tokens, math_warpgroups, prefetched_steps;
+  Eviction eviction;
   int last_token_tile, last_expert_tile;  // where they start
   Arguments args;
 };
@@ -61,18 +83,9 @@ struct SplitKernel {
   using Tables = ExpertTables<Rule, most(WholeWarp::kColumns, Packed::kColumns)>;
   using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
 
-  // Our rows of another CTA's tokens. It is worked out while the first stage is on its way.
-  struct alignas(16) Delivery {
-    cluster::Copy copy;
-    int bytes;
-  };
-
   // The buffers follow, on the boundary that the swizzle needs.
   struct alignas(1024) Shared {
     SplitRing ring;
-    Barrier arrived[kBatches];
-    Delivery deliveries[16];  // to the CTA that is 1, 2, ... after ours
-    int blocks[16 + 3];       // `block_offset` of each sender, for our own tokens; `sum_slices` reads on past the last
     Tables tables;
   };
 
@@ -86,16 +99,17 @@ struct SplitKernel {
   template <class Row, bool kInference>
   MOE_DEVICE void run() const {
     multiply();
-    if (params.cluster > 1) exchange();
-    else __syncthreads();
+    // The cluster's barrier also publishes the tables, but racecheck does not see that.
+    if (!kInference || Rule::kSelectionBias || params.args.bias) __syncthreads();
+    arrive_after_shared_accesses();
     if constexpr (kInference) select<Row>(params.args.for_inference());
     else select<Row>(params.args);
-    if (params.cluster > 1) cluster::wait();  // our shared memory must outlive the copies from it
+    cluster::wait();  // our shared memory must outlive the reads of it
   }
 
  private:
   MOE_DEVICE int rank() const { return blockIdx.z * params.schedule.splits + blockIdx.y; }
-  MOE_DEVICE int first_new_token() const { return blockIdx.x * params.schedule.tile_tokens; }
+  MOE_DEVICE int first_new_token() const { return (gridDim.x - 1 - blockIdx.x) * params.schedule.tile_tokens; }
   MOE_DEVICE int first_token() const { return least(first_new_token(), params.last_token_tile); }
   MOE_DEVICE int first_expert(int tile) const {
     return least(tile * params.tile_experts.value, params.last_expert_tile);
@@ -104,23 +118,7 @@ struct SplitKernel {
   MOE_DEVICE int row_bytes() const { return pitch() * sizeof(float); }
   MOE_DEVICE float* partial() const { return reinterpret_cast<float*>(buffers); }
 
-  MOE_DEVICE int tokens_of(int owner) const {
-    int present = least(params.schedule.tile_tokens, params.args.tokens - first_token());
-    return most(0, least(params.block_tokens, present - owner * params.block_tokens));
-  }
-
-  MOE_DEVICE int bytes_of(int owner, int batch) const {
-    int batch_tokens = params.batch_tokens.value;
-    return most(0, least(batch_tokens, tokens_of(owner) - batch * batch_tokens)) * row_bytes();
-  }
-
-  // Where, in the owner's buffers, the sender's rows of the owner's tokens lie.
-  MOE_DEVICE int block_offset(int sender, int owner) const {
-    int size = params.block_tokens * row_bytes();
-    return sender == owner ? owner * size : params.schedule.inbox_offset + (sender - (sender > owner)) * size;
-  }
-
-  // Step 1. The last warp loads, and the others fill the tables while the first stage is on its way.
+  // Step 1. The last warp loads, and the warps that do not multiply fill the tables.
   MOE_DEVICE void multiply() const {
     auto const& schedule = params.schedule;
     int slice = blockIdx.y;
@@ -135,125 +133,115 @@ struct SplitKernel {
                       first_expert(blockIdx.z),
                       first_token(),
                       slice * params.steps + least(slice, params.longer_slices),
-                      params.steps + (slice < params.longer_slices)};
-    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4,
-        math_warpgroups = schedule.tile_experts / 64;
+                      params.steps + (slice < params.longer_slices),
+                      params.eviction};
+    int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), math_threads = 128 * params.math_warpgroups;
     if (__builtin_expect(warp == schedule.warps - 1, true)) {  // All wait for this warp, so its code comes first.
-      if (elect_one()) mainloop.initialize(math_warpgroups);
+      if (elect_one()) mainloop.initialize(params.math_warpgroups);
       __syncwarp();
-      if (schedule.inbox_is_spare) cluster::arrive();
-      arrive_threads<1>(blockDim.x);
+      arrive_threads<1>(math_threads + 32);
       wait_for_previous_kernel();
       if (elect_one()) mainloop.produce();
       __syncwarp();
-      return;
+    } else {
+      mainloop.prefetch_weight(params.args, kExperts, params.prefetched_steps, blockIdx.x, gridDim.x, blockDim.x - 32);
+      Tables::prefetch(params.args, threadIdx.x);
+      wait_for_previous_kernel();
     }
-    Tables::prefetch(params.args, threadIdx.x);
-    mainloop.prefetch_weight(params.args, kExperts, params.prefetched_steps, blockIdx.x, gridDim.x, blockDim.x - 32);
-    if (warp == 0 && elect_one()) {
-      for (Barrier& batch : shared.arrived) batch.initialize(1);
-      for (int batch = 0; batch < kBatches; ++batch)
-        shared.arrived[batch].arrive_expecting((params.cluster - 1) * bytes_of(rank(), batch));
-      Barrier::publish();
+    if (32 * warp >= math_threads)
+      return shared.tables.template fill<32>(params.args, 0,
+                                             {int(threadIdx.x) - math_threads, int(blockDim.x) - math_threads});
+    sync_threads<1>(math_threads + 32);
+    if constexpr (kExperts > 192 && !Rule::kFloat32Weight) {
+      if (schedule.tile_experts == 256) return accumulate<2, 96>(mainloop, warp / 4);
     }
-    if (warp == 1) plan_exchange(threadIdx.x % 32);
-    if (schedule.inbox_is_spare) cluster::arrive();
-    wait_for_previous_kernel();
-    shared.tables.template fill<128>(params.args, 0, {int(threadIdx.x), int(blockDim.x) - 32});
-    sync_threads<1>(blockDim.x);
-    if (warpgroup < math_warpgroups) accumulate<16>(mainloop, warpgroup);
+    accumulate<1, Rule::kFloat32Weight ? 128 : 160>(mainloop, warp / 4);
   }
 
-  MOE_DEVICE void plan_exchange(int lane) const {
-    if (lane >= params.cluster) return;
-    shared.blocks[lane] = block_offset(lane, rank());
-    int owner = rank() + lane - (rank() + lane < params.cluster ? 0 : params.cluster);
-    char *source = buffers + block_offset(owner, owner), *target = buffers + block_offset(rank(), owner);
-    shared.deliveries[lane] = {cluster::Copy::to(owner, source, target, shared.arrived),
-                               tokens_of(owner) * row_bytes()};
-  }
-
-  template <int Tokens>
+  // The warpgroup has `Blocks` of 64 experts. Tokens come in steps of 16, and `partial` has room for such a number. The
+  // plainest tiles also come in steps of 8, up to 80. Each size takes its own code.
+  template <int Blocks, int MostTokens>
   MOE_DEVICE void accumulate(Mainloop const& mainloop, int warpgroup) const {
-    if constexpr (Tokens < (Rule::kFloat32Weight ? 128 : 160)) {
-      if (params.schedule.tile_tokens > Tokens) return accumulate<Tokens + 16>(mainloop, warpgroup);
-    }
-    float sums[Tokens / 2];
-    mainloop.template consume<Tokens>(warpgroup, sums);
-    sync_threads<2>(2 * params.schedule.tile_experts);  // the stages become `partial`
-    int lane = threadIdx.x % 32;
-    float* first = partial() + lane % 4 * 2 * pitch() + threadIdx.x / 32 * 16 + Mainloop::row_of_lane();
+    float sums[Blocks][MostTokens / 2];
+    int tokens = params.schedule.tile_tokens;
+    int lane = threadIdx.x % 32, expert = warpgroup * Blocks * 64 + threadIdx.x / 32 % 4 * 16 + Mainloop::row_of_lane();
+    float* first = partial() + lane % 4 * 2 * pitch() + expert;
+    if constexpr (Blocks > 1 || Rule::kFloat32Weight)
+      mainloop.template consume<16 * Blocks, MostTokens, 16>(tokens, warpgroup, sums);
+    else if (tokens <= 80) mainloop.template consume<8, 80>(tokens, warpgroup, sums);
+    else mainloop.template consume<96, MostTokens, 16>(tokens, warpgroup, sums);
+    sync_threads<2>(128 * params.math_warpgroups);  // the stages become `partial`
     MOE_UNROLL
-    for (int i = 0; i < Tokens / 2; ++i) first[(i / 4 * 8 + i % 2) * pitch() + i / 2 % 2 * 8] = sums[i];
-  }
-
-  // Step 2. Warp w sends to the CTA that is w + 1 after ours, so that no CTA gets all its copies at once.
-  MOE_DEVICE void exchange() const {
-    cluster::prepare_copies();
-    if (!params.schedule.inbox_is_spare) cluster::arrive();
-    cluster::wait();
-    MOE_NO_UNROLL
-    for (int after = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0) + 1; after < params.cluster;
-         after += params.schedule.warps) {
-      auto [copy, bytes] = Delivery(shared.deliveries[after]);
-      int whole = params.batch_tokens.value * row_bytes();
-      if (!elect_one()) continue;
+    for (int i = 0; i < MostTokens / 2; ++i) {
+      if (i % 8 == 0 && i > 0 && 2 * i >= tokens) break;
       MOE_UNROLL
-      for (int batch = 0; batch < kBatches; ++batch) {
-        if (bytes > batch * whole) copy.start(batch * whole, least(whole, bytes - batch * whole), batch);
-      }
+      for (int b = 0; b < Blocks; ++b) first[(i / 4 * 8 + i % 2) * pitch() + 64 * b + i / 2 % 2 * 8] = sums[b][i];
     }
   }
 
-  // Step 3.
+  // Steps 2 and 3.
   template <class Row>
   MOE_DEVICE void select(Arguments const& args) const {
     using Select = Selector<Rule, Row, Tables>;
     Alone alone;
     auto* scratch = reinterpret_cast<typename Select::Scratch*>(buffers + params.schedule.scratch_offset);
     Select selector(args, shared.tables, scratch, {int(threadIdx.x), int(blockDim.x)}, alone);
-    int owned = tokens_of(rank()), warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    // The last warps take the first tokens. Those that did not multiply are already waiting for them.
+    int place = params.schedule.warps - 1 - __shfl_sync(kWholeWarp, threadIdx.x / 32, 0),
+        step = blockDim.x / Row::kLanes;
+    int begin = rank() * params.block_tokens + place * Row::kRowsPerWarp;
+    int end = least((rank() + 1) * params.block_tokens, least(params.schedule.tile_tokens, args.tokens));
+    Sources<Row> sources = find_sources<Row>();
     // A warp tells the cluster as soon as it has all that it needs, so that the last wait costs nothing.
-    int step = blockDim.x / Row::kLanes;
-    if (params.cluster > 1 && warp * Row::kRowsPerWarp >= owned) cluster::arrive();
+    if (begin >= end) cluster::wait(), cluster::arrive();
     MOE_NO_UNROLL
-    for (int first = warp * Row::kRowsPerWarp; first < owned; first += step) {
+    for (int first = begin; first < end; first += step) {
       int row = first + Row::row_in_warp();
       float z[Row::kValues] = {};
-      if (params.cluster > 1) {
-        shared.arrived[first / params.batch_tokens].wait(0);
-        if (first + step >= owned) cluster::arrive();
-      }
-      sum_slices<Row>(least(row, owned - 1), z);
-      int token = first_token() + rank() * params.block_tokens + row;
-      selector.route(z, row < owned && token >= first_new_token() ? token : args.tokens);
+      if (first == begin) cluster::wait();  // only now, behind all the set-up of this loop
+      sum_slices<Row>(sources, least(row, end - 1), z);
+      if (first + step >= end) arrive_after_shared_accesses();
+      int token = first_token() + row;
+      selector.route(z, row < end && token >= first_new_token() ? token : args.tokens);
     }
     // Once would do. But in a cluster, racecheck misses the first barrier after one that only some warps took part in.
     selector.write_record(blockIdx.x * params.cluster + rank(), [] { __syncthreads(), __syncthreads(); });
   }
 
+  // For each of a lane's vectors: the CTA that holds its first slice, and its bytes from the start of a row there.
   template <class Row>
-  MOE_DEVICE void sum_slices(int row, float (&z)[Row::kValues]) const {
-    constexpr int kWidth = Row::kVector, kVectors = Row::kValues / kWidth;
-    int senders[kVectors], offsets[kVectors];
+  struct Sources {
+    int holders[Row::kValues / Row::kVector], offsets[Row::kValues / Row::kVector];
+  };
+
+  template <class Row>
+  MOE_DEVICE Sources<Row> find_sources() const {
+    Sources<Row> sources;
     MOE_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      int expert = Row::within(v * kWidth, 0, kExperts) ? Row::column(v * kWidth) : 0;
+    for (int v = 0; v < Row::kValues / Row::kVector; ++v) {
+      int expert = Row::within(v * Row::kVector, 0, kExperts) ? Row::column(v * Row::kVector) : 0;
       int column = kExperts <= 64 ? 0 : expert / params.tile_experts;
-      senders[v] = column * params.schedule.splits;
-      offsets[v] = row * row_bytes() + (expert - (kExperts <= 64 ? 0 : first_expert(column))) * int(sizeof(float));
+      sources.holders[v] = column * params.schedule.splits;
+      sources.offsets[v] = (expert - (kExperts <= 64 ? 0 : first_expert(column))) * int(sizeof(float));
     }
+    return sources;
+  }
+
+  template <class Row>
+  MOE_DEVICE void sum_slices(Sources<Row> const& sources, int row, float (&z)[Row::kValues]) const {
+    constexpr int kWidth = Row::kVector, kVectors = Row::kValues / kWidth;
+    uint32_t start = shared_address(buffers) + row * row_bytes();
     // A lone warp would wait for each slice in turn, so a short row takes several at once.
-    constexpr int kAtOnce = Row::kValues <= 8 ? 4 : Row::kValues <= 16 ? 2 : 1;
+    constexpr int kAtOnce = Row::kValues <= 4 ? 8 : Row::kValues <= 8 ? 4 : Row::kValues <= 16 ? 2 : 1;
+    __builtin_assume(params.schedule.splits > 0);
     MOE_NO_UNROLL
     for (int first = 0; first < params.schedule.splits; first += kAtOnce) {
       Vector<kWidth> parts[kAtOnce][kVectors] = {};
       MOE_UNROLL
       for (int n = 0; n < kAtOnce * kVectors; ++n) {
         int split = n / kVectors, v = n % kVectors;
-        char const* part = buffers + shared.blocks[senders[v] + first + split] + offsets[v];
         if (split == 0 || first + split < params.schedule.splits)
-          parts[split][v] = *reinterpret_cast<Vector<kWidth> const*>(part);
+          parts[split][v] = read_from<kWidth>(sources.holders[v] + first + split, start + sources.offsets[v]);
       }
       MOE_UNROLL
       for (int n = 0; n < kAtOnce * Row::kValues; ++n) {
@@ -295,7 +283,8 @@ cudaError_t launch_split(Queue queue, Arguments const& args, SplitSchedule const
   params.last_expert_tile = most(0, round_up(Rule::kExperts, 4) - schedule.tile_experts);  // rows are read in fours
   params.cluster = columns * schedule.splits;
   params.block_tokens = ceil_div(schedule.tile_tokens, params.cluster);
-  params.batch_tokens = round_up(ceil_div(params.block_tokens, kBatches), 4);  // a warp's tokens are in one batch
+  params.math_warpgroups = schedule.tile_experts == 256 ? 2 : schedule.tile_experts / 64;
+  params.eviction = token_eviction(args.tokens, args.hidden, columns);
   params.prefetched_steps = Kernel::Mainloop::prefetched_steps(Rule::kExperts) / schedule.splits;
   MOE_TRY(Kernel::Mainloop::encode(params.weight, params.x, args, Rule::kExperts, schedule.weight_rows,
                                    schedule.tile_tokens));

@@ -1,13 +1,13 @@
-// The GEMM of the split kernel: one tile of logits over one slice of the hidden dimension.
+// One tile of logits over one slice of the hidden dimension: the GEMM of the split and tiled kernels.
 //
-// The operands are swapped. Experts fill wgmma's fixed 64 rows, a warpgroup to each 64, and tokens its columns,
-// which come in fine steps.
+// The operands are swapped. Experts fill wgmma's fixed 64 rows, a warpgroup to each block or two of 64, and tokens
+// its columns, which come in fine steps.
 #pragma once
 
 #include "common/pipeline.cuh"
-#include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "router/float32.cuh"
+#include "router/token_loads.cuh"
 
 namespace moe_gate {
 
@@ -27,7 +27,8 @@ struct SplitMainloop {
   int stages, weight_rows, stage_bytes;
   int copied_bytes;  // of a stage, whose last rows of tokens may be left as they are
   int first_expert, first_token;
-  int first_step, steps;  // of 64 hidden elements
+  int first_step, steps;                  // of 64 hidden elements
+  Eviction eviction = Eviction::kNormal;  // of the tokens
 
   // By one thread.
   MOE_DEVICE void initialize(int math_warpgroups) const {
@@ -66,20 +67,21 @@ struct SplitMainloop {
     }
   }
 
-  // By one thread.
-  MOE_DEVICE void produce() const {
-    RuntimeCursor at;
+  // By one thread. It goes on from `at`, and returns its place for a further tile.
+  MOE_DEVICE RuntimeCursor produce(RuntimeCursor at = {}, bool is_first_tile = true) const {
     MOE_NO_UNROLL
     for (int step = 0; step < steps; ++step, at.advance(stages)) {
-      Barrier& full = step < stages ? ring.full[step] : ring.acquire(at);
+      Barrier& full = is_first_tile && step < stages ? ring.full[step] : ring.acquire(at);
       char* buffer = buffers + at.stage() * stage_bytes;
       full.arrive_expecting(copied_bytes);
-      load_tile(buffer + kWeightTiles * weight_bytes(), x, first_token, (first_step + step) * kTileDepth, full);
+      load_tile(buffer + kWeightTiles * weight_bytes(), &x, first_token, (first_step + step) * kTileDepth, full,
+                eviction);
       MOE_UNROLL
       for (int t = 0; t < kWeightTiles; ++t) {
         load_tile(buffer + t * weight_bytes(), weight, first_expert, weight_column(step, t), full);
       }
     }
+    return at;
   }
 
   // A float32 weight is read by the lanes themselves. Half a warp then takes every other row, to avoid bank conflicts.
@@ -88,20 +90,36 @@ struct SplitMainloop {
     return kFloat32Weight ? group % 4 * 2 + group / 4 : group;
   }
 
-  // By each math warpgroup. Value 4j + 2h + c of a thread is expert 16 warp + 8h + `row_of_lane`, and
-  // token 8j + 2 (lane % 4) + c.
-  template <int Tokens>
-  MOE_DEVICE void consume(int warpgroup, float (&sums)[Tokens / 2]) const {
-    MOE_UNROLL
-    for (int i = 0; i < Tokens / 2; ++i) sums[i] = 0.f;
-    pin(sums);
+  // By each math warpgroup, for a tile of `tokens`, which is one of Fewest, Fewest + Step, ... Most. Unless there are
+  // no steps, it sets the first values of each block of `sums`. Value 4j + 2h + c of a thread is the block's expert 16
+  // warp + 8h + `row_of_lane`, and token 8j + 2 (lane % 4) + c. It goes on from `at`, and returns the place of the last
+  // stage, which it has not released.
+  template <int Fewest, int Most = Fewest, int Step = 8, int Blocks, int Values>
+  MOE_DEVICE RuntimeCursor consume(int tokens, int warpgroup, float (&sums)[Blocks][Values],
+                                   RuntimeCursor at = {}) const {
+    if constexpr (Fewest == Most) {
+      return multiply<Most>(warpgroup, sums, at);
+    } else {
+      constexpr int kMiddle = (Fewest + Most) / (2 * Step) * Step;
+      if (tokens <= kMiddle) return consume<Fewest, kMiddle, Step>(tokens, warpgroup, sums, at);
+      return consume<kMiddle + Step, Most, Step>(tokens, warpgroup, sums, at);
+    }
+  }
 
-    RuntimeCursor at, previous;
+ private:
+  template <int Tokens, int Blocks, int Values>
+  MOE_DEVICE RuntimeCursor multiply(int warpgroup, float (&all)[Blocks][Values], RuntimeCursor at) const {
+    static_assert(Tokens <= 2 * Values && (Blocks == 1 || !kFloat32Weight));
+    constexpr int kBlockBytes = 64 * kTileRowBytes;
+    auto sums = [&](int block) -> auto& { return reinterpret_cast<float (&)[Tokens / 2]>(all[block]); };
+    pin(sums(0)), pin(sums(Blocks - 1));
+
+    RuntimeCursor previous;
     [[maybe_unused]] uint32_t terms[2][kTerms][4];  // one set is made while the tensor cores read the other
     MOE_NO_UNROLL
     for (int step = 0; step < steps; ++step, previous = at, at.advance(stages)) {
       char* buffer = buffers + at.stage() * stage_bytes;
-      char* rows = buffer + warpgroup * 64 * kTileRowBytes;
+      char* rows = buffer + warpgroup * Blocks * kBlockBytes;
       uint64_t a = tile_descriptor(rows), b = tile_descriptor(buffer + kWeightTiles * weight_bytes());
       auto release_previous = [&] {
         if (step > 0) ring.release<128>(previous);
@@ -110,27 +128,30 @@ struct SplitMainloop {
       if constexpr (kFloat32Weight) {
         MOE_UNROLL
         for (int k = 0; k < kTileDepth / 16; ++k) {
-          multiply_terms(rows + k / 2 * weight_bytes(), k % 2, terms[k % 2], b + 2 * k, sums);
+          multiply_terms(rows + k / 2 * weight_bytes(), k % 2, terms[k % 2], b + 2 * k, sums(0), step + k > 0);
           if (k == 0) release_previous();
         }
       } else {
         wgmma_fence();
         MOE_UNROLL
-        for (int k = 0; k < kTileDepth / 16; ++k) Wgmma<kOperands, Tokens>::issue(a + 2 * k, b + 2 * k, sums);
+        for (int n = 0; n < Blocks * kTileDepth / 16; ++n) {
+          int k = n / Blocks, block = n % Blocks;
+          Wgmma<kOperands, Tokens>::issue(a + block * kBlockBytes / 16 + 2 * k, b + 2 * k, sums(block), step + k > 0);
+        }
         wgmma_commit();
         wgmma_wait<1>();
         release_previous();
       }
     }
     wgmma_wait<0>();
-    pin(sums);
+    pin(sums(0)), pin(sums(Blocks - 1));
+    return previous;
   }
 
- private:
   // Adds the product with 16 of the 32 floats in each of the warpgroup's `rows`, and waits for the one before it.
   template <int Values>
   static MOE_DEVICE void multiply_terms(char const* rows, int half, uint32_t (&terms)[kTerms][4], uint64_t b,
-                                        float (&sums)[Values]) {
+                                        float (&sums)[Values], bool add) {
     int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + row_of_lane();
     MOE_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -145,7 +166,7 @@ struct SplitMainloop {
     for (int t = 0; t < kTerms; ++t) pin(terms[t]);
     wgmma_fence();
     MOE_UNROLL
-    for (int t = 0; t < kTerms; ++t) Wgmma<kOperands, 2 * Values>::issue(terms[t], b, sums);
+    for (int t = 0; t < kTerms; ++t) Wgmma<kOperands, 2 * Values>::issue(terms[t], b, sums, add || t > 0);
     wgmma_commit();
     wgmma_wait<1>();
   }

@@ -1,4 +1,4 @@
-// How the persistent kernel loads its tokens, so that as many as possible come from L2.
+// How the kernels for larger batches load their tokens, so that as many as possible come from L2.
 //
 // The kernel before us, a norm, has just written the tokens, and L2 holds the last that it wrote. A batch that does not
 // fit would push those out before it reached them. So tiles are taken from the batch's end, and the lines of such a
@@ -22,9 +22,10 @@ struct TokenTile {
 // The values of createpolicy.fractional.
 enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
 
-MOE_HOST_DEVICE Eviction token_eviction(int tokens, int hidden) {
+// Each line is loaded by `readers` CTAs. With more than two, it would often be gone before the last has read it.
+MOE_HOST_DEVICE Eviction token_eviction(int tokens, int hidden, int readers = 1) {
   constexpr int64_t kCachedBytes = 20 << 20;  // Both halves of the cache may hold a line.
-  return int64_t(2) * tokens * hidden > kCachedBytes ? Eviction::kFirst : Eviction::kNormal;
+  return int64_t(2) * tokens * hidden > kCachedBytes && readers <= 2 ? Eviction::kFirst : Eviction::kNormal;
 }
 
 // `load_tile`, with a policy. It writes the same place in each CTA of the cluster whose bit is in `ctas`, if any is.

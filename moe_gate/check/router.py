@@ -11,7 +11,7 @@ from moe_gate import cuda, ops
 from moe_gate.check.case import FLOAT32, Case, Gap, NotUsedError, Target, close, equal, leaves
 from moe_gate.check.inputs import Inputs, cap_error, draw
 from moe_gate.cuda import card
-from moe_gate.cuda.router import Call, forward_for, invariant, source, support
+from moe_gate.cuda.router import Call, forward_for, invariant, source, support, tiled
 from moe_gate.ops.router.verbs import histogram_of
 from moe_gate.options import RouterOptions
 from moe_gate.presets import Preset
@@ -30,6 +30,8 @@ def cases(name: str, gate: Preset, dtype: torch.dtype, arch: str, weight_dtype: 
     many = min(40_000, 2**23 // rule.experts) + 37  # more tiles than any card has SMs
 
     counts = {"decode": 37, "split": 1031, "persistent": many, "select": many}
+    if tiled.may_serve(call.problem(1)):
+        counts["tiled"] = 1031
     for kind, tokens in counts.items():
         kernel = "cuBLAS + select" if kind == "select" else kind
         if kind != "select" and kind not in kinds and not (kind == "persistent" and "blackwell" in kinds):

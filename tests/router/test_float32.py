@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import moe_gate
 from moe_gate.cuda.router import Call, Forward, schedule, terms
 from moe_gate.cuda.router.clusters import measure_card
+from moe_gate.ops.router import linear
 
 GATES = ["float32_mixtral", "float32", "float32_deepseek_v3", "float32_biased_257"]
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -101,7 +102,7 @@ def test_every_schedule_that_could_be_chosen(variant, tokens):
     forward, expected = Forward(call), p.x.double() @ p.weight.double().T
     for option in schedule.candidates(call.problem(tokens), measure_card(device)):
         forward.use(option, p.x.shape)
-        logits = forward(p.x, p.weight, None, p.selection_bias, None, None)[2]
+        logits = forward(p.x, p.weight, None, p.selection_bias, None, None, linear.logits_of)[2]
         torch.testing.assert_close(logits.double(), expected, rtol=0, atol=5e-5, msg=str(option))
 
 

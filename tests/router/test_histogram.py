@@ -48,7 +48,7 @@ def ran(monkeypatch):
 
 
 @pytest.mark.hopper
-@on("select", "split", "decode", "persistent")
+@on("select", "split", "tiled", "decode", "persistent")
 @pytest.mark.parametrize("integers", [False, True], ids=["floats", "ties"])
 def test_each_kernel_counts_real_tokens_and_routes_as_without(backend, ran, integers):
     tokens = 131 if backend.name == "decode" else 20_011  # The persistent kernel's CTAs then take several tiles.
@@ -70,7 +70,7 @@ def test_every_score_and_margins_beyond_the_bins(backend, variant, integers):
     check(run(backend, p), p, p.mask)
 
 
-@on("torch", "select", "split", "decode", "persistent")
+@on("torch", "select", "split", "tiled", "decode", "persistent")
 def test_a_diverged_token_counts_for_nothing_and_a_retired_expert_moves_no_bin(backend):
     p = backend.problem("kimi_k2", 37)
     p.x[::5] = torch.nan

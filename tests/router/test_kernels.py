@@ -14,9 +14,9 @@ from variants import VARIANTS
 
 import moe_gate
 from moe_gate import jit
-from moe_gate.cuda.router import Call, Forward, forward_for, schedule
+from moe_gate.cuda.router import Call, Forward, forward_for, schedule, tiled
 from moe_gate.cuda.router.clusters import measure_card
-from moe_gate.cuda.router.options import Problem
+from moe_gate.cuda.router.options import Problem, Tiled
 from moe_gate.ops.router.linear import logits_of
 
 pytestmark = pytest.mark.gpu
@@ -64,7 +64,10 @@ def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
         torch.testing.assert_close(part.weights, whole.weights[:tokens], rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "8_of_60", "groups_of_20", "deepseek_v3", "biased_257", "32_of_1024"])
+@pytest.mark.parametrize(
+    "variant",
+    ["mixtral", "8_of_60", "groups_of_20", "deepseek_v3", "biased_257", "nemotron_3", "capped_601", "32_of_1024"],
+)
 @pytest.mark.parametrize("tokens", [3, 199])
 @pytest.mark.parametrize("hidden", [1096, 1100])  # The decode kernel takes only a multiple of 8.
 @pytest.mark.hopper
@@ -87,15 +90,55 @@ def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
         inference.launches.clear()
 
 
+@pytest.mark.parametrize("variant", ["groups_of_20", "nemotron_3"])
+@pytest.mark.hopper
+def test_every_size_of_tile_on_few_ctas(variant):
+    """Each size has its own code. A CTA takes many tiles, and its ring of stages goes on from one to the next."""
+    problem = make_problem(torch.device("cuda"), variant, 599, hidden=712, integers=True)
+    forward, operands = forward_of(variant, 712), (problem.x, problem.weight, None, problem.selection_bias, None, None)
+    expected = forward(*operands, logits_of)[:2]
+    oracle.check(moe_gate.Routing(*expected, problem.rule.experts), problem)
+    try:
+        for tile_tokens, splits in itertools.product(tiled.TOKEN_SIZES, (1, 5)):
+            forward.use(option := Tiled(tile_tokens, 128, splits, stages=3, ctas=5), problem.x.shape)
+            torch.testing.assert_close(forward(*operands)[:2], expected, rtol=2e-5, atol=1e-7, msg=str(option))
+    finally:
+        forward.launches.clear()
+
+
+@pytest.mark.parametrize("variant", ["kimi_k2", "qwen3_next", "nemotron_3", "capped_601", "32_of_1024"])
+@pytest.mark.parametrize("kind", ["decode", "tiled"])
+@pytest.mark.hopper
+def test_a_team_routes_any_row_as_a_warp_does(variant, kind):
+    """Its rows are NaNs, infinities and ties, few and many, which a linear bias of each expert's own brings in."""
+    problem = make_problem(torch.device("cuda"), variant, 37, hidden=512, masked=True)
+    problem.x[1], problem.x[2], problem.x[4, 0] = 0, torch.nan, torch.inf
+    experts, forward = problem.rule.experts, forward_of(variant, 512)
+    options = schedule.candidates(Problem(problem.rule, 37, 512), measure_card(forward.call.device))
+    option = next(each for each in options if each.kind == kind and each.team)
+    odd = [torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1e30]
+    try:
+        for value, count in itertools.product(odd, [1, 5, 40, experts - 3, experts]):
+            bias = torch.zeros(experts, device="cuda")
+            bias[torch.randperm(experts, generator=torch.Generator().manual_seed(count))[:count]] = value
+            results = []
+            for team in True, False:
+                forward.use(replace(option, team=team), problem.x.shape)
+                results.append(forward(problem.x, problem.weight, bias, problem.selection_bias, problem.mask, None)[:2])
+            torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg=f"{count} of {value}")
+    finally:
+        forward.launches.clear()
+
+
 @on("cutlass")
 @pytest.mark.hopper
-def test_a_wide_gate_takes_cublas_for_the_batches_where_that_is_faster(backend):
+def test_a_wide_gate_is_tiled_for_a_large_batch(backend):
     problem, forward = backend.problem("16_of_896", 8192, hidden=7168, integers=True), forward_of("16_of_896", 7168)
     forward.launches.clear()
     whole = backend.run(problem)
     oracle.check(whole, problem)
     assert torch.equal(backend.run(problem.rows(slice(16))).indices, whole.indices[:16])
-    assert [launch.option.kind for launch in forward.launches.values()] == ["select", "decode"]
+    assert [launch.option.kind for launch in forward.launches.values()] == ["tiled", "decode"]
 
 
 @on("select")

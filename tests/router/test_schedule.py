@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from time_schedules import GATES, Race, draw_shapes
 
 from moe_gate import Rule
-from moe_gate.cuda.router import Call, decode
+from moe_gate.cuda.router import Call, decode, team, tiled
 from moe_gate.cuda.router.clusters import H100
 from moe_gate.cuda.router.cost import FITTED, microseconds
-from moe_gate.cuda.router.options import SHARED_BYTES, Card, Decode, Problem, Split, Unfused
+from moe_gate.cuda.router.options import SHARED_BYTES, Card, Decode, Problem, Split, Tiled, Unfused, math_warps
 from moe_gate.cuda.router.schedule import LARGE_BATCH, bucket, candidates, choose, persistent_tiling
 from moe_gate.cuda.router.source import builds_by_kind
 
@@ -37,12 +37,16 @@ def test_every_problem_has_options_and_each_can_be_launched(problem, card):
     for option in options:
         if isinstance(option, Split):
             assert card.resident(option.per_tile_of_tokens(experts)) > 0
-            assert option.tile_experts // 16 < option.warps <= 16
+            assert math_warps(option.tile_experts) < option.warps <= 16
             assert option.stages * (option.tile_tokens + min(experts, option.tile_experts)) * 128 < SHARED_BYTES
             assert option.stages >= min(2, problem.steps // option.splits) >= 1
         elif isinstance(option, Decode):
             assert 1 <= option.selectors <= problem.tokens and problem.hidden % 8 == 0
             assert option.by_tma or option.stages == decode.rounds(option, problem) <= 8
+        elif isinstance(option, Tiled):
+            assert option.tile_tokens in tiled.TOKEN_SIZES and option.splits <= problem.steps
+            assert option.stages >= 4 and option.stages * (option.tile_tokens + 128) * 128 < SHARED_BYTES - 1024
+            assert option.tiles(problem.tokens, experts) < 2**31
         elif option.kind == "persistent":
             assert not problem.replay
         if problem.batch_invariant:
@@ -77,7 +81,7 @@ def test_the_kinds_come_in_order_and_the_estimate_has_no_cliff(experts, hidden):
     cases = [Problem(Rule(experts, 8), tokens, hidden) for tokens in counts]
     chosen = [choose(case, H100) for case in cases]
     assert chosen[0].kind == "decode"
-    assert chosen[counts.index(bucket(round(1.25**34)))].kind == ("split" if experts <= 512 else "select")
+    assert chosen[counts.index(bucket(round(1.25**34)))].kind in ("split" if experts <= 512 else "select", "tiled")
     times = [microseconds(option, case, H100) for option, case in zip(chosen, cases, strict=True)]
     for n in range(1, len(counts)):
         assert 0.95 < times[n] / times[n - 1] < 1.3 * counts[n] / counts[n - 1], counts[n]
@@ -97,12 +101,34 @@ def test_cublas_is_an_option_only_where_its_build_is_listed(problem):
         problem.rule, torch.bfloat16, torch.bfloat16, problem.hidden, None, batch_invariant=problem.batch_invariant
     )
     assert (Unfused() in candidates(problem, H100)) == ("select" in builds_by_kind(call, "sm_90a"))
+    assert {option.kind for option in candidates(problem, H100)} <= set(builds_by_kind(call, "sm_90a"))
+
+
+@pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
+def test_teams_are_offered_only_to_gates_whose_kernels_have_them(gate):
+    call = Call.of_preset(gate, torch.bfloat16, None)
+    kinds = {option.kind for option in candidates(call.problem(37), H100) if getattr(option, "team", False)}
+    assert kinds == ({"decode", "tiled"} if team.is_built(call) else set())
+    assert team.is_built(call) == (gate.rule.experts > 256)
+
+
+def test_a_team_is_launched_for_each_token_and_no_more():
+    problem = Problem(Rule(896, 16), bucket(45), 7168)
+    option = next(each for each in candidates(problem, H100) if isinstance(each, Decode) and each.team)
+    assert (option.selectors, decode.lay_out(option, problem._replace(tokens=45)).selectors) == (46, 45)
+
+
+def test_faster_memory_shortens_what_is_limited_by_it():
+    problem = Problem(Rule(8, 2), 16384, 4096)
+    option, faster = choose(problem, H100), H100._replace(bandwidth=1.5 * H100.bandwidth)
+    assert microseconds(option, problem, faster) < 0.85 * microseconds(option, problem, H100)
 
 
 @pytest.mark.parametrize("tokens", [8192, LARGE_BATCH])
-def test_the_widest_gates_take_cublas_on_large_batches(tokens):
-    for rule in Rule(512, 22), Rule(896, 16), Rule(1024, 32):
-        assert choose(Problem(rule, tokens, 7168), H100) == Unfused()
+def test_the_widest_gates_select_after_the_gemm_on_large_batches(tokens):
+    assert choose(Problem(Rule(896, 16), tokens, 7168), H100).kind == "tiled"
+    for rule in Rule(512, 22), Rule(1024, 32):
+        assert choose(Problem(rule, tokens, 7168), H100).kind in ("tiled", "select")
     assert choose(Problem(Rule(512, 10), tokens, 2048), H100).kind == "persistent"
 
 
@@ -116,7 +142,7 @@ def races_on(constants):
 
 
 def test_the_fit_finds_the_constants_of_another_card():
-    races = list(races_on(FITTED._replace(decode_start=2 * FITTED.decode_start, tma=FITTED.tma / 2)))
+    races = list(races_on(FITTED._replace(decode_start=2 * FITTED.decode_start, tma=FITTED.tma / 1.5)))
     fitted = least_squares.fit(races, H100, rounds=8)
     for problem, times, _ in races:
         assert {each: microseconds(each, problem, H100, fitted) for each in times} == pytest.approx(times, rel=0.1)
@@ -128,7 +154,7 @@ def test_the_tool_fits_saved_timings_without_a_card(tmp_path, capsys):
     problem = Problem(Rule(512, 10), 16384, 2048)
     races = [*races_on(FITTED), Race(problem, {choose(problem, H100, "persistent"): 55.0, Unfused(): 62.0})]
     path = tmp_path / "timings.jsonl"
-    path.write_text("\n".join(map(json.dumps, [H100.clusters, *(race.as_json() for race in races)])))
+    path.write_text("\n".join(map(json.dumps, [H100, *(race.as_json() for race in races)])))
     assert fit_cost_model.load([path]) == (H100, races)
     fit_cost_model.main(["--load", str(path), "--rounds", "1"])
     output = capsys.readouterr().out

@@ -12,15 +12,16 @@ import moe_gate
 from moe_gate.cuda import card, force_schedule
 from moe_gate.rule import Rule
 
-SCHEDULES = ("select", "split", "decode", "persistent")
+SCHEDULES = ("select", "split", "tiled", "decode", "persistent")
 NAMES = ("torch", "torch-cuda", *SCHEDULES)
-WIDENED = tuple(f"{name}:float32" for name in SCHEDULES)
-"""The schedules again, with every weight widened to float32 on its way in."""
+WIDENED = tuple(f"{name}:float32" for name in SCHEDULES if name != "tiled")
+"""The schedules that take a float32 weight, with every weight widened on its way in."""
 
 _LISTED = {variant.key for variant in VARIANTS.values()}
 _MARKS = {
     "torch": (),
     "split": (pytest.mark.gpu, pytest.mark.hopper),
+    "tiled": (pytest.mark.gpu, pytest.mark.hopper),
     "decode": (pytest.mark.gpu, pytest.mark.hopper),
     "persistent": (pytest.mark.gpu, pytest.mark.fused),
 }

@@ -36,6 +36,7 @@ VARIANTS: dict[str, Variant] = {
     "deepseek_v3": Variant(_DEEPSEEK_V3, selection_bias=True),
     "kimi_k2": Variant(Rule(384, 8, "sigmoid", scale=2.827), selection_bias=True),
     "qwen3_next": Variant(Rule(512, 10)),
+    "nemotron_3": Variant(Rule(512, 22, "sigmoid", scale=5.0), selection_bias=True),
     # Plain softmax, from the smallest shape to the largest.
     "1_of_1": Variant(Rule(1, 1)),
     "1_of_2": Variant(Rule(2, 1)),
@@ -52,6 +53,7 @@ VARIANTS: dict[str, Variant] = {
     "sigmoid": Variant(Rule(8, 2, "sigmoid")),
     "sqrt_softplus": Variant(Rule(256, 6, "sqrt_softplus", scale=1.5), selection_bias=True),
     "softcap": Variant(Rule(48, 4, softcap=5.0)),
+    "capped_601": Variant(Rule(601, 7, "sigmoid", renormalize=False, softcap=5.0)),
     "biased_96": Variant(Rule(96, 32), selection_bias=True),
     "biased_257": Variant(Rule(257, 5), selection_bias=True),
     "two_groups": Variant(Rule(8, 2, "sigmoid", num_groups=2), selection_bias=True),

@@ -54,7 +54,7 @@ def measure(args, device):
     gates += [(GATES[name], torch.float32) for name in args.float32]
     shapes, races = draw_shapes(gates, args.shapes, args.seed), []
     with progress_bar(auto_refresh=False) as progress, open(args.save or os.devnull, "w", buffering=1) as file:
-        print(json.dumps(measure_card(device).clusters), file=file)
+        print(json.dumps(measure_card(device)), file=file)
         task = progress.add_task("timing schedules", total=len(shapes))
         for race in run_races(shapes, device, args.options):
             races.append(race)
@@ -66,7 +66,8 @@ def measure(args, device):
 def load(paths):
     """A file's first line is the card."""
     files = [[json.loads(line) for line in path.read_text().splitlines()] for path in paths]
-    return Card(tuple(files[0][0])), [Race.from_json(line) for lines in files for line in lines[1:]]
+    clusters, bandwidth = files[0][0]
+    return Card(tuple(clusters), bandwidth), [Race.from_json(line) for lines in files for line in lines[1:]]
 
 
 def report(name, constants, races, card):

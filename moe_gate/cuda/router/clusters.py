@@ -1,4 +1,7 @@
-"""Asks the card how many clusters it holds. An H100 lacks some of its SMs, and which ones differs from card to card."""
+"""Asks the card how many clusters it holds, and how fast its memory is.
+
+An H100 lacks some of its SMs, and which ones differs from card to card.
+"""
 
 import ctypes
 import functools
@@ -11,6 +14,7 @@ from moe_gate.cuda.green import GreenContext, green_context, usable_sms
 from moe_gate.cuda.kernel import Kernel
 from moe_gate.cuda.router.options import MAX_CLUSTER, Card
 from moe_gate.cuda.structs import Int, Pointer
+from moe_gate.jit import driver
 
 
 class ClusterQuery(NamedTuple):
@@ -26,6 +30,7 @@ H100 = Card((132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
 """A typical one."""
 
 _PORTABLE_CLUSTER = 8
+_MEMORY_KILOHERTZ, _MEMORY_BUS_BITS = 36, 37  # of the driver's `CUdevice_attribute`
 
 
 def measure_card(device: torch.device) -> Card:
@@ -42,4 +47,13 @@ def _measure(device: int, green: GreenContext | None) -> Card:
     for size in range(2, min(largest, sms) + 1):
         ask(clusters=ctypes.addressof(found), size=size)
         clusters[size - 1] = min(found.value, sms // size)
-    return Card(tuple(clusters))
+    return Card(tuple(clusters), _bandwidth(device) or H100.bandwidth)
+
+
+def _bandwidth(device: int) -> float:
+    """Bytes per microsecond, at two transfers to a clock. It is 0 if the driver does not say."""
+    kilohertz, bits = ctypes.c_int(), ctypes.c_int()
+    if get_attribute := driver.function("cuDeviceGetAttribute"):
+        get_attribute(ctypes.byref(kilohertz), _MEMORY_KILOHERTZ, device)
+        get_attribute(ctypes.byref(bits), _MEMORY_BUS_BITS, device)
+    return 2 * kilohertz.value / 1000 * bits.value / 8

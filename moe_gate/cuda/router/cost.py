@@ -1,13 +1,13 @@
 """How long an option should take behind a norm, in microseconds.
 
-Each term stands for something that the card does. The constants are effective values, fitted together from timings on
-an H100 by tests/tools/fit_cost_model.py.
+Each term stands for something that the card does. The constants are effective values, fitted together to timings on
+an H200, which differs from an H100 only in its memory. tests/tools/fit_cost_model.py fits them.
 """
 
 from typing import NamedTuple
 
 from moe_gate.cuda.integers import ceil_div, round_up
-from moe_gate.cuda.router import decode, split
+from moe_gate.cuda.router import decode, split, tiled
 from moe_gate.cuda.router.options import (
     HALF_SHARED_BYTES,
     STEP,
@@ -17,7 +17,9 @@ from moe_gate.cuda.router.options import (
     Persistent,
     Problem,
     Split,
+    Tiled,
     Unfused,
+    math_warps,
     packed_rows,
 )
 
@@ -28,64 +30,87 @@ _L2_BYTES = 20e6  # what stays of the norm's output, which both halves of the ca
 class Constants(NamedTuple):
     """Rates are per microsecond, and the rest are microseconds."""
 
-    memory: float = 2.95e6  # bytes, for the card
-    l2: float = 2.03e7  # bytes, for the card
-    tensor: float = 4.51e6  # multiply-adds, for an SM
-    tma: float = 330000  # bytes into an SM, through the TMA engine
-    loads: float = 1.77e7  # bytes into an SM, by its own loads
-    peers: float = 22300  # bytes from an SM to its cluster
-    tma_step: float = 0.108  # to issue a step's copies
-    cached_tokens: float = 0.00223  # the fraction of their time that tokens take from L2
-    persistent_l2: float = 1.54e7  # bytes, for the card, once every SM streams the whole weight
-    persistent_cached: float = 2.28e7  # bytes of the tokens that its order of loads finds in L2
-    persistent_start: float = 3.85
-    persistent_select: float = 0.0357  # per expert of a tile
-    persistent_rank: float = 0.0021  # for each pair of the entries that a row ranks, in its parts and between them
-    persistent_half_step: float = 0.428  # the fraction that stages of half a step add
-    persistent_terms: float = 6.74  # to store the bfloat16 terms of a float32 weight
-    split_start: float = 1.28
-    split_wave: float = 0.0896
-    split_stream: float = 0.00339  # the fraction of the weight's time in memory that comes before all else
-    split_skew: float = 0.0105  # and the fraction that each further CTA of a cluster adds, as all wait for the slowest
-    split_fill: float = 0.0358  # for each megabyte of the first lap, behind which the first stage queues
-    split_crowding: float = 1.54  # for each megabyte into an SM, where large clusters fill their GPC
-    split_distinct: float = 0.744  # for each megabyte that the fullest GPC loads, counting what its CTAs share once
-    split_warp: float = 0.0397
-    split_latency: float = 0.318  # for each lap of the pipeline
-    split_terms: float = 0.25  # for a warpgroup to cut a step of a float32 weight into terms
-    split_terms_latency: float = 0.201  # what that adds to a step
-    cluster: float = 0.0804  # to wait until every CTA has finished with its stages
-    peer: float = 0.0667
-    select_pass: float = 0.00964  # a warp's latency
-    select_packed: float = 0.483  # more, when packed
-    select_groups: float = 1.78  # more again, with groups
-    select_warp: float = 0.00159  # an SM's throughput, per pass of a warp
-    select_logit: float = 4.77e-5  # and per logit
-    select_long: float = 0.00264  # more latency, for each logit of a lane
-    select_choice: float = 0.0163  # and for each chosen expert
-    select_rank: float = 0.00131  # an SM's throughput, per chosen expert
-    decode_start: float = 1.9
-    decode_wave: float = 0.182
-    decode_round: float = 0.129  # each 512 hidden elements
-    decode_multiply: float = 0.0934  # each 128 logits of a tile, in each round and term
-    decode_terms: float = 0.0372  # to cut eight experts' float32 weights into terms, in each round
-    decode_block: float = 0.0772  # to sum each 128 logits of a tile
-    decode_stream: float = 0.816  # the fraction of the memory's time that nothing hides
-    decode_l2: float = 0.0522  # for each megabyte that the CTAs read between them
-    decode_weight: float = 0.153  # and for each of the weight
-    decode_cta: float = 0.000779
-    decode_tma_start: float = 0.298  # to fetch the descriptors
-    decode_tma_latency: float = 0.00086  # for each lap of the pipeline
-    decode_tma_terms: float = 0.24  # to cut a step of a float32 weight into terms
-    decode_tma_publish: float = 0.0115  # for each token of a tile
-    decode_collect: float = 0.000262  # per partial logit of a token
-    decode_selector: float = 0.0233  # for each further token of a selector
-    unfused_start: float = 4.96
-    unfused_tensor: float = 3.62e6  # cuBLAS's multiply-adds, for an SM
-    unfused_stream: float = 0.112  # how many times the memory's time it takes
-    unfused_step: float = 0.0525
-    unfused_logit: float = 0.000303  # an SM's time to write a logit, read it again and select
-    unfused_choice: float = 0.000167  # and for each chosen expert
+    memory: float = 0.977  # the fraction of its peak rate
+    l2: float = 2.44e7  # bytes, for the card
+    tensor: float = 4.01e6  # multiply-adds, for an SM
+    throttle: float = 0.0203  # how steeply that rate falls with the size of the GEMM, as the card's clock does
+    tma: float = 208000  # bytes into an SM, through the TMA engine
+    loads: float = 1.52e7  # bytes into an SM, by its own loads
+    peers: float = 21300  # bytes from an SM to its cluster
+    tma_step: float = 0.095  # to issue a step's copies
+    cached_tokens: float = 0.00213  # the fraction of their time that tokens take from L2
+    persistent_l2: float = 2.32e7  # bytes, for the card, once every SM streams the whole weight
+    persistent_cached: float = 1.64e7  # bytes of the tokens that its order of loads finds in L2
+    persistent_start: float = 4.5
+    persistent_select: float = 0.0246  # per expert of a tile
+    persistent_score: float = 0.00843  # and more, where each logit is turned into a score
+    persistent_rank: float = 0.0065  # for each pair of the entries that a row ranks, in its parts and between them
+    persistent_half_step: float = 0.0156  # the fraction that stages of half a step add
+    persistent_terms: float = 13  # to store the bfloat16 terms of a float32 weight
+    split_start: float = 1
+    split_wave: float = 1.05
+    split_stream: float = 0.00284  # the fraction of the weight's time in memory that comes before all else
+    split_skew: float = 0.039  # and the fraction that each further CTA of a cluster adds, as all wait for the slowest
+    split_fill: float = 0.0289  # for each megabyte of the first lap, behind which the first stage queues
+    split_crowding: float = 0.0905  # for each megabyte into an SM, where large clusters fill their GPC
+    split_distinct: float = 0.653  # for each megabyte that the fullest GPC loads, counting what its CTAs share once
+    split_warp: float = 0.0648
+    split_latency: float = 0.267  # for each lap of the pipeline
+    split_terms: float = 0.258  # for a warpgroup to cut a step of a float32 weight into terms
+    split_terms_latency: float = 0.282  # what that adds to a step
+    peer: float = 0.0275  # for each further CTA of a cluster
+    select_pass: float = 0.0123  # a warp's latency
+    select_packed: float = 0.555  # more, when packed
+    select_groups: float = 2.15  # more again, with groups
+    select_warp: float = 0.000979  # an SM's throughput, per pass of a warp
+    select_logit: float = 7.63e-6  # and per logit
+    select_long: float = 0.0167  # more latency, for each logit of a lane
+    select_choice: float = 0.00642  # and for each chosen expert
+    select_rank: float = 0.00101  # an SM's throughput, per chosen expert
+    tiled_start: float = 2.8
+    tiled_step: float = 0.00371
+    tiled_wave: float = 0.0715
+    tiled_distinct: float = 0.0288  # for each megabyte of the operand that neighbouring CTAs do not share
+    tiled_l2: float = 0.00523  # for each megabyte that the CTAs read between them
+    tiled_weight: float = 0.0283  # and for each of the weight
+    tiled_cta: float = 0.00641
+    tiled_write: float = 0.278  # for each megabyte of partial logits
+    tiled_late: float = 0.504  # where the second kernel has no room to start early
+    tiled_logit: float = 0.000154  # an SM's throughput, per logit that its warps select from
+    tiled_choice: float = 0.0011  # and per chosen expert
+    tiled_warp: float = 0.00127  # a warp's latency, per logit
+    tiled_slice: float = 0.000202  # and per partial logit
+    tiled_team: float = 0.00161  # a team's latency, per logit
+    tiled_team_token: float = 0.245  # an SM's throughput, per team
+    tiled_team_choice: float = 0.00193  # and per chosen expert
+    decode_start: float = 2.41
+    decode_wave: float = 0.319
+    decode_round: float = 0.1  # each 512 hidden elements
+    decode_multiply: float = 0.0747  # each 128 logits of a tile, in each round and term
+    decode_terms: float = 0.121  # to cut eight experts' float32 weights into terms, in each round
+    decode_block: float = 0.0358  # to sum each 128 logits of a tile
+    decode_stream: float = 0.7  # the fraction of the memory's time that nothing hides
+    decode_l2: float = 0.0609  # for each megabyte that the CTAs read between them
+    decode_weight: float = 0.0571  # and for each of the weight
+    decode_cta: float = 0.00103
+    decode_tma_start: float = 0.0238  # to fetch the descriptors
+    decode_tma_latency: float = 0.00128  # for each lap of the pipeline
+    decode_tma_terms: float = 0.314  # to cut a step of a float32 weight into terms
+    decode_tma_publish: float = 0.00899  # for each token of a tile
+    decode_collect: float = 0.000331  # per partial logit of a token
+    decode_selector: float = 0.0369  # for each further token of a selector
+    decode_team: float = 0.561  # in place of all that a lone warp takes to collect and select
+    decode_team_collect: float = 0.000137  # per partial logit of a token
+    decode_team_token: float = 0.000567  # for each team, which waits beside a CTA that multiplies
+    unfused_start: float = 5.55
+    unfused_tensor: float = 3.58e6  # cuBLAS's multiply-adds, for an SM
+    unfused_ragged: float = 0.154  # the fraction that it adds where its widest tiles do not divide the experts
+    unfused_stream: float = 0.109  # how many times the memory's time it takes
+    unfused_step: float = 0.0283
+    unfused_logit: float = 0.000269  # an SM's time to write a logit, read it again and select
+    unfused_choice: float = 0.000172  # and for each chosen expert
+    unfused_terms: float = 7.74  # to store the terms of a float32 weight, and to start the sum of their products
+    unfused_products: float = 0.000186  # an SM's time for that sum, per logit
 
 
 FITTED = Constants()
@@ -93,23 +118,29 @@ FITTED = Constants()
 
 def microseconds(option: Option, problem: Problem, card: Card, c: Constants = FITTED) -> float:
     if isinstance(option, Persistent):
-        return _persistent(option, problem, c)
+        return _persistent(option, problem, card, c)
     if isinstance(option, Unfused):
         return _unfused(problem, card, c)
+    if isinstance(option, Tiled):
+        return _tiled(option, problem, card, c)
     return _split(option, problem, card, c) if isinstance(option, Split) else _decode(option, problem, card, c)
 
 
-def _persistent(option: Persistent, problem: Problem, c: Constants) -> float:
+def _persistent(option: Persistent, problem: Problem, card: Card, c: Constants) -> float:
     tiling, tiles = option.tiling, option.tiles(problem.tokens, problem.rule.experts)
-    step = _step(2 * STEP * (tiling.tokens + tiling.experts), tiling.tokens * tiling.experts, c)
+    step = _step(2 * STEP * (tiling.tokens + tiling.experts), tiling.tokens * tiling.experts, problem, c)
     unshared = 2 * STEP * (tiling.tokens / tiling.parts + tiling.experts / tiling.across)
     step = _overlapped(step, min(tiles, option.ctas) * unshared / c.persistent_l2)
     multiply = problem.terms * problem.steps * step * (1 + (tiling.depth < STEP) * c.persistent_half_step)
     pairs = problem.rule.top_k**2 * (2 + (tiling.parts > 1) * tiling.parts**2 / 2)
-    select = tiling.experts * c.persistent_select + pairs * c.persistent_rank
+    # Gates with other scores than softmax nearly always have a selection bias, and so rank by scores.
+    per_expert = c.persistent_select + (problem.rule.score != "softmax") * c.persistent_score
+    select = tiling.experts * per_expert + pairs * c.persistent_rank
     start = c.persistent_start + problem.float32_weight * c.persistent_terms
     uncached = _longer(2 * problem.hidden * problem.tokens - c.persistent_cached, 0)
-    stream = _stream(problem, c) if problem.float32_weight else (_weight_bytes(problem) + uncached) / c.memory
+    stream = (_weight_bytes(problem) + uncached) / (c.memory * card.bandwidth)
+    if problem.float32_weight:
+        stream = _stream(problem, card, c)
     if tiling.cooperative:
         return start + _waves(stream, tiles, option.ctas, multiply, select)
     return start + _waves(stream, tiles, option.ctas, multiply, 0) + select  # Only the last tile's shows.
@@ -118,13 +149,13 @@ def _persistent(option: Persistent, problem: Problem, c: Constants) -> float:
 def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     experts, cluster = problem.rule.experts, option.per_tile_of_tokens(problem.rule.experts)
     tiles, steps = option.tiles(problem.tokens, experts), ceil_div(problem.steps, option.splits)
-    step_bytes = (layout := split.lay_out(option, problem)).stage_bytes
+    step_bytes = split.lay_out(option, problem).stage_bytes
     # Two small CTAs share an SM, each at half the speed, where there are too many clusters for one to an SM.
     is_small = option.warps <= 8 and option.stages * step_bytes < HALF_SHARED_BYTES
     sharing = 2 if is_small and tiles > card.resident(cluster) else 1
-    step = _step(step_bytes, option.tile_tokens * option.tile_experts * problem.terms, c)
+    step = _step(step_bytes, option.tile_tokens * option.tile_experts * problem.terms, problem, c)
     if problem.float32_weight:
-        step = _overlapped(step, option.tile_experts // 64 * c.split_terms) + c.split_terms_latency / sharing
+        step = _overlapped(step, math_warps(option.tile_experts) / 4 * c.split_terms) + c.split_terms_latency / sharing
     step = _overlapped(sharing * step, min(tiles, sharing * card.resident()) * step_bytes / c.l2)
     clusters = ceil_div(min(tiles, sharing * card.resident(cluster)), cluster * _GPCS)
     distinct = 2 * STEP * option.splits * (experts * problem.weight_lines + clusters * option.tile_tokens)
@@ -134,16 +165,38 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
 
     owned = min(problem.tokens, ceil_div(option.tile_tokens, cluster))
     rows = packed_rows(experts) if option.packed else 1
-    exchange = (cluster > 1 and not layout.inbox_is_spare) * c.cluster
-    exchange += (cluster - 1) * (c.peer + owned * 4 * option.tile_experts / c.peers)
+    exchange = (cluster - 1) * (c.peer + owned * 4 * option.tile_experts / c.peers)
     packing = option.packed * (c.select_packed + problem.rule.grouped * c.select_groups)
     select = ceil_div(owned, rows * option.warps) * (c.select_pass + packing + _row_latency(problem, rows, c))
     select += owned * (c.select_warp / rows + experts * c.select_logit + problem.rule.top_k * c.select_rank)
     after = c.split_wave + exchange + select
-    waves = _waves(_stream(problem, c), tiles, sharing * card.resident(cluster), multiply, after)
-    stream = (c.split_stream + (cluster - 1) * c.split_skew) * _weight_bytes(problem) / c.memory
+    waves = _waves(_stream(problem, card, c), tiles, sharing * card.resident(cluster), multiply, after)
+    stream = (c.split_stream + (cluster - 1) * c.split_skew) * _weight_bytes(problem) / (c.memory * card.bandwidth)
     fill = min(tiles, sharing * card.resident(cluster)) * option.stages * step_bytes / 1e6 * c.split_fill
     return c.split_start + option.warps * c.split_warp + stream + fill + waves
+
+
+def _tiled(option: Tiled, problem: Problem, card: Card, c: Constants) -> float:
+    rule, steps = problem.rule, ceil_div(problem.steps, option.splits)
+    tiles, logits = option.tiles(problem.tokens, rule.experts), option.tile_tokens * option.tile_experts
+    step_bytes = 2 * STEP * (option.tile_tokens + option.tile_experts)
+    step = _step(step_bytes, logits, problem, c) + c.tiled_step
+    multiply = _waves(_stream(problem, card, c), tiles, option.ctas, steps * step, c.tiled_wave)
+    # Consecutive CTAs differ in one operand, along the shorter side of the grid.
+    rows, across = ceil_div(problem.tokens, option.tile_tokens), option.per_tile_of_tokens(rule.experts)
+    lines = rows * option.tile_tokens if rows <= across else across * option.tile_experts
+    distinct = 2 * STEP * lines * _GPCS / option.ctas
+    traffic = tiles * (steps * (distinct * c.tiled_distinct + step_bytes * c.tiled_l2) + 4 * logits * c.tiled_write)
+    traffic += _weight_bytes(problem) * c.tiled_weight
+
+    if option.team:
+        latency, per_token = rule.experts * c.tiled_team, c.tiled_team_token + rule.top_k * c.tiled_team_choice
+    else:
+        latency = rule.experts * (c.tiled_warp + option.splits * c.tiled_slice)
+        per_token = rule.experts * c.tiled_logit + rule.top_k * c.tiled_choice
+    start = c.tiled_start + min(tiles, option.ctas) * c.tiled_cta
+    start += (option.tile_tokens > tiled.SMALL_TILE_TOKENS) * c.tiled_late
+    return start + multiply + traffic / 1e6 + latency + problem.tokens / option.ctas * per_token
 
 
 def _decode(option: Decode, problem: Problem, card: Card, c: Constants) -> float:
@@ -153,29 +206,28 @@ def _decode(option: Decode, problem: Problem, card: Card, c: Constants) -> float
 
     busy, latency = (_tile_by_tma if option.by_tma else _tile_by_warps)(option, problem, layout.stage_bytes, c)
     multiply = ceil_div(tiles, card.resident()) * busy + ceil_div(tiles, resident) * latency
-    multiply = _overlapped(multiply, c.decode_stream * _stream(problem, c))
+    multiply = _overlapped(multiply, c.decode_stream * _stream(problem, card, c))
     waves = (ceil_div(tiles + option.selectors, resident) - 1) * c.decode_wave
-    per_selector = tokens / option.selectors
-    collect = (1 + per_selector / 8) * option.splits * experts * c.decode_collect + per_selector * c.decode_selector
+    if option.team:
+        select = c.decode_team + option.splits * experts * c.decode_team_collect + tokens * c.decode_team_token
+    else:
+        per_selector = tokens / option.selectors
+        select = (1 + per_selector / 8) * option.splits * experts * c.decode_collect + per_selector * c.decode_selector
+        select += ceil_div(tokens, 8 * option.selectors) * _row_latency(problem, 1, c)
     traffic = (tiles * steps * layout.stage_bytes * c.decode_l2 + _weight_bytes(problem) * c.decode_weight) / 1e6
     start = c.decode_start + option.by_tma * c.decode_tma_start + (tiles + option.selectors) * c.decode_cta
-    return (
-        start
-        + traffic
-        + multiply
-        + waves
-        + collect
-        + ceil_div(tokens, 8 * option.selectors) * _row_latency(problem, 1, c)
-    )
+    return start + traffic + multiply + waves + select
 
 
 def _unfused(problem: Problem, card: Card, c: Constants) -> float:
     """cuBLAS's own choice of tiles is unknown, so this is a smooth estimate."""
     rule, tokens_per_sm = problem.rule, round_up(problem.tokens, 64) / card.resident()
-    multiply = tokens_per_sm * rule.experts * problem.hidden / c.unfused_tensor
-    multiply = _overlapped(multiply, c.unfused_stream * _stream(problem, c)) + problem.steps * c.unfused_step
+    multiply = tokens_per_sm * rule.experts * problem.terms * problem.hidden / c.unfused_tensor * _throttled(problem, c)
+    multiply *= 1 + (rule.experts * problem.terms % 256 > 0) * c.unfused_ragged
+    multiply = _overlapped(multiply, c.unfused_stream * _stream(problem, card, c)) + problem.steps * c.unfused_step
     select = tokens_per_sm * (rule.experts * c.unfused_logit + rule.top_k * c.unfused_choice)
-    return c.unfused_start + multiply + select + _row_latency(problem, 1, c)
+    terms = problem.float32_weight * (c.unfused_terms + tokens_per_sm * rule.experts * c.unfused_products)
+    return c.unfused_start + multiply + terms + select + _row_latency(problem, 1, c)
 
 
 def _row_latency(problem: Problem, rows: int, c: Constants) -> float:
@@ -195,7 +247,7 @@ def _tile_by_warps(option: Decode, problem: Problem, stage_bytes: int, c: Consta
 
 def _tile_by_tma(option: Decode, problem: Problem, stage_bytes: int, c: Constants) -> tuple[float, float]:
     steps = ceil_div(problem.steps, option.splits)
-    step = _step(stage_bytes, option.tile_tokens * option.tile_experts * problem.terms, c)
+    step = _step(stage_bytes, option.tile_tokens * option.tile_experts * problem.terms, problem, c)
     latency = steps * problem.float32_weight * c.decode_tma_terms + steps / option.stages * c.decode_tma_latency
     return steps * step + option.tile_tokens * c.decode_tma_publish, latency
 
@@ -208,14 +260,20 @@ def _waves(stream: float, tiles: int, resident: int, multiply: float, after: flo
     return full * (_overlapped(multiply, resident * per_tile) + after) + last
 
 
-def _step(size: int, logits: int, c: Constants) -> float:
-    return _longer(_longer(size / c.tma, STEP * logits / c.tensor), c.tma_step)
+def _step(size: int, logits: int, problem: Problem, c: Constants) -> float:
+    return _longer(_longer(size / c.tma, STEP * logits / c.tensor * _throttled(problem, c)), c.tma_step)
 
 
-def _stream(problem: Problem, c: Constants) -> float:
+def _throttled(problem: Problem, c: Constants) -> float:
+    """How many times as long the tensor cores take as in a short GEMM."""
+    factor: float = (1 + problem.tokens * problem.rule.experts * problem.terms * problem.hidden / 1e10) ** c.throttle
+    return factor
+
+
+def _stream(problem: Problem, card: Card, c: Constants) -> float:
     tokens = 2 * problem.hidden * problem.tokens
     cached = min(tokens, _L2_BYTES**2 / tokens)  # A larger batch pushes its own first rows out.
-    return (_weight_bytes(problem) + tokens - cached * (1 - c.cached_tokens)) / c.memory
+    return (_weight_bytes(problem) + tokens - cached * (1 - c.cached_tokens)) / (c.memory * card.bandwidth)
 
 
 def _weight_bytes(problem: Problem) -> int:

@@ -23,6 +23,7 @@ class DecodeSchedule(NamedTuple):
     splits: Int
     stages: Int
     selectors: Int
+    team: Int
     token_lines: Int
     stage_bytes: Int
     warp_bytes: Int
@@ -41,7 +42,9 @@ def lay_out(option: Decode, problem: Problem) -> DecodeSchedule:
         warp = (_RING_BYTES + option.stages * stage) // WARPS
     else:
         warp = max(option.stages * stage, 4 * option.tile_tokens * option.tile_experts)
-    return DecodeSchedule(**vars(option), token_lines=tokens, stage_bytes=stage, warp_bytes=warp)
+    # The option may have been chosen for a few more tokens, and a team without a token would wait for ever.
+    fields = vars(option) | ({"selectors": problem.tokens} if option.team else {})
+    return DecodeSchedule(**fields, token_lines=tokens, stage_bytes=stage, warp_bytes=warp)
 
 
 def rounds(option: Decode, problem: Problem) -> int:

@@ -19,7 +19,7 @@ from moe_gate.cuda.router import schedule, source
 from moe_gate.cuda.router.arguments import Statistics, weighting
 from moe_gate.cuda.router.call import Call, Outputs, allocate_extras
 from moe_gate.cuda.router.clusters import H100, measure_card
-from moe_gate.cuda.router.options import STEP, Decode, Option, Persistent, Residency, Unfused
+from moe_gate.cuda.router.options import STEP, Decode, Option, Persistent, Residency, Tiled, Unfused
 from moe_gate.cuda.router.sharing import pool_workspace
 from moe_gate.cuda.router.support import MAX_TOKENS
 from moe_gate.cuda.structs import DTYPE_CODES, address, pack
@@ -156,6 +156,8 @@ class Forward:
             kind = "blackwell" if self.arch in BLACKWELL else option.kind
             config = pack(schedule.struct_of(option, problem))
             records = option.selectors if isinstance(option, Decode) else option.tiles(tokens, experts)
+            if isinstance(option, Tiled):
+                workspace, records = option.workspace(tokens, experts), min(option.records, tokens)
             if isinstance(option, Persistent) and problem.float32_weight:
                 workspace = experts * problem.terms * problem.steps * STEP // 2
         launcher = with_defaults(

@@ -14,6 +14,8 @@ TERMS = 3
 MAX_CLUSTER = 16
 TMA_TILE_EXPERTS = 64
 """The decode kernel's tiles of this many experts come by TMA."""
+TILED_EXPERTS = 128
+"""The experts of a tile of the tiled kernel."""
 SHARED_BYTES = 227 * 1024
 HALF_SHARED_BYTES = 112 * 1024
 """What a CTA may use if another is to fit its SM."""
@@ -22,6 +24,8 @@ HALF_SHARED_BYTES = 112 * 1024
 class Card(NamedTuple):
     clusters: tuple[int, ...]
     """How many clusters of 1, 2, ... 16 CTAs are resident at once, a CTA to an SM."""
+    bandwidth: float = 3_352_320
+    """The memory's peak, in bytes per microsecond. The default is an H100's."""
 
     def resident(self, cluster: int = 1) -> int:
         return self.clusters[cluster - 1] * cluster
@@ -116,12 +120,34 @@ class Split(_Grid):
 
 
 @dataclass(frozen=True)
+class Tiled(_Grid):
+    """Wide gates: kernels/router/tiled.cuh. Up to `ctas` CTAs take the tiles in turn, and a second kernel selects."""
+
+    kind: ClassVar[str] = "tiled"
+    stages: int
+    ctas: int
+    team: bool = False
+    """The second kernel has a CTA for each token, and all its warps route it together."""
+
+    @property
+    def records(self) -> int:
+        """The most CTAs of the second kernel in training, where four fit an SM."""
+        return 4 * self.ctas
+
+    def workspace(self, tokens: int, experts: int) -> int:
+        """How many floats the partial logits take."""
+        return tokens * self.splits * round_up(experts, 32)
+
+
+@dataclass(frozen=True)
 class Decode(_Grid):
     """Small batches, as in decoding: kernels/router/decode.cuh."""
 
     kind: ClassVar[str] = "decode"
     stages: int
     selectors: int
+    team: bool = False
+    """There is a selector for each token, and all its warps route it together."""
 
     @property
     def by_tma(self) -> bool:
@@ -139,7 +165,12 @@ class Unfused:
     kind: ClassVar[str] = "select"
 
 
-Option = Persistent | Split | Decode | Unfused
+Option = Persistent | Split | Tiled | Decode | Unfused
+
+
+def math_warps(tile_experts: int) -> int:
+    """The split kernel's warps that multiply. In the widest tile, each takes twice as many experts."""
+    return tile_experts // (32 if tile_experts == 256 else 16)
 
 
 def packed_rows(experts: int) -> int:

@@ -2,16 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from moe_gate.cuda.integers import ceil_div, round_up
-from moe_gate.cuda.router import decode, split
+from moe_gate.cuda.router import decode, split, team, tiled
 from moe_gate.cuda.router.cost import microseconds
 from moe_gate.cuda.router.options import (
     HALF_SHARED_BYTES,
     MAX_CLUSTER,
     SHARED_BYTES,
     STEP,
+    TILED_EXPERTS,
     Card,
     Decode,
     Option,
@@ -19,13 +20,15 @@ from moe_gate.cuda.router.options import (
     Problem,
     Residency,
     Split,
+    Tiled,
     Tiling,
     Unfused,
+    math_warps,
     packed_rows,
 )
 from moe_gate.rule import Rule
 
-KINDS = ("select", "decode", "split", "persistent")
+KINDS = ("select", "decode", "split", "tiled", "persistent")
 MAX_FUSED_EXPERTS = 1024
 MAX_BLACKWELL_EXPERTS = 256
 LARGE_BATCH = 2**16
@@ -47,8 +50,9 @@ def persistent_tiling(rule: Rule) -> Tiling | None:
         return None
     parts = 2 if experts <= 512 else 4
     width = round_up(ceil_div(experts, parts), 16)
-    # The node's two lists of every part's best K, its messages and its tables. The stages get what they leave.
-    node = 1024 * (parts * (rule.top_k + 1) + 2) + 8 * parts * width
+    # The node's lists, each with the other parts' best K, its messages and its tables. The stages get what they leave.
+    entries = ((parts - 1) * rule.top_k + 1) // 4 * 4 + round_up(rule.top_k + 10, 4) + 2
+    node = 512 * (entries + 2 * parts + 1) + (8 * parts + 4) * width
     stage = 2 * STEP * (128 + width)
     if node + 3 * stage + 18 * 1024 > SHARED_BYTES:
         return None
@@ -60,7 +64,7 @@ def persistent_tiling(rule: Rule) -> Tiling | None:
 
 def may_choose_unfused(problem: Problem) -> bool:
     """cuBLAS seldom gains on narrower gates, which are spared the select kernel's build."""
-    return problem.rule.experts > 256 and not (problem.batch_invariant or problem.float32_weight)
+    return problem.rule.experts > (64 if problem.float32_weight else 256) and not problem.batch_invariant
 
 
 def select_ctas_per_sm(rule: Rule) -> int:
@@ -92,7 +96,7 @@ def choose(problem: Problem, card: Card, prefer: str | None = None) -> Option:
         )
     kinds = {prefer}
     if prefer is None and problem.tokens >= LARGE_BATCH:  # The split kernel reads a float32 weight a third less.
-        kinds = {"split" if problem.float32_weight and problem.rule.experts <= 128 else "persistent", "select"}
+        kinds = {"split" if problem.float32_weight and problem.rule.experts <= 128 else "persistent", "tiled", "select"}
     options = [option for option in options if option.kind in kinds] or options
     return min(options, key=lambda option: microseconds(option, problem, card))
 
@@ -104,6 +108,8 @@ def candidates(problem: Problem, card: Card) -> Iterator[Option]:
         return
     if problem.hidden % 8 == 0:
         yield from _decodes(problem, card)
+    if tiled.may_serve(problem):
+        yield from _tileds(problem, card)
     if may_choose_unfused(problem):
         yield Unfused()
     tiling = persistent_tiling(problem.rule)
@@ -123,17 +129,36 @@ def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
             idle = card.resident() - bare.tiles(tokens, experts)
             selectors = max(ceil_div(tokens, 8), min(idle, ceil_div(tokens, 2)))
             depths = {decode.most_stages(bare, problem, room) for room in (HALF_SHARED_BYTES, SHARED_BYTES)}
-            yield from (Decode(*tile, splits, stages, selectors) for stages in sorted(depths - {0}))
+            for stages in sorted(depths - {0}):
+                yield Decode(*tile, splits, stages, selectors)
+                if tokens <= 2 * card.resident() and team.may_serve(problem.rule):
+                    yield Decode(*tile, splits, stages, tokens, team=True)
+
+
+def _tileds(problem: Problem, card: Card) -> Iterator[Tiled]:
+    """Only a batch that takes one wave of tiles is cut along the hidden dimension."""
+    sms, experts = card.resident(), problem.rule.experts
+    teams = (False, True) if problem.tokens <= 5 * sms and team.may_serve(problem.rule) else (False,)
+    sizes = _useful(tiled.TOKEN_SIZES, problem.tokens)
+    for splits, tile_tokens, as_team in itertools.product(range(1, min(8, problem.steps) + 1), sizes, teams):
+        option = Tiled(tile_tokens, TILED_EXPERTS, splits, tiled.most_stages(tile_tokens, problem), sms, as_team)
+        if splits == 1 or sms / 2 < option.tiles(problem.tokens, experts) <= sms:
+            yield option
+
+
+def _useful(sizes: Iterable[int], tokens: int) -> list[int]:
+    """Of the sizes of a tile that cut the batch into as many tiles, only the smallest is of use."""
+    return sorted({ceil_div(tokens, size): size for size in sorted(sizes, reverse=True)}.values())
 
 
 def _splits(problem: Problem, card: Card) -> Iterator[Split]:
     experts, most_splits = problem.rule.experts, 1 if problem.batch_invariant else min(8, problem.steps)
-    for tile_experts, splits in itertools.product((64, 128, 192), range(1, most_splits + 1)):
+    for tile_experts, splits in itertools.product((64, 128, 192, 256), range(1, most_splits + 1)):
         columns = ceil_div(experts, tile_experts)
         cluster = columns * splits
         if tile_experts - 64 >= ceil_div(experts, columns) or cluster > MAX_CLUSTER or not card.resident(cluster):
             continue
-        for tile_tokens in range(16, min(128 if problem.float32_weight else 160, round_up(problem.tokens, 16)) + 1, 16):
+        for tile_tokens in _useful(split.token_sizes(tile_experts, problem), problem.tokens):
             if splits == 1 or ceil_div(problem.tokens, tile_tokens) * cluster <= card.resident(cluster):
                 yield from _fitted(problem, tile_tokens, tile_experts, splits, cluster)
 
@@ -142,7 +167,7 @@ def _fitted(problem: Problem, tile_tokens: int, tile_experts: int, splits: int, 
     """The ways to give a tile its warps and shared memory."""
     rule, owned = problem.rule, ceil_div(tile_tokens, cluster)
     for packed in (True,) if problem.batch_invariant or owned > 16 else (True, False):
-        warps = max(tile_experts // 16 + 1, min(16, ceil_div(owned, packed_rows(rule.experts) if packed else 1)))
+        warps = max(math_warps(tile_experts) + 1, min(16, ceil_div(owned, packed_rows(rule.experts) if packed else 1)))
         bare = Split(tile_tokens, tile_experts, splits, 0, warps, packed)
         for shared_bytes in (SHARED_BYTES, HALF_SHARED_BYTES) if warps <= 8 else (SHARED_BYTES,):
             room = split.most_stages(bare, problem, shared_bytes)
@@ -152,8 +177,10 @@ def _fitted(problem: Problem, tile_tokens: int, tile_experts: int, splits: int, 
                 )
 
 
-def struct_of(option: Persistent | Split | Decode, problem: Problem) -> tuple[int, ...]:
+def struct_of(option: Persistent | Split | Tiled | Decode, problem: Problem) -> tuple[int, ...]:
     """The option as its kernel takes it."""
+    if isinstance(option, Tiled):
+        return tiled.lay_out(option)
     if isinstance(option, Split):
         return split.lay_out(option, problem)
     return decode.lay_out(option, problem) if isinstance(option, Decode) else Residency(option.ctas)

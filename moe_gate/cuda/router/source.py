@@ -7,7 +7,7 @@ import torch
 
 from moe_gate.cuda.card import BLACKWELL, HALVES, HOPPER
 from moe_gate.cuda.kernel import Kernel, config_struct
-from moe_gate.cuda.router import clusters, decode, invariant, split, terms
+from moe_gate.cuda.router import clusters, decode, invariant, split, team, terms, tiled
 from moe_gate.cuda.router.arguments import Arguments, BackwardArguments
 from moe_gate.cuda.router.call import Call
 from moe_gate.cuda.router.options import Residency, Tiling
@@ -26,6 +26,7 @@ KERNELS = {
     "persistent": Kernel("router/persistent.cuh", persistent=(Arguments, Residency)),
     "blackwell": Kernel("router/blackwell.cuh", blackwell=(Arguments, Residency)),
     "split": Kernel("router/split.cuh", split=(Arguments, split.SplitSchedule)),
+    "tiled": Kernel("router/tiled.cuh", tiled=(Arguments, tiled.TiledSchedule)),
     "decode": Kernel("router/decode.cuh", decode=(Arguments, decode.DecodeSchedule)),
     "select": Kernel("router/select.cuh", select=(Arguments, Residency)),
     "backward": Kernel("router/backward.cuh", backward=(BackwardArguments, Residency)),
@@ -63,6 +64,7 @@ def builds_by_kind(call: Call, arch: str) -> dict[str, Build]:
     return {
         **({"persistent": persistent(call, tiling)} if tiling else {}),
         "split": _split(call),
+        **({"tiled": _tiled(call)} if tiled.may_serve(call.problem(1)) else {}),
         **({} if call.batch_invariant or call.width % 8 else {"decode": _decode(call)}),
         **({"select": portable["select"]} if may_choose_unfused(call.problem(1)) else {}),
         **{kind: portable[kind] for kind in ("backward", "terms")[: 1 + call.float32_weight]},
@@ -107,9 +109,19 @@ def _split(call: Call) -> Build:
     return Build(_name("middle-batch", rule), source, HOPPER)
 
 
+def _tiled(call: Call) -> Build:
+    config = config_struct("Config", kOperands=DTYPE_NAMES[call.x_dtype], kTeams=team.is_built(call))
+    return Build(_name("tiled", call.rule), KERNELS["tiled"].source(_rule(call) + config, "<Rule, Config>"), HOPPER)
+
+
 def _decode(call: Call) -> Build:
     shapes = ", ".join(f"moe_gate::DecodeTile<{m}, {n}>" for m, n in decode.tiles(call.rule.experts))
-    config = config_struct("Config", kOperands=DTYPE_NAMES[call.x_dtype], Tiles=f"moe_gate::DecodeTiles<{shapes}>")
+    config = config_struct(
+        "Config",
+        kOperands=DTYPE_NAMES[call.x_dtype],
+        Tiles=f"moe_gate::DecodeTiles<{shapes}>",
+        kTeams=team.is_built(call),
+    )
     source = KERNELS["decode"].source(_rule(call) + config, "<Rule, Config>")
     return Build(_name("decode", call.rule), source, HOPPER)
 

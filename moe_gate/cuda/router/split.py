@@ -2,14 +2,14 @@
 
 header    the barriers and the experts' tables
 buffers   during the mainloop, the stages: [weight_rows, 64] of the weight, then [tile_tokens, 64] of x
-          after it, the tile's partial logits, the inbox for the other CTAs' rows, and each warp's scratch
-          The last two lie past the stages where there is room.
+          after it, the tile's partial logits, and then each warp's scratch
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from moe_gate.cuda.integers import ceil_div, round_up
-from moe_gate.cuda.router.options import HALF_SHARED_BYTES, SHARED_BYTES, STEP, Problem, Split
+from moe_gate.cuda.integers import round_up
+from moe_gate.cuda.router.options import STEP, Problem, Split
 from moe_gate.cuda.structs import Int
 from moe_gate.rule import Rule
 
@@ -26,9 +26,7 @@ class SplitSchedule(NamedTuple):
     weight_rows: Int
     stage_bytes: Int
     pitch: Int
-    inbox_offset: Int
     scratch_offset: Int
-    inbox_is_spare: Int
     shared_bytes: Int
 
 
@@ -41,26 +39,26 @@ def scratch_bytes(rule: Rule) -> int:
     return max(4 * round_up(rule.experts, 128) + 16, 32 * (round_up(2 * rule.top_k + 6, 32) + 2))
 
 
+def token_sizes(tile_experts: int, problem: Problem) -> Sequence[int]:
+    """The tiles of tokens that the kernel has code for. A float32 weight's terms take some of its registers."""
+    if problem.float32_weight:
+        return range(16, 129, 16) if tile_experts < 256 else ()
+    return (*range(8, 81, 8), *range(96, 161, 16)) if tile_experts < 256 else range(32, 97, 16)
+
+
 def lay_out(option: Split, problem: Problem) -> SplitSchedule:
     rule = problem.rule
     pitch = option.tile_experts + 4  # Transposes the accumulator without bank conflicts.
-    cluster, row_bytes = option.per_tile_of_tokens(rule.experts), 4 * pitch
     weight_rows, stage, overrun = _stage(option, problem)
-    header, stages, inbox = header_bytes(rule), option.stages * stage + overrun, option.tile_tokens * row_bytes
-    inbox_bytes = (cluster - 1) * ceil_div(option.tile_tokens, cluster) * row_bytes
-    tail = inbox_bytes + option.warps * scratch_bytes(rule)
-    room = HALF_SHARED_BYTES if header + max(stages, inbox + tail) <= HALF_SHARED_BYTES else SHARED_BYTES
-    is_spare = cluster > 1 and header + max(stages, inbox) + tail <= room
-    inbox = max(stages, inbox) if is_spare else inbox
+    partial = 4 * pitch * round_up(option.tile_tokens, 16)
+    buffers = max(option.stages * stage + overrun, partial + option.warps * scratch_bytes(rule))
     return SplitSchedule(
         **vars(option),
         weight_rows=weight_rows,
         stage_bytes=stage,
         pitch=pitch,
-        inbox_offset=inbox,
-        scratch_offset=inbox + inbox_bytes,
-        inbox_is_spare=is_spare,
-        shared_bytes=header + max(stages, inbox + tail),
+        scratch_offset=partial,
+        shared_bytes=header_bytes(rule) + buffers,
     )
 
 

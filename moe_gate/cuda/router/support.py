@@ -4,7 +4,7 @@ import itertools
 
 from moe_gate import jit
 from moe_gate.cuda.card import BLACKWELL, OPT_INS, card_obstacle, device_arch, dtype_obstacle
-from moe_gate.cuda.router import schedule, source
+from moe_gate.cuda.router import schedule, source, tiled
 from moe_gate.cuda.router.call import Call
 from moe_gate.cuda.router.clusters import measure_card
 from moe_gate.cuda.router.options import Card
@@ -42,7 +42,8 @@ def describe(call: Call) -> str:
         return "a cuBLAS GEMM, then the select kernel"
     if arch in BLACKWELL:
         return "one fused kernel: the persistent CUTLASS GEMM, or cuBLAS and select for the calls that it cannot serve"
-    ways = "one fused kernel" + ", or cuBLAS and select" * schedule.may_choose_unfused(call.problem(1))
+    has_two = tiled.may_serve(call.problem(1)) or schedule.may_choose_unfused(call.problem(1))
+    ways = "one fused kernel" + ", or a GEMM and then a kernel that selects" * has_two
     return f"{ways}, by the number of tokens\n{describe_ranges(call, measure_card(call.device))}"
 
 
