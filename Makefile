@@ -59,7 +59,7 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
 	@# Only where the machine has no usable nvcc, take PyPI's: that of torch's CUDA, or else the tested one.
-	$(BIN)/python -c "from moe_gate.jit.toolchain import find_nvcc; find_nvcc()" 2>/dev/null \
+	$(BIN)/python -c "from moe_gate.jit.trial import find_nvcc; find_nvcc('sm_90a')" 2>/dev/null \
 		|| [ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --editable ".[cuda]" \
 			$$($(BIN)/pip show --quiet cuda-toolkit 2>/dev/null || echo "cuda-toolkit==13.0.*")
 	touch $@
