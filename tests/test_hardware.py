@@ -236,7 +236,8 @@ def test_the_portable_path_passes_from_ptx_alone(tmp_path):
         command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "0 differ, 0 fail, 12 not used" in result.stdout  # three kernels of each gate, four GEMMs, two of attention
+    # Three kernels of each gate and the wider one's tiled kernel, four GEMMs, and two kernels of attention.
+    assert "0 differ, 0 fail, 13 not used" in result.stdout
     loaded = (tmp_path / "loaded").read_text().splitlines()
     libraries = 3 + 5  # select, backward and the invariant GEMM, and those around the router
     assert [device_code(library) for library in loaded] == [{("ptx", 80)}] * libraries
