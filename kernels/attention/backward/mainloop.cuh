@@ -25,8 +25,7 @@ class Mainloop : public Steps<Config, Storage<Config>, Mainloop<Config>> {
       if (agreed(work().begin < work().end)) run_steps(sums);
       store(sums.k, params_.args.scale, params_.args.d_k, params_.args.k.head_dim);
       store(sums.v, 1.f, params_.args.d_v, params_.args.v.head_dim);
-      __syncwarp();
-      storage_.work_ring.release(work_at_);
+      storage_.work_ring.template release<1>(work_at_);
     }
   }
 

@@ -36,8 +36,7 @@ MOE_DEVICE void load_row_terms(Arguments const& args, Storage<Config>& storage) 
         full.arrive();
       }
     }
-    __syncwarp();
-    storage.work_ring.release(work_at);
+    storage.work_ring.template release<1>(work_at);
   }
 }
 

@@ -27,7 +27,8 @@ struct alignas(1024) Storage : StepSizes<Config> {
   Ring<Config::kOutStages> d_out_ring;
 
   MOE_DEVICE void initialize() {
-    work_ring.initialize(kMathWarps + kWarpgroups + 1);  // and the adding threads, and the warp of the row terms
+    // Racecheck wants each reader to arrive itself: the math warps, the warp of the row terms, and the adding threads.
+    work_ring.initialize(32 * (kMathWarps + 1) + kWarpgroups);
     k_ring.initialize(kMathWarps);
     v_ring.initialize(kMathWarps);
     d_out_ring.initialize(kMathWarps);
