@@ -34,9 +34,10 @@ def leads() -> dict[tuple[str, str], list[float]]:
     backward = table("### Attention backward")
     dense, packed = ([float(row["peer"]) for row in backward if word in row["work"]] for word in (" x ", "segments"))
     return {
-        ("router behind a norm", "SGLang"): bracketed("### In a model"),
+        ("router behind a norm", "SGLang, on an H200"): bracketed("### In a model"),
         ("router with a float32 weight", "SGLang"): bracketed("### A float32 weight"),
-        ("layer, forward", "SGLang, OpenAI"): bracketed("### Forward in a CUDA graph"),
+        ("layer, forward", "SGLang, OpenAI, on an H200"): bracketed("### Forward in a CUDA graph"),
+        ("quantised layer, forward", "the fastest peer, on an H200"): bracketed("### Quantised experts"),
         ("layer, forward and backward", "SonicMoE"): training,
         ("attention, forward", "cuDNN"): [float(row["cuDNN"]) for row in table("### Attention forward")],
         ("attention, backward", "cuDNN"): dense,
@@ -45,8 +46,8 @@ def leads() -> dict[tuple[str, str], list[float]]:
 
 
 def draw(path: Path) -> None:
-    figure = Figure(figsize=(8.5, 3.9), dpi=130, layout="constrained")
-    panel = figure.add_subplot(xscale="log", title="How many times as long the peer takes on an H100")
+    figure = Figure(figsize=(9.5, 4.3), dpi=130, layout="constrained")
+    panel = figure.add_subplot(xscale="log", title="How many times as long the peer takes, on an H100 unless noted")
     for line, ((work, peer), cells) in enumerate(leads().items()):
         mean = statistics.geometric_mean(cells)
         panel.barh(line, mean - 1, left=1, height=0.6, color="#a9cdea", label="geometric mean")
