@@ -52,7 +52,7 @@ struct Arguments {
   void* logits;   // [tokens, experts]
   float* picked;  // [tokens, K]: the chosen experts' logits
   Statistics stats;
-  void* workspace;  // the decode kernel's partial logits, or the persistent kernel's terms of a float32 weight
+  void* workspace;  // the decode or tiled kernel's partial logits, or the persistent one's terms of a float32 weight
 
   Dtype x_dtype, bias_dtype, selection_bias_dtype;
   Dtype rounding;  // of the logits; float32 leaves them alone

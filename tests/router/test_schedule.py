@@ -29,6 +29,14 @@ def problems(draw):
     return Problem(rule, tokens, draw(st.integers(1, 20_000)), draw(st.booleans()), draw(st.booleans()))
 
 
+@pytest.mark.parametrize("float32_weight", [False, True])
+def test_a_large_replayed_batch_may_still_take_the_split_kernel(float32_weight):
+    problem = Problem(Rule(256, 8), 2**20, 2048, float32_weight=float32_weight, replay=True)
+    fastest = min(candidates(problem, H100), key=lambda option: microseconds(option, problem, H100))
+    assert isinstance(fastest, Split)
+    assert choose(problem, H100) == fastest
+
+
 @given(problems(), st.sampled_from([H100, SMALLEST_MIG_SLICE]))
 def test_every_problem_has_options_and_each_can_be_launched(problem, card):
     options = list(candidates(problem, card))

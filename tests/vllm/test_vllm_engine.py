@@ -153,7 +153,7 @@ def test_an_engine_gives_stocks_log_probabilities(finished, name, stock):
         quantiles = found.quantile(torch.tensor([0.25, 0.5, 0.75, 0.9, 1.0])).tolist()
         print(ours, f"{len(found)} steps, errors at 25, 50, 75, 90 and 100%:", *(f"{each:.4f}" for each in quantiles))
 
-        kinds = ["select"] if ENGINES[name].family == "gpt-oss" else ["decode", "split", "persistent"]
+        kinds = ["select"] if ENGINES[name].family == "gpt-oss" else ["decode", "split", "tiled_gemm", "persistent"]
         assert any(f"{kind}_kernel" in ours for kind in kinds) and "gemm_kernel" in ours, result["kernels"]
         assert not [each for each in result["kernels"] if re.search(STOCK_KERNELS, each)]
         assert name != "padding" or any("logical_not" in each for each in result["kernels"])

@@ -32,7 +32,7 @@ KINDS = ("select", "decode", "split", "tiled", "persistent")
 MAX_FUSED_EXPERTS = 1024
 MAX_BLACKWELL_EXPERTS = 256
 LARGE_BATCH = 2**16
-"""From this many tokens on, the kind of fused kernel is settled. The cost model is fitted no further."""
+"""From this many tokens on, the split and persistent kernels no longer compete. The cost model is fitted no further."""
 SMALL_CTAS_PER_SM = 8
 """How many CTAs of the select kernel, or of the backward kernel, an SM gets."""
 
@@ -95,8 +95,10 @@ def choose(problem: Problem, card: Card, prefer: str | None = None) -> Option:
             "allows. Give the context at least 8 SMs, and split it without ignoring their co-scheduling."
         )
     kinds = {prefer}
-    if prefer is None and problem.tokens >= LARGE_BATCH:  # The split kernel reads a float32 weight a third less.
-        kinds = {"split" if problem.float32_weight and problem.rule.experts <= 128 else "persistent", "tiled", "select"}
+    if prefer is None and problem.tokens >= LARGE_BATCH:
+        # The persistent kernel cannot replay, and the split kernel reads a float32 weight a third less.
+        splits = problem.replay or (problem.float32_weight and problem.rule.experts <= 128)
+        kinds = {"split" if splits else "persistent", "tiled", "select"}
     options = [option for option in options if option.kind in kinds] or options
     return min(options, key=lambda option: microseconds(option, problem, card))
 
