@@ -48,7 +48,7 @@ for kind in "decode", "split", "tiled", "persistent":
         assert (routing.histogram.sum(1) == p.mask.sum()).all()
 print("the histogram", flush=True)
 
-# Schedules that those shapes may not get: the widest tile of a cluster, tiles by TMA, teams, and tiles in turn.
+# Schedules that those shapes may not get: the widest tile of a cluster, tiles by TMA, teams, ping-pong and one token.
 p = make_problem(CUDA, "qwen3_next", 141, hidden=520)
 call = Call(p.rule, p.x.dtype, p.x.dtype, 520, p.x.device)
 forward, options = Forward(call), list(schedule.candidates(call.problem(141), measure_card(call.device)))
@@ -56,10 +56,12 @@ for option in (
     next(each for each in options if isinstance(each, Split) and each.tile_experts == 256 and each.splits > 1),
     next(each for each in options if isinstance(each, Decode) and each.by_tma and each.splits == 4),
     *(next(each for each in options if isinstance(each, kind) and each.team) for kind in (Decode, Tiled)),
-    Tiled(32, 128, splits=2, stages=3, ctas=7),
+    Tiled(128, 128, splits=2, stages=3, ctas=5),
+    Decode(1, 4, splits=2, stages=1, selectors=1),
 ):
-    forward.use(option, p.x.shape)
-    oracle.check(moe_gate.Routing(*forward(p.x, p.weight, None, None, None, None)[:2], p.rule.experts), p)
+    part = p.rows(slice(1)) if option.tile_tokens == 1 else p
+    forward.use(option, part.x.shape)
+    oracle.check(moe_gate.Routing(*forward(part.x, p.weight, None, None, None, None)[:2], p.rule.experts), part)
 print("other schedules", flush=True)
 
 for tokens in 37, 199, 1031:  # One for each way to sort.

@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 import moe_gate
+from moe_gate.cuda.router import force_schedule
 
 STEPS, HIDDEN = 3, 512
 
 
-def make_stack(device, backend):
+def make_stack(device, backend, experts=128):
     torch.manual_seed(0)
     place = {"backend": backend, "device": device, "dtype": torch.bfloat16}
-    gates = [moe_gate.TopKGate(HIDDEN, 128, 8, balance_coeff=0.01, **place) for _ in range(3)]
+    gates = [moe_gate.TopKGate(HIDDEN, experts, 8, balance_coeff=0.01, **place) for _ in range(3)]
     return nn.ModuleList(moe_gate.MoE(gate, 128) for gate in gates)
 
 
@@ -60,18 +61,34 @@ def train(stack, batches, wait=None):
     return [result for x in batches for result in step(stack, x, wait)]
 
 
+@pytest.fixture
+def kind(request):
+    with force_schedule(request.param):
+        yield request.param
+
+
 @pytest.mark.gpu
 @pytest.mark.hopper
-@pytest.mark.parametrize("tokens", [1, 7, 199, 8192])
-def test_training_gives_the_same_bits_back_to_back_in_a_graph_and_with_waits(tokens):
-    initial = make_stack("cuda", "cutlass")
+@pytest.mark.parametrize(
+    ("tokens", "experts", "kind"),
+    [
+        (1, 128, "decode"),
+        (7, 128, "decode"),
+        (199, 128, "split"),
+        (8192, 128, "persistent"),
+        (199, 384, "tiled"),
+        (16384, 384, "tiled"),
+    ],
+    indirect=["kind"],
+)
+def test_training_gives_the_same_bits_back_to_back_in_a_graph_and_with_waits(tokens, experts, kind):
+    initial = make_stack("cuda", "cutlass", experts)
     batches = torch.randn(STEPS, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
     waiting, queued, replayed = (copy.deepcopy(initial) for _ in range(3))
 
     with launched_headers() as headers:
         expected = [*train(waiting, batches, torch.cuda.synchronize), *waiting.parameters()]
-    assert headers & {"router/decode.cuh", "router/split.cuh", "router/persistent.cuh"}
-    assert "router/backward.cuh" in headers
+    assert {f"router/{kind}.cuh", "router/backward.cuh"} <= headers
     assert {"experts", "permute"} <= {header.partition("/")[0] for header in headers}
     assert all(result.isfinite().all() for result in expected)
     assert not any(map(torch.equal, waiting.parameters(), initial.parameters()))

@@ -41,8 +41,12 @@ struct Geometry {
   dim3 cluster = {1, 1, 1};
 };
 
+// What an SM sets aside as shared memory for a kernel. By default that is the least of a few sizes that holds the
+// kernel's own CTAs, which may leave no room for the next kernel's to start beside them.
+enum class Carveout { kDefault = cudaSharedmemCarveoutDefault, kLargest = cudaSharedmemCarveoutMaxShared };
+
 // Lifts a kernel's limits on shared memory and cluster size, once per device.
-template <auto Kernel>
+template <auto Kernel, Carveout kCarveout = Carveout::kDefault>
 cudaError_t prepare(int device) {
   static std::atomic<uint64_t> prepared{0};
   uint64_t bit = device < 64 ? uint64_t(1) << device : 0;
@@ -53,6 +57,7 @@ cudaError_t prepare(int device) {
   MOE_TRY(cudaFuncGetAttributes(&attributes, Kernel));
   limit -= int(attributes.sharedSizeBytes);
   MOE_TRY(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
+  MOE_TRY(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout, int(kCarveout)));
   if (kDependentLaunch) MOE_TRY(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   prepared.fetch_or(bit, std::memory_order_release);
   return cudaSuccess;
@@ -78,9 +83,9 @@ class LaunchConfig : public cudaLaunchConfig_t {
   cudaLaunchAttribute list_[2];
 };
 
-template <auto Kernel, class Params>
+template <auto Kernel, Carveout kCarveout = Carveout::kDefault, class Params>
 cudaError_t launch(Geometry const& geometry, Queue queue, Params const& params) {
-  MOE_TRY(prepare<Kernel>(queue.device));
+  MOE_TRY((prepare<Kernel, kCarveout>(queue.device)));
   LaunchConfig config(geometry, queue.stream);
   void* arguments[] = {const_cast<Params*>(&params)};
   return cudaLaunchKernelExC(&config, reinterpret_cast<void const*>(Kernel), arguments);

@@ -5,7 +5,7 @@
 
 namespace moe_gate {
 
-// It takes a named barrier for each warpgroup, from `FirstBarrier` on. All must take the same number of turns.
+// It takes a named barrier for each warpgroup, from `FirstBarrier` on. Once one stops, the others get one turn at most.
 template <int Warpgroups, int FirstBarrier>
 class PingPong {
  public:

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/workspace.cuh"
+#include "router/decode_gemv.cuh"
 #include "router/decode_tma.cuh"
 #include "router/team.cuh"
 
@@ -152,7 +153,8 @@ MOE_DEVICE void multiply_as(DecodeTiles<DecodeTile<Tokens, Experts>, Others...>,
     if (params.schedule.tile_tokens * 256 + params.schedule.tile_experts > Tokens * 256 + Experts)
       return multiply_as<Rule, kOperands>(DecodeTiles<Others...>{}, params, shared);
   }
-  if constexpr (Experts == kTmaTileExperts)
+  if constexpr (Tokens == 1) multiply_one_token<kOperands, Rule::kExperts>(params, shared);
+  else if constexpr (Experts == kTmaTileExperts)
     multiply_by_tma<kOperands, Rule::kFloat32Weight, Rule::kExperts, Tokens>(params, shared);
   else DecodeMultiplier<kOperands, Rule::kFloat32Weight, Rule::kExperts, Tokens, Experts>::run(params, shared);
 }
@@ -189,12 +191,12 @@ cudaError_t launch_decode_with(Queue queue, typename Config::Tiles::Params const
 template <class Rule, class Config>
 cudaError_t launch_decode(Queue queue, Arguments const& args, DecodeSchedule const& schedule) {
   void* partial = args.workspace;
-  int bytes = args.tokens * schedule.splits * round_up(Rule::kExperts, 8) * sizeof(float);
+  int pitch = round_up(Rule::kExperts, 8), bytes = args.tokens * schedule.splits * pitch * sizeof(float);
   bool graphs_share = reinterpret_cast<uintptr_t>(partial) == kSharedWorkspace;
   if (!partial || graphs_share) MOE_TRY(DecodePool::borrow(decode_pool, queue, bytes, partial, graphs_share));
   if (!partial) return kPoolExhausted;
 
-  int tiles = ceil_div(args.tokens, schedule.tile_tokens) * ceil_div(Rule::kExperts, schedule.tile_experts);
+  int tiles = ceil_div(args.tokens, schedule.tile_tokens) * ceil_div(pitch, schedule.tile_experts);
   using Mainloop = SplitMainloop<Config::kOperands, Rule::kFloat32Weight>;
   bool by_tma = schedule.tile_experts == kTmaTileExperts;
   int slice = round_up(ceil_div(args.hidden, schedule.splits), kTileDepth);

@@ -41,7 +41,7 @@ struct DecodeParams {
 // What a multiplier has to do.
 template <int AllExperts, int Tokens, int Experts>
 struct DecodeWork {
-  static constexpr unsigned kColumns = ceil_div(AllExperts, Experts), kPitch = round_up(AllExperts, 8);
+  static constexpr unsigned kPitch = round_up(AllExperts, 8), kColumns = ceil_div(kPitch, Experts);
   int row, first_token, first_expert;
   int begin, length;  // its slice of the hidden dimension; there is none if `length` is not positive
 

@@ -28,7 +28,9 @@ struct Sigmoid {
 struct SqrtSoftplus {
   static constexpr bool kNeedsRow = false;
   static MOE_DEVICE float scaled(float z, float max) {
-    return __fmul_rn(fast_exp(0.5f * (fminf(z, 0.f) - fminf(max, 0.f))), sqrtf(rest(z)));
+    float root;  // `sqrtf` would branch for each logit, to round its last bit
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(rest(z)));
+    return __fmul_rn(fast_exp(0.5f * (fminf(z, 0.f) - fminf(max, 0.f))), root);
   }
   static MOE_DEVICE float log_slope(float z) { return 0.5f * reciprocal(rest(z) * (1.f + fast_exp(-fabsf(z)))); }
 

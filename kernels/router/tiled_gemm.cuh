@@ -1,10 +1,14 @@
 // The GEMM of the tiled kernel. It leaves float32 partial logits in a workspace, and knows nothing of the rule.
 //
-// A CTA takes tiles of 128 experts in turn, each for some tokens and a slice of the hidden dimension. No cluster binds
-// them, and the tokens come in steps of 8, so nearly any batch fills every SM. As in the split kernel, the last tile of
-// experts is moved back to end with the weight. Two CTAs then store the same bits for the experts that they share.
+// A tile is 128 experts, some tokens and a slice of the hidden dimension. No cluster binds the CTAs, and the tokens
+// come in steps of 8, so nearly any batch fills every SM. As in the split kernel, the last tile of experts is moved
+// back to end with the weight. Two CTAs then store the same bits for the experts that they share.
+//
+// Where one wave of tiles covers the batch, a CTA's two warpgroups share its tile. With more waves they play ping-pong:
+// each takes whole tiles, and stores one while the other warpgroup multiplies the next.
 #pragma once
 
+#include "common/ping_pong.cuh"
 #include "router/split_mainloop.cuh"
 #include "router/wide_wgmma.cuh"
 
@@ -14,7 +18,7 @@ constexpr int kTiledExperts = 128, kTiledMathThreads = 256;
 
 // Chosen by moe_gate/cuda/router/schedule.py.
 struct TiledSchedule {
-  int tile_tokens;  // a multiple of 8, from 32 to 256
+  int tile_tokens;  // a multiple of 8, from 32 to 256; with more tiles than `ctas`, from 128 to 200
   int splits;       // slices of the hidden dimension
   int stages;
   int ctas;     // at most; one to each SM
@@ -38,7 +42,7 @@ struct TiledParams {
 };
 
 // Shared memory is the ring, and from 1024 bytes on the stages. Two warpgroups multiply, and one more warp loads.
-template <Dtype kOperands, int Experts, int FewestTokens, int MostTokens>
+template <Dtype kOperands, int Experts, int FewestTokens, int MostTokens, bool kPingPong>
 struct TiledGemm {
   using Mainloop = SplitMainloop<kOperands, false>;
 
@@ -52,8 +56,13 @@ struct TiledGemm {
 
   MOE_DEVICE void run() const {
     int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-    if (warp == kTiledMathThreads / 32) produce();
-    else consume(warp / 4);
+    if (warp >= kTiledMathThreads / 32) {
+      if (kPingPong) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if (warp == kTiledMathThreads / 32) produce();
+    } else {
+      if (kPingPong) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      consume(warp / 4);
+    }
   }
 
  private:
@@ -80,7 +89,7 @@ struct TiledGemm {
   }
 
   MOE_DEVICE void produce() const {
-    if (elect_one()) tile_at(blockIdx.x).mainloop.initialize(2);
+    if (elect_one()) tile_at(blockIdx.x).mainloop.initialize(kPingPong ? 1 : 2);
     __syncwarp();
     arrive_threads<1>(kTiledMathThreads + 32);
     wait_for_previous_kernel();
@@ -97,22 +106,39 @@ struct TiledGemm {
                                    kTiledMathThreads);
     sync_threads<1>(kTiledMathThreads + 32);
     wait_for_previous_kernel();
-    RuntimeCursor at;
-    MOE_NO_UNROLL
-    for (int index = blockIdx.x; index < params.tiles; index += gridDim.x, at.advance(params.schedule.stages)) {
+    if constexpr (kPingPong) {
+      take_turns(warpgroup);
+    } else {
       float sums[1][MostTokens / 2];
-      Tile tile = tile_at(index);
-      at = tile.mainloop.template consume<FewestTokens, MostTokens>(params.schedule.tile_tokens, warpgroup, sums, at);
-      tile.mainloop.ring.template release<128>(at);
-      store(tile, sums[0]);
+      first.mainloop.template consume<FewestTokens, MostTokens>(params.schedule.tile_tokens, warpgroup, sums);
+      store(first, warpgroup, sums[0]);
     }
   }
 
-  // Eight lanes fill a sector.
-  MOE_DEVICE void store(Tile const& tile, float const (&sums)[MostTokens / 2]) const {
+  MOE_DEVICE void take_turns(int warpgroup) const {
+    PingPong<2, 2> turns(warpgroup);
+    RuntimeCursor at;
+    MOE_NO_UNROLL
+    for (int index = blockIdx.x + warpgroup * gridDim.x; index < params.tiles; index += 2 * gridDim.x) {
+      int their_steps = index < gridDim.x ? 0 : tile_at(index - gridDim.x).mainloop.steps;
+      MOE_NO_UNROLL
+      for (int step = 0; step < their_steps; ++step) at.advance(params.schedule.stages);
+      float sums[2][MostTokens / 2];
+      Tile tile = tile_at(index);
+      turns.await_turn();
+      at = tile.mainloop.template consume<FewestTokens, MostTokens>(params.schedule.tile_tokens, 0, sums, at);
+      turns.end_turn();
+      tile.mainloop.ring.template release<128>(at);
+      at.advance(params.schedule.stages);
+      store(tile, 0, sums[0]), store(tile, 1, sums[1]);
+    }
+  }
+
+  // One `block` of 64 experts. Eight lanes fill a sector.
+  MOE_DEVICE void store(Tile const& tile, int block, float const (&sums)[MostTokens / 2]) const {
     constexpr int kPitch = tiled_pitch(Experts);
     int token = threadIdx.x % 4 * 2, stride = params.splits.value * kPitch;
-    int expert = tile.mainloop.first_expert + threadIdx.x / 32 * 16 + Mainloop::row_of_lane();
+    int expert = tile.mainloop.first_expert + 64 * block + threadIdx.x / 32 % 4 * 16 + Mainloop::row_of_lane();
     float* row = static_cast<float*>(params.args.workspace) + int64_t(tile.mainloop.first_token + token) * stride +
                  (tile.slice * kPitch + expert);
     MOE_UNROLL
@@ -124,11 +150,12 @@ struct TiledGemm {
   }
 };
 
-template <Dtype kOperands, int Experts, int FewestTokens, int MostTokens>
-__global__ void __maxnreg__(MostTokens / 2 + 32) tiled_gemm_kernel(__grid_constant__ TiledParams const params) {
+template <Dtype kOperands, int Experts, int FewestTokens, int MostTokens, bool kPingPong = false>
+__global__ void __maxnreg__(kPingPong ? 168 : MostTokens / 2 + 32)
+    tiled_gemm_kernel(__grid_constant__ TiledParams const params) {
 #ifdef __CUDA_ARCH__  // or the host's pass would instantiate the whole kernel too
   extern __shared__ __align__(1024) char shared[];
-  TiledGemm<kOperands, Experts, FewestTokens, MostTokens>{params, shared}.run();
+  TiledGemm<kOperands, Experts, FewestTokens, MostTokens, kPingPong>{params, shared}.run();
 #endif
 }
 
@@ -147,11 +174,16 @@ cudaError_t launch_tiled_gemm(Queue queue, Arguments const& args, TiledSchedule 
   MOE_TRY(Mainloop::encode(params.weight, params.x, args, Experts, kTiledExperts,
                            least(schedule.tile_tokens, args.tokens)));
 
-  Geometry geometry{least(params.tiles, schedule.ctas), kTiledMathThreads + 32,
+  bool ping_pong = params.tiles > schedule.ctas;  // It moves registers, which takes a whole warpgroup that loads.
+  Geometry geometry{least(params.tiles, schedule.ctas), kTiledMathThreads + (ping_pong ? 128 : 32),
                     1024 + schedule.stages * (kTiledExperts + schedule.tile_tokens) * kTileRowBytes};
-  // Small tiles leave registers for the next kernel's first CTAs, which can then set up early.
+  if (ping_pong) {
+    if (schedule.tile_tokens < 128 || schedule.tile_tokens > 200) return cudaErrorInvalidValue;
+    return launch<tiled_gemm_kernel<kOperands, Experts, 128, 200, true>>(geometry, queue, params);
+  }
+  // Small tiles leave room for the next kernel's first CTAs, which can then set up early.
   if (schedule.tile_tokens <= 128)
-    return launch<tiled_gemm_kernel<kOperands, Experts, 32, 128>>(geometry, queue, params);
+    return launch<tiled_gemm_kernel<kOperands, Experts, 32, 128>, Carveout::kLargest>(geometry, queue, params);
   return launch<tiled_gemm_kernel<kOperands, Experts, 136, 256>>(geometry, queue, params);
 }
 

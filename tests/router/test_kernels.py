@@ -8,6 +8,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
+import torch.nn.functional as F
 from backends import SCHEDULES, on
 from problems import make_problem
 from variants import VARIANTS
@@ -68,7 +69,7 @@ def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
     "variant",
     ["mixtral", "8_of_60", "groups_of_20", "deepseek_v3", "biased_257", "nemotron_3", "capped_601", "32_of_1024"],
 )
-@pytest.mark.parametrize("tokens", [3, 199])
+@pytest.mark.parametrize("tokens", [1, 3, 199])
 @pytest.mark.parametrize("hidden", [1096, 1100])  # The decode kernel takes only a multiple of 8.
 @pytest.mark.hopper
 def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
@@ -92,18 +93,39 @@ def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
 
 @pytest.mark.parametrize("variant", ["groups_of_20", "nemotron_3"])
 @pytest.mark.hopper
-def test_every_size_of_tile_on_few_ctas(variant):
-    """Each size has its own code. A CTA takes many tiles, and its ring of stages goes on from one to the next."""
+@pytest.mark.parametrize(
+    ("sizes", "ctas"), [(tiled.ONE_WAVE_SIZES, 1000), (tiled.PING_PONG_SIZES, 5)], ids=["one-wave", "ping-pong"]
+)
+def test_every_size_of_tile(variant, sizes, ctas):
+    """Each size has its own code. Under ping-pong, the ring of stages goes on from one warpgroup's tile to the next."""
     problem = make_problem(torch.device("cuda"), variant, 599, hidden=712, integers=True)
     forward, operands = forward_of(variant, 712), (problem.x, problem.weight, None, problem.selection_bias, None, None)
     expected = forward(*operands, logits_of)[:2]
     oracle.check(moe_gate.Routing(*expected, problem.rule.experts), problem)
     try:
-        for tile_tokens, splits in itertools.product(tiled.TOKEN_SIZES, (1, 5)):
-            forward.use(option := Tiled(tile_tokens, 128, splits, stages=3, ctas=5), problem.x.shape)
+        for tile_tokens, splits in itertools.product(sizes, (1, 5)):
+            forward.use(option := Tiled(tile_tokens, 128, splits, stages=3, ctas=ctas), problem.x.shape)
             torch.testing.assert_close(forward(*operands)[:2], expected, rtol=2e-5, atol=1e-7, msg=str(option))
     finally:
         forward.launches.clear()
+
+
+@pytest.mark.parametrize("variant", ["8_of_60", "biased_257", "kimi_k2"])
+@pytest.mark.parametrize("hidden", [8, 72, 2056, 8192, 8200, 20_000])
+@pytest.mark.hopper
+def test_a_single_token_is_multiplied_exactly_in_any_number_of_slices(variant, hidden):
+    """A slice may be empty, end within a round or fill all four. Beyond each row of the weight lie NaNs."""
+    problem = make_problem(torch.device("cuda"), variant, 1, hidden=hidden, integers=True)
+    dense = torch.randint(-3, 4, problem.weight.shape, generator=torch.Generator().manual_seed(0)).to(problem.weight)
+    weight = F.pad(dense, (0, 64, 0, 8), value=torch.nan)[:-8, :-64]
+    forward = Forward(forward_of(variant, hidden).call._replace(logits=True))
+    options = schedule.candidates(Problem(problem.rule, 1, hidden), measure_card(forward.call.device))
+    gemvs = [option for option in options if option.kind == "decode" and option.is_gemv]
+    assert min(option.splits for option in gemvs) == -(-hidden // 8192)
+    for option in gemvs:
+        forward.use(option, problem.x.shape)
+        logits = forward(problem.x, weight, None, problem.selection_bias, None, None)[2]
+        assert torch.equal(logits.double(), problem.x.double() @ weight.double().T), option
 
 
 @pytest.mark.parametrize("variant", ["kimi_k2", "qwen3_next", "nemotron_3", "capped_601", "32_of_1024"])

@@ -25,7 +25,7 @@ SMALLEST_MIG_SLICE = Card((16, 8, 5, 4, 3, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0, 0))
 def problems(draw):
     experts = draw(st.integers(1, 1024))
     rule = Rule(experts, draw(st.integers(1, min(32, experts))))
-    tokens = draw(st.integers(1, 300) | st.integers(1, 2**31 - 1024))
+    tokens = draw(st.integers(1, 3) | st.integers(1, 300) | st.integers(1, 2**31 - 1024))
     return Problem(rule, tokens, draw(st.integers(1, 20_000)), draw(st.booleans()), draw(st.booleans()))
 
 
@@ -50,9 +50,14 @@ def test_every_problem_has_options_and_each_can_be_launched(problem, card):
             assert option.stages >= min(2, problem.steps // option.splits) >= 1
         elif isinstance(option, Decode):
             assert 1 <= option.selectors <= problem.tokens and problem.hidden % 8 == 0
-            assert option.by_tma or option.stages == decode.rounds(option, problem) <= 8
+            if option.is_gemv:
+                assert problem.tokens == 1 and problem.hidden <= 8192 * option.splits
+            else:
+                assert option.by_tma or option.stages == decode.rounds(option, problem) <= 8
         elif isinstance(option, Tiled):
-            assert option.tile_tokens in tiled.TOKEN_SIZES and option.splits <= problem.steps
+            is_one_wave = option.tiles(problem.tokens, experts) <= option.ctas
+            assert option.tile_tokens in (tiled.ONE_WAVE_SIZES if is_one_wave else tiled.PING_PONG_SIZES)
+            assert option.splits <= problem.steps
             assert option.stages >= 4 and option.stages * (option.tile_tokens + 128) * 128 < SHARED_BYTES - 1024
             assert option.tiles(problem.tokens, experts) < 2**31
         elif option.kind == "persistent":
@@ -63,12 +68,18 @@ def test_every_problem_has_options_and_each_can_be_launched(problem, card):
 
 @pytest.mark.parametrize("experts", [8, 256])
 def test_decode_tiles_ascend_as_the_kernel_expects(experts):
-    assert decode.tiles(experts) == sorted(decode.tiles(experts))
+    tiles = decode.tiles(Problem(Rule(experts, 2), 1, 2048))
+    assert tiles == sorted(tiles)
 
 
 @given(st.integers(1, 2**31))
 def test_a_bucket_is_at_most_a_sixteenth_larger(tokens):
     assert tokens <= bucket(tokens) == bucket(bucket(tokens)) <= tokens * 17 / 16
+
+
+@pytest.mark.parametrize("tile_tokens", [16, 32, 64, 128, 256])
+def test_a_batch_that_just_fits_one_wave_is_not_rounded_up_to_two(tile_tokens):
+    assert bucket(128 * tile_tokens + 1) == bucket(132 * tile_tokens) == 132 * tile_tokens
 
 
 def test_every_part_of_a_wide_row_can_send_k_experts():
@@ -146,24 +157,24 @@ def races_on(constants):
         problem = Problem(Rule(128, 8), tokens, 4096)
         options = sorted(candidates(problem, H100), key=lambda option: microseconds(option, problem, H100))[::7][:8]
         times = {option: microseconds(option, problem, H100, constants) for option in (*options, Unfused())}
-        yield Race(problem, times, left_out=tokens == 640)
+        yield Race(problem, H100, times, left_out=tokens == 640)
 
 
 def test_the_fit_finds_the_constants_of_another_card():
     races = list(races_on(FITTED._replace(decode_start=2 * FITTED.decode_start, tma=FITTED.tma / 1.5)))
-    fitted = least_squares.fit(races, H100, rounds=8)
-    for problem, times, _ in races:
+    fitted = least_squares.fit(races, rounds=8)
+    for problem, _, times, _ in races:
         assert {each: microseconds(each, problem, H100, fitted) for each in times} == pytest.approx(times, rel=0.1)
-    after, before = (max(least_squares.losses(race, H100, each)[0] for race in races) for each in (fitted, FITTED))
+    after, before = (max(least_squares.losses(race, each)[0] for race in races) for each in (fitted, FITTED))
     assert after < 1.02 < before
 
 
 def test_the_tool_fits_saved_timings_without_a_card(tmp_path, capsys):
-    problem = Problem(Rule(512, 10), 16384, 2048)
-    races = [*races_on(FITTED), Race(problem, {choose(problem, H100, "persistent"): 55.0, Unfused(): 62.0})]
+    problem, faster = Problem(Rule(512, 10), 16384, 2048), H100._replace(bandwidth=4.8e6)
+    races = [*races_on(FITTED), Race(problem, faster, {choose(problem, H100, "persistent"): 55.0, Unfused(): 62.0})]
     path = tmp_path / "timings.jsonl"
-    path.write_text("\n".join(map(json.dumps, [H100, *(race.as_json() for race in races)])))
-    assert fit_cost_model.load([path]) == (H100, races)
+    path.write_text("\n".join(json.dumps(race.as_json()) for race in races))
+    assert fit_cost_model.load([path]) == races
     fit_cost_model.main(["--load", str(path), "--rounds", "1"])
     output = capsys.readouterr().out
     assert "On 1 shapes left out of the fit, the shipped constants choose 0.0% behind" in output

@@ -14,9 +14,7 @@ from moe_gate import cuda
 from moe_gate.cli.flags import output_file, positive
 from moe_gate.cli.terminal import describe_device, find_device, progress_bar
 from moe_gate.cuda.card import HOPPER
-from moe_gate.cuda.router.clusters import measure_card
 from moe_gate.cuda.router.cost import FITTED
-from moe_gate.cuda.router.options import Card
 
 
 def main(argv=None):
@@ -29,22 +27,22 @@ def main(argv=None):
     flag("--seed", type=int, default=0, help="of the random shapes")
     flag("--rounds", type=int, default=20, metavar="N", help="of the fit (default: %(default)s)")
     flag("--save", type=output_file, metavar="FILE", help="write the timings here, a line for each shape as it ends")
-    flag("--load", type=Path, nargs="+", metavar="FILE", help="fit to saved timings of one card, with no GPU")
+    flag("--load", type=Path, nargs="+", metavar="FILE", help="fit to saved timings of any cards, with no GPU")
     args = parser.parse_args(argv)
     if args.shapes < 3:
         parser.error("--shapes must be at least 3, since a third are left out of the fit")
     if args.load:
-        card, races = load(args.load)
+        races = load(args.load)
     else:
         device = find_device()
         if device.type != "cuda" or cuda.device_arch(device) != HOPPER:
             parser.error(f"timing the fused kernels needs a Hopper GPU. Found: {describe_device(device)}")
-        card, races = measure_card(device), measure(args, device)
+        races = measure(args, device)
 
     print(f"{sum(len(race.times) for race in races):,} timings of {len(races)} shapes")
-    report("shipped", FITTED, races, card)
-    fitted = least_squares.fit([race for race in races if not race.left_out], card, rounds=args.rounds)
-    report("fitted", fitted, races, card)
+    report("shipped", FITTED, races)
+    fitted = least_squares.fit([race for race in races if not race.left_out], rounds=args.rounds)
+    report("fitted", fitted, races)
     print("For `Constants` in moe_gate/cuda/router/cost.py:")
     print(*(f"    {name}: float = {value:g}" for name, value in fitted._asdict().items()), sep="\n")
 
@@ -54,7 +52,6 @@ def measure(args, device):
     gates += [(GATES[name], torch.float32) for name in args.float32]
     shapes, races = draw_shapes(gates, args.shapes, args.seed), []
     with progress_bar(auto_refresh=False) as progress, open(args.save or os.devnull, "w", buffering=1) as file:
-        print(json.dumps(measure_card(device)), file=file)
         task = progress.add_task("timing schedules", total=len(shapes))
         for race in run_races(shapes, device, args.options):
             races.append(race)
@@ -64,15 +61,12 @@ def measure(args, device):
 
 
 def load(paths):
-    """A file's first line is the card."""
-    files = [[json.loads(line) for line in path.read_text().splitlines()] for path in paths]
-    clusters, bandwidth = files[0][0]
-    return Card(tuple(clusters), bandwidth), [Race.from_json(line) for lines in files for line in lines[1:]]
+    return [Race.from_json(json.loads(line)) for path in paths for line in path.read_text().splitlines()]
 
 
-def report(name, constants, races, card):
+def report(name, constants, races):
     for which, left_out in ("in the fit", False), ("left out of the fit", True):
-        found = [least_squares.losses(race, card, constants) for race in races if race.left_out == left_out]
+        found = [least_squares.losses(race, constants) for race in races if race.left_out == left_out]
         to_fastest, to_cublas = zip(*found, strict=True)
         print(
             f"On {len(found)} shapes {which}, the {name} constants choose "

@@ -6,7 +6,7 @@ import numpy as np
 from time_schedules import Race
 
 from moe_gate.cuda.router.cost import FITTED, Constants, microseconds
-from moe_gate.cuda.router.options import Card, Option, Unfused
+from moe_gate.cuda.router.options import Option, Unfused
 from moe_gate.cuda.router.schedule import may_choose_unfused
 
 _SHARED_ERROR = 0.3  # An error that all of a problem's options share changes no choice, so it counts for less.
@@ -18,7 +18,7 @@ _NUDGE = 1e-4
 _DAMPINGS = 4.0 ** np.arange(-3, 8)
 
 
-def fit(races: Sequence[Race], card: Card, start: Constants = FITTED, rounds: int = 20) -> Constants:
+def fit(races: Sequence[Race], start: Constants = FITTED, rounds: int = 20) -> Constants:
     """Levenberg-Marquardt on the logarithms of the constants, which keeps them positive.
 
     The model is plain arithmetic on its constants, so one pass takes a whole batch of them: all the nudged ones for the
@@ -28,7 +28,7 @@ def fit(races: Sequence[Race], card: Card, start: Constants = FITTED, rounds: in
     identity = np.eye(len(start))
 
     def residuals(batch: np.ndarray) -> np.ndarray:
-        errors = [_errors(race, card, Constants(*np.exp(batch.T))) for race in races]
+        errors = [_errors(race, Constants(*np.exp(batch.T))) for race in races]
         return np.concatenate([*errors, _INERTIA * (batch - origin).T])
 
     for _ in range(rounds):
@@ -40,9 +40,9 @@ def fit(races: Sequence[Race], card: Card, start: Constants = FITTED, rounds: in
     return Constants(*(float(f"{value:.3g}") for value in np.exp(logs)))
 
 
-def losses(race: Race, card: Card, constants: Constants) -> tuple[float, float]:
+def losses(race: Race, constants: Constants) -> tuple[float, float]:
     """The time of the option that the model prefers, over that of the fastest and over cuBLAS's."""
-    chosen = race.times[min(_choices(race), key=lambda each: microseconds(each, race.problem, card, constants))]
+    chosen = race.times[min(_choices(race), key=lambda each: microseconds(each, race.problem, race.card, constants))]
     return chosen / min(race.times.values()), chosen / race.times[Unfused()]
 
 
@@ -50,10 +50,10 @@ def _choices(race: Race) -> list[Option]:
     return [option for option in race.times if option != Unfused() or may_choose_unfused(race.problem)]
 
 
-def _errors(race: Race, card: Card, batch: Constants) -> np.ndarray:
+def _errors(race: Race, batch: Constants) -> np.ndarray:
     """`[errors, batch]`: of the logarithm of each time, and of the choice. Slow options count for less."""
     times = np.array([[race.times[option]] for option in _choices(race)])
-    estimates = np.array([microseconds(option, race.problem, card, batch) for option in _choices(race)])
+    estimates = np.array([microseconds(option, race.problem, race.card, batch) for option in _choices(race)])
     weights, wrong = (times.min() / times) ** 2, np.log(estimates / times)
     shared = (1 - _SHARED_ERROR) * (weights * wrong).sum(0) / weights.sum()
     odds = (estimates.min(0) / estimates) ** (1 / _DOUBT)

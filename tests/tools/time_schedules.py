@@ -50,6 +50,7 @@ class Race(NamedTuple):
     """The microseconds of a problem's options. cuBLAS is always timed, even where the schedule cannot choose it."""
 
     problem: Problem
+    card: Card
     times: dict[Option, float]
     left_out: bool = False
     """Of the fit, to test it."""
@@ -57,7 +58,7 @@ class Race(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         problem = self.problem._asdict() | {"rule": dataclasses.asdict(self.problem.rule)}
         times = [(type(option).__name__, dataclasses.asdict(option), time) for option, time in self.times.items()]
-        return {"problem": problem, "times": times, "left_out": self.left_out}
+        return {"problem": problem, "card": self.card, "times": times, "left_out": self.left_out}
 
     @classmethod
     def from_json(cls, race: dict[str, Any]) -> "Race":
@@ -65,7 +66,8 @@ class Race(NamedTuple):
             return _OPTIONS[name](**fields | ({"tiling": Tiling(*fields["tiling"])} if "tiling" in fields else {}))
 
         problem = Problem(**race["problem"] | {"rule": Rule(**race["problem"]["rule"])})
-        return cls(problem, {option(name, fields): time for name, fields, time in race["times"]}, race["left_out"])
+        (clusters, bandwidth), times = race["card"], {option(name, fields): t for name, fields, t in race["times"]}
+        return cls(problem, Card(tuple(clusters), bandwidth), times, race["left_out"])
 
 
 def draw_shapes(gates: Sequence[tuple[Preset, torch.dtype]], count: int, seed: int) -> list[Shape]:
@@ -92,8 +94,8 @@ def run_races(shapes: Sequence[Shape], device: torch.device, options: int) -> It
         inputs = [random_inputs(gate, tokens, method) for _ in range(layers)]
         forward, norm = Forward(shape.call(device)), BehindNorm([each.x for each in inputs], _REPLAYS)
         forward._launchers = launchers[forward.call._replace(width=1024)]
-        race = Race(forward.call.problem(bucket(tokens)), {}, shape.left_out)
-        for option in _promising(race.problem, measure_card(device), options):
+        race = Race(forward.call.problem(bucket(tokens)), measure_card(device), {}, shape.left_out)
+        for option in _promising(race.problem, race.card, options):
             forward.use(option, inputs[0].x.shape)
             race.times[option] = norm.time([partial(_route, forward, each) for each in inputs])
         yield race

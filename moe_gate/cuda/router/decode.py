@@ -2,6 +2,7 @@
 
 Each warp has its own stages. A stage is a line of 128 bytes for each expert, or two in float32, and one for each token.
 The warp's float32 sums then take their place. A tile that comes by TMA has the split kernel's stages, after their ring.
+The tile of one token is read into registers, and its sums take less than one stage.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from moe_gate.cuda.structs import Int
 WARPS = 8
 
 _MAX_STAGES = 8
+_MAX_GEMV_STEPS = 128
 _RING_BYTES = 1024
 
 
@@ -29,10 +31,11 @@ class DecodeSchedule(NamedTuple):
     warp_bytes: Int
 
 
-def tiles(experts: int) -> list[tuple[int, int]]:
+def tiles(problem: Problem) -> list[tuple[int, int]]:
     """The kernel's shapes, as tokens by experts, in ascending order."""
-    by_tma = [(tokens, TMA_TILE_EXPERTS) for tokens in (32, 64, 96, 128) if experts > 128]
-    return [(16, 8), (16, 16), (16, 32), (32, 32), *by_tma]
+    one_token = [] if problem.float32_weight else [(1, 4)]
+    by_tma = [(tokens, TMA_TILE_EXPERTS) for tokens in (32, 64, 96, 128) if problem.rule.experts > 128]
+    return [*one_token, (16, 8), (16, 16), (16, 32), (32, 32), *by_tma]
 
 
 def lay_out(option: Decode, problem: Problem) -> DecodeSchedule:
@@ -54,6 +57,8 @@ def rounds(option: Decode, problem: Problem) -> int:
 
 def most_stages(option: Decode, problem: Problem, shared_bytes: int) -> int:
     """How many stages fit in `shared_bytes`, and are of use. Without TMA, 0 unless the whole slice fits."""
+    if option.is_gemv:
+        return int(ceil_div(problem.steps, option.splits) <= _MAX_GEMV_STEPS)
     stage = lay_out(option, problem).stage_bytes
     if option.by_tma:
         return min((shared_bytes - _RING_BYTES) // stage, ceil_div(problem.steps, option.splits), _MAX_TMA_STAGES)

@@ -32,6 +32,8 @@ class Card(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """It does not say whether the call trains. Both passes of a checkpoint must sum in one order, to choose alike."""
+
     rule: Rule
     tokens: int
     hidden: int
@@ -148,6 +150,10 @@ class Decode(_Grid):
     selectors: int
     team: bool = False
     """There is a selector for each token, and all its warps route it together."""
+
+    @property
+    def is_gemv(self) -> bool:
+        return self.tile_tokens == 1
 
     @property
     def by_tma(self) -> bool:

@@ -81,8 +81,11 @@ def blackwell_tiling(rule: Rule, selection_bias: bool) -> Tiling:
 
 
 def bucket(tokens: int) -> int:
-    """Rounds a token count up to five significant bits, so that few counts need a schedule of their own."""
-    return round_up(tokens, 1 << max(0, tokens.bit_length() - 5))
+    """Rounds a token count up to five significant bits, so that few counts need a schedule of their own.
+
+    A large count keeps six, or a batch that just fits one wave of 132 tiles would be taken for one that needs two.
+    """
+    return round_up(tokens, 1 << max(0, tokens.bit_length() - (6 if tokens > 2048 else 5)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -124,10 +127,10 @@ def candidates(problem: Problem, card: Card) -> Iterator[Option]:
 
 def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
     tokens, experts = problem.tokens, problem.rule.experts
-    for tile, splits in itertools.product(decode.tiles(experts), range(1, min(8, problem.steps) + 1)):
+    for tile, splits in itertools.product(decode.tiles(problem), range(1, min(8, problem.steps) + 1)):
         bare = Decode(*tile, splits, stages=0, selectors=0)
         is_half_full = bare.tile_experts < 2 * max(8, experts) and bare.tile_tokens < 2 * max(16, tokens)
-        if is_half_full and bare.workspace(tokens, experts) <= _MAX_WORKSPACE:
+        if is_half_full and (tokens == 1 or not bare.is_gemv) and bare.workspace(tokens, experts) <= _MAX_WORKSPACE:
             idle = card.resident() - bare.tiles(tokens, experts)
             selectors = max(ceil_div(tokens, 8), min(idle, ceil_div(tokens, 2)))
             depths = {decode.most_stages(bare, problem, room) for room in (HALF_SHARED_BYTES, SHARED_BYTES)}
@@ -139,13 +142,17 @@ def _decodes(problem: Problem, card: Card) -> Iterator[Decode]:
 
 def _tileds(problem: Problem, card: Card) -> Iterator[Tiled]:
     """Only a batch that takes one wave of tiles is cut along the hidden dimension."""
-    sms, experts = card.resident(), problem.rule.experts
-    teams = (False, True) if problem.tokens <= 5 * sms and team.may_serve(problem.rule) else (False,)
-    sizes = _useful(tiled.TOKEN_SIZES, problem.tokens)
-    for splits, tile_tokens, as_team in itertools.product(range(1, min(8, problem.steps) + 1), sizes, teams):
-        option = Tiled(tile_tokens, TILED_EXPERTS, splits, tiled.most_stages(tile_tokens, problem), sms, as_team)
-        if splits == 1 or sms / 2 < option.tiles(problem.tokens, experts) <= sms:
-            yield option
+    sms, tokens, experts = card.resident(), problem.tokens, problem.rule.experts
+    teams = (False, True) if tokens <= 5 * sms and team.may_serve(problem.rule) else (False,)
+    cuts = range(1, min(8, problem.steps) + 1)
+    for splits, tile_tokens, as_team in itertools.product(cuts, _useful(tiled.ONE_WAVE_SIZES, tokens), teams):
+        option = Tiled(tile_tokens, TILED_EXPERTS, splits, 0, sms, as_team)
+        if (0 if splits == 1 else sms / 2) < option.tiles(tokens, experts) <= sms:
+            yield tiled.with_most_stages(option, problem)
+    for tile_tokens in _useful(tiled.PING_PONG_SIZES, tokens):
+        option = Tiled(tile_tokens, TILED_EXPERTS, 1, 0, sms)
+        if option.tiles(tokens, experts) > sms:
+            yield tiled.with_most_stages(option, problem)
 
 
 def _useful(sizes: Iterable[int], tokens: int) -> list[int]:

@@ -115,7 +115,7 @@ def _tiled(call: Call) -> Build:
 
 
 def _decode(call: Call) -> Build:
-    shapes = ", ".join(f"moe_gate::DecodeTile<{m}, {n}>" for m, n in decode.tiles(call.rule.experts))
+    shapes = ", ".join(f"moe_gate::DecodeTile<{m}, {n}>" for m, n in decode.tiles(call.problem(1)))
     config = config_struct(
         "Config",
         kOperands=DTYPE_NAMES[call.x_dtype],
