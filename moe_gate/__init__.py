@@ -1,4 +1,4 @@
-"""A fused mixture-of-experts router: GEMM, top-K and softmax in one kernel."""
+"""Mixture-of-experts layers, with a router that fuses its GEMM, top-K and softmax."""
 
 from moe_gate import stored
 from moe_gate.cuda.router import share_workspaces

@@ -1,8 +1,8 @@
 // The decode kernel's GEMM for a single token: four experts to a CTA, read straight into registers.
 //
-// A thread takes the same 16 bytes of the token and of each expert, and asks for all its pieces at once. Each four
-// lanes are then a row of mma's first operand and a column of its second, so only the diagonal of the product is of
-// use.
+// A thread takes the same 16 bytes of the token and of each expert, and asks for all its pieces at once. Every four
+// lanes then hold a row of mma's first operand and the matching column of its second, so only the product's diagonal
+// is used.
 #pragma once
 
 #include "common/row.cuh"
@@ -10,8 +10,8 @@
 
 namespace moe_gate {
 
-// A slice of the hidden dimension is at most kGemvRounds * kGemvRound elements.
-constexpr int kGemvExperts = 4, kGemvRounds = 4, kGemvRound = 8 * 32 * kDecodeWarps;
+// A thread's pieces of a row lie kGemvStride elements apart, and must cover the CTA's slice of the hidden dimension.
+constexpr int kGemvExperts = 4, kGemvPieces = 4, kGemvStride = 8 * 32 * kDecodeWarps;
 
 // Into L2. The address and the size are multiples of 16.
 MOE_DEVICE void prefetch_bytes(void const* address, int bytes) {
@@ -39,19 +39,19 @@ MOE_DEVICE void multiply_one_token(DecodeParams const& params, char* shared) {
     prefetch_bytes(weight - 8 * threadIdx.x + warp * args.weight_stride, 2 * prefetched);
   wait_for_previous_kernel();
 
-  uint4 experts[kGemvRounds][kGemvExperts], token[kGemvRounds];
+  uint4 experts[kGemvPieces][kGemvExperts], token[kGemvPieces];
   MOE_UNROLL
-  for (int n = 0; n < kGemvRounds; ++n) {
+  for (int n = 0; n < kGemvPieces; ++n) {
     MOE_UNROLL
     for (int e = 0; e < kGemvExperts; ++e) {
-      bool exists = AllExperts == work.kPitch || work.first_expert + e < AllExperts;
-      experts[n][e] = load_or_zeros(exists & (n * kGemvRound < left), weight + e * args.weight_stride + n * kGemvRound);
+      bool exists = (AllExperts == work.kPitch || work.first_expert + e < AllExperts) & (n * kGemvStride < left);
+      experts[n][e] = load_or_zeros(exists, weight + e * args.weight_stride + n * kGemvStride);
     }
-    token[n] = load_or_zeros(n * kGemvRound < left, x + n * kGemvRound);
+    token[n] = load_or_zeros(n * kGemvStride < left, x + n * kGemvStride);
   }
   float4 sums[kGemvExperts / 2] = {};  // each of two experts
   MOE_UNROLL
-  for (int n = 0; n < kGemvRounds; ++n) {
+  for (int n = 0; n < kGemvPieces; ++n) {
     MOE_UNROLL
     for (int pair = 0; pair < kGemvExperts / 2; ++pair) {
       uint4 upper = experts[n][2 * pair], lower = experts[n][2 * pair + 1];

@@ -200,6 +200,7 @@ struct SplitKernel {
       float z[Row::kValues] = {};
       if (first == begin) cluster::wait();  // only now, behind all the set-up of this loop
       sum_slices<Row>(sources, least(row, end - 1), z);
+      // The fence covers only our own shared memory. The reads of the others' have ended, since the sums needed them.
       if (first + step >= end) arrive_after_shared_accesses();
       int token = first_token() + row;
       selector.route(z, row < end && token >= first_new_token() ? token : args.tokens);

@@ -120,6 +120,7 @@ struct TiledGemm {
     RuntimeCursor at;
     MOE_NO_UNROLL
     for (int index = blockIdx.x + warpgroup * gridDim.x; index < params.tiles; index += 2 * gridDim.x) {
+      // Skip the stages of the other warpgroup's tile.
       int their_steps = index < gridDim.x ? 0 : tile_at(index - gridDim.x).mainloop.steps;
       MOE_NO_UNROLL
       for (int step = 0; step < their_steps; ++step) at.advance(params.schedule.stages);
@@ -174,7 +175,8 @@ cudaError_t launch_tiled_gemm(Queue queue, Arguments const& args, TiledSchedule 
   MOE_TRY(Mainloop::encode(params.weight, params.x, args, Experts, kTiledExperts,
                            least(schedule.tile_tokens, args.tokens)));
 
-  bool ping_pong = params.tiles > schedule.ctas;  // It moves registers, which takes a whole warpgroup that loads.
+  // Under ping-pong the loader gives its registers away, which only a whole warpgroup can do.
+  bool ping_pong = params.tiles > schedule.ctas;
   Geometry geometry{least(params.tiles, schedule.ctas), kTiledMathThreads + (ping_pong ? 128 : 32),
                     1024 + schedule.stages * (kTiledExperts + schedule.tile_tokens) * kTileRowBytes};
   if (ping_pong) {

@@ -73,11 +73,11 @@ def test_exact_ties_on_both_sides_of_every_switch(backend, variant):
 @pytest.mark.parametrize("hidden", [1096, 1100])  # The decode kernel takes only a multiple of 8.
 @pytest.mark.hopper
 def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
-    problem = make_problem(torch.device("cuda"), variant, tokens, hidden=hidden, integers=True, masked=True)
+    problem = make_problem(torch.device("cuda"), variant, tokens, hidden=hidden, integers=True, masked=tokens > 1)
     forward, inference = forward_of(variant, hidden, stats=True), forward_of(variant, hidden)
     operands = problem.x, problem.weight, None, problem.selection_bias, problem.mask, None, logits_of
     weights, ids, _, *stats, _, _ = expected = forward(*operands)
-    kept = problem.mask[:, None].expand_as(ids)
+    kept = None if problem.mask is None else problem.mask[:, None].expand_as(ids)
     oracle.check(moe_gate.Routing(weights, ids, problem.rule.experts, kept, None, *stats), problem)
     try:
         for option in schedule.candidates(Problem(problem.rule, tokens, hidden), measure_card(forward.call.device)):
@@ -110,21 +110,21 @@ def test_every_size_of_tile(variant, sizes, ctas):
         forward.launches.clear()
 
 
-@pytest.mark.parametrize("variant", ["8_of_60", "biased_257", "kimi_k2"])
+@pytest.mark.parametrize("variant", ["8_of_60", "biased_257", "kimi_k2", "fp16"])
 @pytest.mark.parametrize("hidden", [8, 72, 2056, 8192, 8200, 20_000])
 @pytest.mark.hopper
 def test_a_single_token_is_multiplied_exactly_in_any_number_of_slices(variant, hidden):
-    """A slice may be empty, end within a round or fill all four. Beyond each row of the weight lie NaNs."""
+    """A slice may be empty, partly filled or as long as it may be. Beyond each row of both operands lie NaNs."""
     problem = make_problem(torch.device("cuda"), variant, 1, hidden=hidden, integers=True)
     dense = torch.randint(-3, 4, problem.weight.shape, generator=torch.Generator().manual_seed(0)).to(problem.weight)
-    weight = F.pad(dense, (0, 64, 0, 8), value=torch.nan)[:-8, :-64]
+    x, weight = (F.pad(each, (0, 64, 0, 8), value=torch.nan)[:-8, :-64] for each in (problem.x, dense))
     forward = Forward(forward_of(variant, hidden).call._replace(logits=True))
     options = schedule.candidates(Problem(problem.rule, 1, hidden), measure_card(forward.call.device))
     gemvs = [option for option in options if option.kind == "decode" and option.is_gemv]
     assert min(option.splits for option in gemvs) == -(-hidden // 8192)
     for option in gemvs:
         forward.use(option, problem.x.shape)
-        logits = forward(problem.x, weight, None, problem.selection_bias, None, None)[2]
+        logits = forward(x, weight, None, problem.selection_bias, None, None)[2]
         assert torch.equal(logits.double(), problem.x.double() @ weight.double().T), option
 
 

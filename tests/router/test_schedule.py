@@ -78,7 +78,7 @@ def test_a_bucket_is_at_most_a_sixteenth_larger(tokens):
 
 
 @pytest.mark.parametrize("tile_tokens", [16, 32, 64, 128, 256])
-def test_a_batch_that_just_fits_one_wave_is_not_rounded_up_to_two(tile_tokens):
+def test_a_full_wave_of_these_tiles_is_not_rounded_up_to_two(tile_tokens):
     assert bucket(128 * tile_tokens + 1) == bucket(132 * tile_tokens) == 132 * tile_tokens
 
 

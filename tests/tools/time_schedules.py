@@ -73,12 +73,13 @@ class Race(NamedTuple):
 def draw_shapes(gates: Sequence[tuple[Preset, torch.dtype]], count: int, seed: int) -> list[Shape]:
     """Each gate at `TOKENS`, and then `count` random shapes, of which every third is left out of the fit.
 
-    Their hidden sizes run from 1,024 to 8,192, and their token counts up to 20,000. Half have at least 128 tokens.
+    Half keep their gate's hidden size, and the others' run from 1,024 to 8,192. Their token counts run up to 20,000,
+    and half are at least 128.
     """
     draw = random.Random(seed)
     shapes = [Shape(gate, tokens, dtype) for gate, dtype in gates for tokens in TOKENS]
     for number, (gate, dtype) in enumerate(draw.choices(gates, k=count)):
-        resized = dataclasses.replace(gate, hidden_size=256 * draw.randint(4, 32))
+        resized = dataclasses.replace(gate, hidden_size=draw.choice([gate.hidden_size, 256 * draw.randint(4, 32)]))
         tokens = round(2 ** draw.uniform(draw.choice([0, 7]), 14.3))
         shapes.append(Shape(resized, tokens, dtype, left_out=number % 3 == 2))
     return shapes

@@ -15,7 +15,7 @@ from moe_gate.cuda.structs import Int
 WARPS = 8
 
 _MAX_STAGES = 8
-_MAX_GEMV_STEPS = 128
+_MAX_GEMV_STEPS = 8192 // STEP  # kGemvPieces * kGemvStride in decode_gemv.cuh
 _RING_BYTES = 1024
 
 

@@ -65,7 +65,7 @@ class Forward:
         _forwards.add(self)
 
     def fuses(self, replay: bool) -> bool:
-        """Whether the schedule may choose a fused kernel."""
+        """Whether the schedule may choose a kernel with its own GEMM."""
         return self._is_fused and _forced != "select" and (self._replays or not replay)
 
     def __call__(
@@ -78,7 +78,7 @@ class Forward:
         replay: Tensor | None,
         multiply: Multiply | None = None,
     ) -> Outputs:
-        """`multiply` runs ahead of the select kernel, wherever there is a weight and no fused kernel is chosen."""
+        """`multiply` runs ahead of the select kernel, wherever there is a weight and that kernel is chosen."""
         if current_device() != self._device:
             with torch.cuda.device(self._device):
                 return self(x, weight, bias, selection_bias, mask, replay, multiply)

@@ -32,7 +32,10 @@ class Card(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """It does not say whether the call trains. Both passes of a checkpoint must sum in one order, to choose alike."""
+    """What a schedule depends on.
+
+    Training is left out, so that both passes of a checkpoint sum in one order and choose the same experts.
+    """
 
     rule: Rule
     tokens: int
@@ -158,6 +161,10 @@ class Decode(_Grid):
     @property
     def by_tma(self) -> bool:
         return self.tile_experts == TMA_TILE_EXPERTS
+
+    def per_tile_of_tokens(self, experts: int) -> int:
+        """The tiles cover the padding of the workspace's rows too."""
+        return super().per_tile_of_tokens(round_up(experts, 8))
 
     def workspace(self, tokens: int, experts: int) -> int:
         """How many floats the partial logits take."""

@@ -83,7 +83,7 @@ def blackwell_tiling(rule: Rule, selection_bias: bool) -> Tiling:
 def bucket(tokens: int) -> int:
     """Rounds a token count up to five significant bits, so that few counts need a schedule of their own.
 
-    A large count keeps six, or a batch that just fits one wave of 132 tiles would be taken for one that needs two.
+    A large count keeps six, so that 132 tiles of 16, 32, ... 256 tokens are not rounded up to a second wave.
     """
     return round_up(tokens, 1 << max(0, tokens.bit_length() - (6 if tokens > 2048 else 5)))
 

@@ -39,7 +39,7 @@ _CUTLASS_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def is_fused(call: Call, arch: str) -> bool:
-    """Whether the GEMM runs in the kernel that selects, or in another ahead of `select`."""
+    """Whether the router has GEMMs of its own for such calls. If not, another GEMM always runs ahead of `select`."""
     if arch in BLACKWELL and (call.batch_invariant or call.float32_weight):
         return False
     return (
