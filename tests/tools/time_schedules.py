@@ -28,7 +28,7 @@ GATES = PRESETS | {
     "6-of-640": Preset(3072, Rule(640, 6)),
     "32-of-1024": Preset(4096, Rule(1024, 32, "sigmoid"), selection_bias=True),
 }
-TOKENS = 1, 16, 128, 1024, 4096, 16384
+TOKENS = 1, 16, 128, 1024, 4096, 16384, 65536
 
 _INPUT_BYTES = 2**28
 _MOST_LAYERS = 16
@@ -73,14 +73,14 @@ class Race(NamedTuple):
 def draw_shapes(gates: Sequence[tuple[Preset, torch.dtype]], count: int, seed: int) -> list[Shape]:
     """Each gate at `TOKENS`, and then `count` random shapes, of which every third is left out of the fit.
 
-    Half keep their gate's hidden size, and the others' run from 1,024 to 8,192. Their token counts run up to 20,000,
+    Half keep their gate's hidden size, and the others' run from 1,024 to 8,192. Their token counts run up to 65,536,
     and half are at least 128.
     """
     draw = random.Random(seed)
     shapes = [Shape(gate, tokens, dtype) for gate, dtype in gates for tokens in TOKENS]
     for number, (gate, dtype) in enumerate(draw.choices(gates, k=count)):
         resized = dataclasses.replace(gate, hidden_size=draw.choice([gate.hidden_size, 256 * draw.randint(4, 32)]))
-        tokens = round(2 ** draw.uniform(draw.choice([0, 7]), 14.3))
+        tokens = round(2 ** draw.uniform(draw.choice([0, 7]), 16))
         shapes.append(Shape(resized, tokens, dtype, left_out=number % 3 == 2))
     return shapes
 
