@@ -230,7 +230,8 @@ def _unfused(problem: Problem, card: Card, c: Constants) -> float:
     """cuBLAS's own choice of tiles is unknown, so this is a smooth estimate."""
     rule, tokens_per_sm = problem.rule, round_up(problem.tokens, 64) / card.resident()
     multiply = tokens_per_sm * rule.experts * problem.terms * problem.hidden / c.unfused_tensor
-    multiply *= 1 + all(rule.experts * problem.terms % width for width in (192, 256, 320)) * c.unfused_ragged
+    is_ragged = not problem.float32_weight and all(rule.experts % width for width in (256, 320))
+    multiply *= 1 + is_ragged * c.unfused_ragged
     multiply = _overlapped(multiply, c.unfused_stream * _stream(problem, card, c)) + problem.steps * c.unfused_step
     per_logit = c.unfused_logit + _scoring(problem, c) * c.score
     select = tokens_per_sm * (rule.experts * per_logit + rule.top_k * c.unfused_choice)
