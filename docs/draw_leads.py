@@ -34,7 +34,7 @@ def leads() -> dict[tuple[str, str], list[float]]:
     backward = table("### Attention backward")
     dense, packed = ([float(row["peer"]) for row in backward if word in row["work"]] for word in (" x ", "segments"))
     return {
-        ("router behind a norm", "SGLang, on an H200"): bracketed("### In a model"),
+        ("router behind a norm", "SGLang"): bracketed("### In a model"),
         ("router with a float32 weight", "SGLang"): bracketed("### A float32 weight"),
         ("layer, forward", "SGLang, OpenAI, on an H200"): bracketed("### Forward in a CUDA graph"),
         ("quantised layer, forward", "the fastest peer, on an H200"): bracketed("### Quantised experts"),

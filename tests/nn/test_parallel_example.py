@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -87,7 +88,11 @@ def test_another_run_a_diverged_one_or_a_full_disk_leaves_the_checkpoint_alone(w
     ]:
         with pytest.raises(SystemExit, match=cause):
             train(arguments(world, tmp_path, flags), torch.device("cpu"))
-    with pytest.raises(SystemExit, match="cannot save .*step-2"), full_disk():
+    # The disk is full only while saving. Making a mesh writes to the ranks' store, which earlier tests have grown.
+    with (
+        pytest.raises(SystemExit, match="cannot save .*step-2"),
+        patch.object(example, "save", full_disk()(example.save)),
+    ):
         train(arguments(world, tmp_path, "--steps 2"), torch.device("cpu"))
     assert [each.parent.name for each in tmp_path.glob("*/.metadata")] == ["step-1"]
 
