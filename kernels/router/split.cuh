@@ -15,6 +15,7 @@
 #include "common/cluster.cuh"
 #include "router/selector.cuh"
 #include "router/split_mainloop.cuh"
+#include "router/wide_wgmma.cuh"
 
 namespace moe_gate {
 
@@ -155,11 +156,11 @@ struct SplitKernel {
     if constexpr (kExperts > 192 && !Rule::kFloat32Weight) {
       if (schedule.tile_experts == 256) return accumulate<2, 96>(mainloop, warp / 4);
     }
-    accumulate<1, Rule::kFloat32Weight ? 128 : 160>(mainloop, warp / 4);
+    accumulate<1, Rule::kFloat32Weight ? 128 : 200>(mainloop, warp / 4);
   }
 
-  // The warpgroup has `Blocks` of 64 experts. Tokens come in steps of 16, and `partial` has room for such a number. The
-  // plainest tiles also come in steps of 8, up to 80. Each size takes its own code.
+  // The warpgroup has `Blocks` of 64 experts. Tokens come in steps of 8 for one block of a 16-bit weight, and else of
+  // 16. `partial` has room for a multiple of 16. Each size takes its own code, and that of the small ones comes first.
   template <int Blocks, int MostTokens>
   MOE_DEVICE void accumulate(Mainloop const& mainloop, int warpgroup) const {
     float sums[Blocks][MostTokens / 2];
@@ -169,7 +170,7 @@ struct SplitKernel {
     if constexpr (Blocks > 1 || Rule::kFloat32Weight)
       mainloop.template consume<16 * Blocks, MostTokens, 16>(tokens, warpgroup, sums);
     else if (tokens <= 80) mainloop.template consume<8, 80>(tokens, warpgroup, sums);
-    else mainloop.template consume<96, MostTokens, 16>(tokens, warpgroup, sums);
+    else mainloop.template consume<88, MostTokens>(tokens, warpgroup, sums);
     sync_threads<2>(128 * params.math_warpgroups);  // the stages become `partial`
     MOE_UNROLL
     for (int i = 0; i < MostTokens / 2; ++i) {

@@ -1,4 +1,4 @@
-// The widths of wgmma from 168 to 256, which only the tiled GEMM has registers for.
+// The widths of wgmma from 168 to 256, which only the router's split and tiled kernels use.
 #pragma once
 
 #include "common/wgmma.cuh"

@@ -15,9 +15,9 @@ from variants import VARIANTS
 
 import moe_gate
 from moe_gate import jit
-from moe_gate.cuda.router import Call, Forward, forward_for, schedule, tiled
+from moe_gate.cuda.router import Call, Forward, forward_for, schedule, split, tiled
 from moe_gate.cuda.router.clusters import measure_card
-from moe_gate.cuda.router.options import Problem, Tiled
+from moe_gate.cuda.router.options import Problem, Split, Tiled
 from moe_gate.ops.router.linear import logits_of
 
 pytestmark = pytest.mark.gpu
@@ -91,20 +91,36 @@ def test_every_schedule_that_could_be_chosen(variant, tokens, hidden):
         inference.launches.clear()
 
 
-@pytest.mark.parametrize("variant", ["groups_of_20", "nemotron_3"])
+def tiles_of_one_wave(problem):
+    for size, splits in itertools.product(tiled.ONE_WAVE_SIZES, (1, 5)):
+        yield Tiled(size, 128, splits, stages=3, ctas=1000)
+
+
+def tiles_of_ping_pong(problem):
+    """The ring of stages goes on from one warpgroup's tile to the next."""
+    for size, splits in itertools.product(tiled.PING_PONG_SIZES, (1, 5)):
+        yield Tiled(size, 128, splits, stages=3, ctas=5)
+
+
+def split_tiles(problem):
+    for width, splits in itertools.product((64, 128, 192, 256)[: -(-problem.rule.experts // 64)], (1, 2)):
+        for size in split.token_sizes(width, problem):
+            yield Split(size, width, splits, stages=3, warps=16, packed=True)
+
+
+@pytest.mark.parametrize("variant", ["groups_of_20", "biased_257", "nemotron_3"])
+@pytest.mark.parametrize("options", [tiles_of_one_wave, tiles_of_ping_pong, split_tiles])
 @pytest.mark.hopper
-@pytest.mark.parametrize(
-    ("sizes", "ctas"), [(tiled.ONE_WAVE_SIZES, 1000), (tiled.PING_PONG_SIZES, 5)], ids=["one-wave", "ping-pong"]
-)
-def test_every_size_of_tile(variant, sizes, ctas):
-    """Each size has its own code. Under ping-pong, the ring of stages goes on from one warpgroup's tile to the next."""
+def test_every_size_of_tile(variant, options):
+    """Each size has its own code."""
     problem = make_problem(torch.device("cuda"), variant, 599, hidden=712, integers=True)
     forward, operands = forward_of(variant, 712), (problem.x, problem.weight, None, problem.selection_bias, None, None)
     expected = forward(*operands, logits_of)[:2]
     oracle.check(moe_gate.Routing(*expected, problem.rule.experts), problem)
     try:
-        for tile_tokens, splits in itertools.product(sizes, (1, 5)):
-            forward.use(option := Tiled(tile_tokens, 128, splits, stages=3, ctas=ctas), problem.x.shape)
+        for option in options(forward.call.problem(599)):
+            forward.use(option, problem.x.shape)
+            forward(-problem.x, *operands[1:])  # Or memory that a tile skips may hold the last option's right values.
             torch.testing.assert_close(forward(*operands)[:2], expected, rtol=2e-5, atol=1e-7, msg=str(option))
     finally:
         forward.launches.clear()

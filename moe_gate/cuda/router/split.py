@@ -43,7 +43,7 @@ def token_sizes(tile_experts: int, problem: Problem) -> Sequence[int]:
     """The tiles of tokens that the kernel has code for. A float32 weight's terms take some of its registers."""
     if problem.float32_weight:
         return range(16, 129, 16) if tile_experts < 256 else ()
-    return (*range(8, 81, 8), *range(96, 161, 16)) if tile_experts < 256 else range(32, 97, 16)
+    return range(8, 201, 8) if tile_experts < 256 else range(32, 97, 16)
 
 
 def lay_out(option: Split, problem: Problem) -> SplitSchedule:
