@@ -48,7 +48,7 @@ for kind in "decode", "split", "tiled", "persistent":
         assert (routing.histogram.sum(1) == p.mask.sum()).all()
 print("the histogram", flush=True)
 
-# Schedules that those shapes may not get: the widest tile of a cluster, tiles by TMA, teams, ping-pong and one token.
+# Schedules that those shapes may not get: the largest tiles of a cluster, tiles by TMA, teams, ping-pong and one token.
 p = make_problem(CUDA, "qwen3_next", 141, hidden=520)
 call = Call(p.rule, p.x.dtype, p.x.dtype, 520, p.x.device)
 forward, options = Forward(call), list(schedule.candidates(call.problem(141), measure_card(call.device)))
@@ -56,7 +56,8 @@ for option in (
     next(each for each in options if isinstance(each, Split) and each.tile_experts == 256 and each.splits > 1),
     next(each for each in options if isinstance(each, Decode) and each.by_tma and each.splits == 4),
     *(next(each for each in options if isinstance(each, kind) and each.team) for kind in (Decode, Tiled)),
-    Tiled(128, 128, splits=2, stages=3, ctas=5),
+    Split(200, 192, splits=1, stages=4, warps=16, packed=True),
+    Tiled(136, 128, splits=2, stages=3, ctas=5),
     Decode(1, 4, splits=2, stages=1, selectors=1),
 ):
     part = p.rows(slice(1)) if option.tile_tokens == 1 else p

@@ -78,6 +78,7 @@ def kind(request):
         (8192, 128, "persistent"),
         (199, 384, "tiled"),
         (16384, 384, "tiled"),
+        (24576, 384, "tiled"),  # So large a batch waits for an idle card.
     ],
     indirect=["kind"],
 )

@@ -27,8 +27,8 @@ struct SplitMainloop {
   int stages, weight_rows, stage_bytes;
   int copied_bytes;  // of a stage, whose last rows of tokens may be left as they are
   int first_expert, first_token;
-  int first_step, steps;                  // of 64 hidden elements
-  Eviction eviction = Eviction::kNormal;  // of the tokens
+  int first_step, steps;  // of 64 hidden elements
+  Eviction x_eviction = Eviction::kNormal, weight_eviction = Eviction::kNormal;
 
   // By one thread.
   MOE_DEVICE void initialize(int math_warpgroups) const {
@@ -75,10 +75,10 @@ struct SplitMainloop {
       char* buffer = buffers + at.stage() * stage_bytes;
       full.arrive_expecting(copied_bytes);
       load_tile(buffer + kWeightTiles * weight_bytes(), &x, first_token, (first_step + step) * kTileDepth, full,
-                eviction);
+                x_eviction);
       MOE_UNROLL
       for (int t = 0; t < kWeightTiles; ++t) {
-        load_tile(buffer + t * weight_bytes(), weight, first_expert, weight_column(step, t), full);
+        load_tile(buffer + t * weight_bytes(), &weight, first_expert, weight_column(step, t), full, weight_eviction);
       }
     }
     return at;

@@ -21,9 +21,11 @@ struct TiledSchedule {
   int tile_tokens;  // a multiple of 8, from 32 to 256; with more tiles than `ctas`, from 128 to 200
   int splits;       // slices of the hidden dimension
   int stages;
-  int ctas;     // at most; one to each SM
-  int team;     // a CTA of the second kernel routes each token, if the call allows
-  int records;  // the most CTAs of that kernel in training, each of which may leave a record
+  int ctas;       // at most; one to each SM
+  int team;       // a CTA of the second kernel routes each token, if the call allows
+  int records;    // the most CTAs of that kernel in training, each of which may leave a record
+  int rows;       // tiles of tokens
+  int full_rows;  // Under ping-pong, the later ones have 8 tokens less, and load 8 that they ignore.
 };
 
 // The workspace is [tokens, splits, pitch], and each row is whole lines of the cache.
@@ -32,12 +34,12 @@ constexpr int tiled_pitch(int experts) { return round_up(experts, 32); }
 struct TiledParams {
   CUtensorMap weight, x;
   TiledSchedule schedule;
-  Divisor band;  // tiles of tokens that consecutive CTAs take, before the next tile of the weight
-  Divisor columns, splits;
-  int rows, tiles;
+  Divisor inner, outer;  // the sides of a slice's grid of tiles, whose rows are tokens and whose columns are experts
+  bool rows_are_inner;
+  int tiles;
   int steps, longer_slices;  // of a slice; the first few have one more
   int prefetched_steps;
-  Eviction eviction;
+  Eviction eviction;  // of the tokens; and of the weight, if no later wave needs it
   Arguments args;
 };
 
@@ -48,7 +50,8 @@ struct TiledGemm {
 
   struct Tile {
     Mainloop mainloop;
-    int row, slice, tokens;  // The tile of the batch's first tokens may have fewer to store.
+    int row, slice;
+    int width, tokens;  // to multiply, and to store: the tile of the batch's first tokens may have fewer
   };
 
   TiledParams const& params;
@@ -66,12 +69,14 @@ struct TiledGemm {
   }
 
  private:
-  // The order is by bands, slices, tiles of experts, and the band's tiles of tokens. Tokens are taken from the end.
+  // The order is by slices, and tokens are taken from the end. An idle card gives each GPC consecutive CTAs, which thus
+  // share most of their operands. What several SMs of a GPC want at once is read from L2 only once.
   MOE_DEVICE Tile tile_at(int index) const {
-    int stack = index / params.band, line = stack / params.columns, band = line / params.splits;
-    int column = stack - line * params.columns.value, slice = line - band * params.splits.value;
-    int row = index + (band - stack) * params.band.value, size = params.schedule.tile_tokens;
-    auto [first_token, end] = TokenTile::from_end(row, size, params.args.tokens);
+    int line = index / params.inner, slice = line / params.outer, size = params.schedule.tile_tokens;
+    int inner = index - line * params.inner.value, outer = line - slice * params.outer.value;
+    int row = params.rows_are_inner ? inner : outer, column = params.rows_are_inner ? outer : inner;
+    int shortened = kPingPong ? row - params.schedule.full_rows : -1, width = shortened < 0 ? size : size - 8;
+    int end = params.args.tokens - row * size + 8 * most(0, shortened), first_token = most(0, end - width);
     Mainloop mainloop{params.weight,
                       params.x,
                       *reinterpret_cast<SplitRing*>(shared),
@@ -84,8 +89,9 @@ struct TiledGemm {
                       first_token,
                       slice * params.steps + least(slice, params.longer_slices),
                       params.steps + (slice < params.longer_slices),
-                      params.eviction};
-    return {mainloop, row, slice, end - first_token};
+                      params.eviction,
+                      kPingPong ? Eviction::kNormal : params.eviction};
+    return {mainloop, row, slice, width, end - first_token};
   }
 
   MOE_DEVICE void produce() const {
@@ -102,7 +108,7 @@ struct TiledGemm {
 
   MOE_DEVICE void consume(int warpgroup) const {
     Tile first = tile_at(blockIdx.x);
-    first.mainloop.prefetch_weight(params.args, Experts, params.prefetched_steps, first.row, params.rows,
+    first.mainloop.prefetch_weight(params.args, Experts, params.prefetched_steps, first.row, params.schedule.rows,
                                    kTiledMathThreads);
     sync_threads<1>(kTiledMathThreads + 32);
     wait_for_previous_kernel();
@@ -127,7 +133,7 @@ struct TiledGemm {
       float sums[2][MostTokens / 2];
       Tile tile = tile_at(index);
       turns.await_turn();
-      at = tile.mainloop.template consume<FewestTokens, MostTokens>(params.schedule.tile_tokens, 0, sums, at);
+      at = tile.mainloop.template consume<FewestTokens, MostTokens>(tile.width, 0, sums, at);
       turns.end_turn();
       tile.mainloop.ring.template release<128>(at);
       at.advance(params.schedule.stages);
@@ -138,7 +144,7 @@ struct TiledGemm {
   // One `block` of 64 experts. Eight lanes fill a sector.
   MOE_DEVICE void store(Tile const& tile, int block, float const (&sums)[MostTokens / 2]) const {
     constexpr int kPitch = tiled_pitch(Experts);
-    int token = threadIdx.x % 4 * 2, stride = params.splits.value * kPitch;
+    int token = threadIdx.x % 4 * 2, stride = params.schedule.splits * kPitch;
     int expert = tile.mainloop.first_expert + 64 * block + threadIdx.x / 32 % 4 * 16 + Mainloop::row_of_lane();
     float* row = static_cast<float*>(params.args.workspace) + int64_t(tile.mainloop.first_token + token) * stride +
                  (tile.slice * kPitch + expert);
@@ -160,14 +166,26 @@ __global__ void __maxnreg__(kPingPong ? 168 : MostTokens / 2 + 32)
 #endif
 }
 
+// CTAs that start while the previous kernel runs go to whichever SM comes free, and so lose the order of `tile_at`.
+// That makes a large batch take up to a fifth longer. So it waits for an idle card, which costs under a microsecond.
+template <auto Kernel, Carveout kCarveout = Carveout::kDefault>
+cudaError_t launch_tiles(Geometry const& geometry, Queue queue, TiledParams params) {
+  if (!outgrows_cache(params.args.tokens, params.args.hidden))
+    return launch<Kernel, kCarveout>(geometry, queue, params);
+  MOE_TRY((prepare<Kernel, kCarveout>(queue.device)));
+  void* arguments[] = {&params};
+  return cudaLaunchKernel(Kernel, geometry.ctas, geometry.threads, arguments, geometry.shared_bytes, queue.stream);
+}
+
 template <Dtype kOperands, int Experts>
 cudaError_t launch_tiled_gemm(Queue queue, Arguments const& args, TiledSchedule const& schedule) {
   static_assert(Experts >= kTiledExperts);
   using Mainloop = SplitMainloop<kOperands, false>;
-  int columns = ceil_div(Experts, kTiledExperts), steps = ceil_div(args.hidden, kTileDepth);
-  // Consecutive CTAs run along the shorter side of the grid. Along the other, a small batch takes a tenth longer.
-  int rows = ceil_div(args.tokens, schedule.tile_tokens), band = rows <= columns * schedule.splits ? rows : 1;
-  TiledParams params{{}, {}, schedule, band, columns, schedule.splits, rows, rows * columns * schedule.splits};
+  int rows = schedule.rows, columns = ceil_div(Experts, kTiledExperts), steps = ceil_div(args.hidden, kTileDepth);
+  // For a small batch the weight matters most, since it comes from memory. Each part of it then goes to a single GPC.
+  bool down = rows <= columns * schedule.splits;
+  TiledParams params{{}, {}, schedule, down ? rows : columns, down ? columns : rows, down};
+  params.tiles = rows * columns * schedule.splits;
   params.steps = steps / schedule.splits, params.longer_slices = steps % schedule.splits;
   params.prefetched_steps = Mainloop::prefetched_steps(Experts) / schedule.splits;
   params.eviction = token_eviction(args.tokens, args.hidden, columns);
@@ -181,12 +199,12 @@ cudaError_t launch_tiled_gemm(Queue queue, Arguments const& args, TiledSchedule 
                     1024 + schedule.stages * (kTiledExperts + schedule.tile_tokens) * kTileRowBytes};
   if (ping_pong) {
     if (schedule.tile_tokens < 128 || schedule.tile_tokens > 200) return cudaErrorInvalidValue;
-    return launch<tiled_gemm_kernel<kOperands, Experts, 128, 200, true>>(geometry, queue, params);
+    return launch_tiles<tiled_gemm_kernel<kOperands, Experts, 128, 200, true>>(geometry, queue, params);
   }
   // Small tiles leave room for the next kernel's first CTAs, which can then set up early.
   if (schedule.tile_tokens <= 128)
-    return launch<tiled_gemm_kernel<kOperands, Experts, 32, 128>, Carveout::kLargest>(geometry, queue, params);
-  return launch<tiled_gemm_kernel<kOperands, Experts, 136, 256>>(geometry, queue, params);
+    return launch_tiles<tiled_gemm_kernel<kOperands, Experts, 32, 128>, Carveout::kLargest>(geometry, queue, params);
+  return launch_tiles<tiled_gemm_kernel<kOperands, Experts, 136, 256>>(geometry, queue, params);
 }
 
 }  // namespace moe_gate

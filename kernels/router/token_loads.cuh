@@ -22,10 +22,12 @@ struct TokenTile {
 // The values of createpolicy.fractional.
 enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
 
-// Each line is loaded by `readers` CTAs. With more than two, it would often be gone before the last has read it.
+// Whether a batch is larger than what L2 keeps of it. Both halves of the cache may hold a line.
+MOE_HOST_DEVICE bool outgrows_cache(int tokens, int hidden) { return int64_t(2) * tokens * hidden > 20 << 20; }
+
+// Each line is loaded by `readers` CTAs. With more than three, it would often be gone before the last has read it.
 MOE_HOST_DEVICE Eviction token_eviction(int tokens, int hidden, int readers = 1) {
-  constexpr int64_t kCachedBytes = 20 << 20;  // Both halves of the cache may hold a line.
-  return int64_t(2) * tokens * hidden > kCachedBytes && readers <= 2 ? Eviction::kFirst : Eviction::kNormal;
+  return outgrows_cache(tokens, hidden) && readers <= 3 ? Eviction::kFirst : Eviction::kNormal;
 }
 
 // `load_tile`, with a policy. It writes the same place in each CTA of the cluster whose bit is in `ctas`, if any is.

@@ -66,6 +66,21 @@ def test_every_problem_has_options_and_each_can_be_launched(problem, card):
             assert (option.kind, option.splits, option.packed) == ("split", 1, True)
 
 
+@given(problems(), st.sampled_from(tiled.PING_PONG_SIZES), st.integers(1, 132))
+def test_shortened_tiles_cover_the_batch_in_no_more_waves(problem, size, sms):
+    option, experts = Tiled(size, 128, splits=1, stages=4, ctas=sms), problem.rule.experts
+    rows, full_rows = tiled.cut_batch(option, problem)
+    covered, last = rows * size - 8 * (rows - full_rows), size - 8 * (full_rows < rows)
+    assert covered - last < problem.tokens <= covered
+    assert 1 <= full_rows <= rows and last in tiled.PING_PONG_SIZES
+    assert -(-rows * option.per_tile_of_tokens(experts) // sms) == -(-option.tiles(problem.tokens, experts) // sms)
+
+
+def test_shortened_tiles_fill_the_last_wave():
+    option, problem = Tiled(144, 128, splits=1, stages=4, ctas=132), Problem(Rule(896, 16), 7680, 7168)
+    assert tiled.cut_batch(option, problem) == (56, 8)  # 8 * 144 + 48 * 136 tokens, in 392 of three waves' 396 tiles
+
+
 @pytest.mark.parametrize("experts", [8, 256])
 def test_decode_tiles_ascend_as_the_kernel_expects(experts):
     tiles = decode.tiles(Problem(Rule(experts, 2), 1, 2048))
@@ -77,7 +92,7 @@ def test_a_bucket_is_at_most_a_sixteenth_larger(tokens):
     assert tokens <= bucket(tokens) == bucket(bucket(tokens)) <= tokens * 17 / 16
 
 
-@pytest.mark.parametrize("tile_tokens", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize("tile_tokens", [8, 16, 32, 64, 128, 256])
 def test_a_full_wave_of_these_tiles_is_not_rounded_up_to_two(tile_tokens):
     assert bucket(128 * tile_tokens + 1) == bucket(132 * tile_tokens) == 132 * tile_tokens
 

@@ -83,9 +83,9 @@ def blackwell_tiling(rule: Rule, selection_bias: bool) -> Tiling:
 def bucket(tokens: int) -> int:
     """Rounds a token count up to five significant bits, so that few counts need a schedule of their own.
 
-    A large count keeps six, so that 132 tiles of 16, 32, ... 256 tokens are not rounded up to a second wave.
+    A large count keeps six, so that 132 tiles of 8, 16, ... 256 tokens are not rounded up to a second wave.
     """
-    return round_up(tokens, 1 << max(0, tokens.bit_length() - (6 if tokens > 2048 else 5)))
+    return round_up(tokens, 1 << max(0, tokens.bit_length() - (6 if tokens > 1024 else 5)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -189,7 +189,7 @@ def _fitted(problem: Problem, tile_tokens: int, tile_experts: int, splits: int, 
 def struct_of(option: Persistent | Split | Tiled | Decode, problem: Problem) -> tuple[int, ...]:
     """The option as its kernel takes it."""
     if isinstance(option, Tiled):
-        return tiled.lay_out(option)
+        return tiled.lay_out(option, problem)
     if isinstance(option, Split):
         return split.lay_out(option, problem)
     return decode.lay_out(option, problem) if isinstance(option, Decode) else Residency(option.ctas)
