@@ -11,7 +11,7 @@ from moe_gate.cuda.router.schedule import may_choose_unfused
 
 _SHARED_ERROR = 0.3  # An error that all of a problem's options share changes no choice, so it counts for less.
 _CHOICE = 6.0  # What a wrong choice counts for, beside a wrong time.
-_BEHIND_CUBLAS = 12.0  # And a choice that loses to cuBLAS, besides.
+_BEHIND_CUBLAS = 6.0  # And a choice that loses to cuBLAS, besides.
 _DOUBT = 0.015  # Estimates this close are about as likely to be chosen.
 _INERTIA = 0.03  # Holds a constant that the timings say little about near its start.
 _NUDGE = 1e-4

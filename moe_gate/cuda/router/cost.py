@@ -30,86 +30,85 @@ _L2_BYTES = 20e6  # what stays of the norm's output, which both halves of the ca
 class Constants(NamedTuple):
     """Rates are per microsecond, and the rest are microseconds."""
 
-    memory: float = 0.954  # its effective rate, over its peak rate
-    overlap: float = 6.12  # how well a wave hides its memory behind its GEMM, as `_overlapped` takes it
-    lap: float = 806000  # bytes that queue in memory ahead of each lap of a pipeline
-    l2: float = 1.85e7  # bytes, for the card
-    tensor: float = 3.9e6  # multiply-adds, for an SM
-    tma: float = 162000  # bytes into an SM, through the TMA engine
-    peers: float = 37300  # bytes from an SM to its cluster
-    tma_step: float = 0.118  # to issue a step's copies
-    score: float = 4.61e-5  # an SM's time to turn a logit into a sigmoid's score
-    softplus: float = 2.63  # how many times as long the root of a softplus takes
-    persistent_l2: float = 1.51e7  # bytes, for the card, once every SM streams the whole weight
-    persistent_cached: float = 8.38e6  # bytes of the tokens that its order of loads finds in L2
-    persistent_start: float = 2.89
-    persistent_select: float = 0.0127  # per expert of a tile
-    persistent_score: float = 0.0121  # and more, where each logit is turned into a score
-    persistent_rank: float = 0.0108  # for each pair of the entries that a row ranks, in its parts and between them
-    persistent_half_step: float = 0.00284  # the fraction that stages of half a step add
-    persistent_terms: float = 4.77  # to store the bfloat16 terms of a float32 weight
-    split_start: float = 1.14
-    split_wave: float = 0.459
-    split_fill: float = 0.0163  # for each megabyte of the first lap, behind which the first stage queues
-    split_crowding: float = 0.451  # for each megabyte into an SM, where large clusters fill their GPC
-    split_distinct: float = 0.904  # for each megabyte that the fullest GPC loads, counting what its CTAs share once
-    split_warp: float = 0.0393
-    split_latency: float = 0.11  # for each lap of the pipeline
-    split_terms: float = 0.251  # for a warpgroup to cut a step of a float32 weight into terms
-    split_terms_latency: float = 0.225  # what that adds to a step
-    split_slice: float = 0.000145  # to add each partial logit of a further slice
-    peer: float = 0.0336  # for each further CTA of a cluster
-    select_pass: float = 0.00391  # a warp's latency
-    select_packed: float = 0.354  # more, when packed
-    select_groups: float = 2.27  # more again, with groups
-    select_long: float = 0.0108  # more latency, for each logit of a lane
-    select_choice: float = 0.0366  # and for each chosen expert
-    select_rank: float = 0.0026  # an SM's throughput, per chosen expert
-    tiled_start: float = 2.86
-    tiled_step: float = 0.0122
-    tiled_wave: float = 0.0238
-    tiled_distinct: float = 0.0463  # for each megabyte of the operand that neighbouring CTAs do not share
-    tiled_cta: float = 0.00273
-    tiled_write: float = 0.311  # for each megabyte of partial logits
-    tiled_hidden_write: float = 0.18  # in place of that, under ping-pong
-    tiled_turn: float = 0.771  # for each turn of a warpgroup
-    tiled_late: float = 0.0318  # where the second kernel has no room to start early
-    tiled_logit: float = 4.64e-5  # an SM's throughput, per logit that its warps select from
-    tiled_choice: float = 0.00214  # and per chosen expert
-    tiled_warp: float = 7.96e-6  # a warp's latency, per logit
-    tiled_slice: float = 0.00029  # and per partial logit
-    tiled_team: float = 0.000752  # a team's latency, per logit
-    tiled_team_token: float = 0.201  # an SM's throughput, per team
-    tiled_team_choice: float = 0.00281  # and per chosen expert
-    decode_start: float = 1.92
-    decode_wave: float = 0.32
-    decode_round: float = 0.141  # each 512 hidden elements
-    decode_multiply: float = 0.0849  # each 128 logits of a tile, in each round and term
-    decode_terms: float = 0.0729  # to cut eight experts' float32 weights into terms, in each round
-    decode_block: float = 0.0722  # to sum each 128 logits of a tile
-    decode_stream: float = 0.827  # the fraction of the memory's time that nothing hides
-    decode_l2: float = 0.0513  # for each megabyte that the CTAs read between them
-    decode_weight: float = 0.0351  # and for each of the weight
-    decode_cta: float = 0.0015
-    decode_tma_terms: float = 0.227  # to cut a step of a float32 weight into terms
-    decode_tma_crowding: float = 0.535  # the fraction that this adds, where two such tiles may land on one SM
-    decode_tma_publish: float = 0.0089  # for each token of a tile
-    decode_gemv: float = 0.279  # a single token's tile, however long
-    decode_gemv_step: float = 0.0066  # an SM's time for each of its steps
-    decode_collect: float = 0.000306  # per partial logit of a token
-    decode_selector: float = 0.0126  # for each further token of a selector
-    decode_team: float = 0.892  # in place of all that a lone warp takes to collect and select
-    decode_team_collect: float = 9.9e-5  # per partial logit of a token
-    decode_team_token: float = 0.00142  # for each team, which waits beside a CTA that multiplies
-    unfused_start: float = 4.19
-    unfused_tensor: float = 3.55e6  # cuBLAS's multiply-adds, for an SM
-    unfused_ragged: float = 0.14  # the fraction that it adds where none of its widest tiles divides the experts
-    unfused_stream: float = 0.0734  # how many times the memory's time it takes
-    unfused_step: float = 0.043
-    unfused_logit: float = 0.000313  # an SM's time to write a logit, read it again and select
-    unfused_choice: float = 0.00255  # and for each chosen expert
-    unfused_terms: float = 8.12  # to store the terms of a float32 weight, and to start the sum of their products
-    unfused_products: float = 0.000591  # an SM's time for that sum, per logit
+    memory: float = 0.973  # its effective rate, over its peak rate
+    lap: float = 1.08e6  # bytes that queue in memory ahead of each lap of a pipeline
+    l2: float = 2.18e7  # bytes, for the card
+    tensor: float = 4.12e6  # multiply-adds, for an SM
+    tma: float = 186000  # bytes into an SM, through the TMA engine
+    peers: float = 44200  # bytes from an SM to its cluster
+    tma_step: float = 0.105  # to issue a step's copies
+    score: float = 2.56e-5  # an SM's time to turn a logit into a sigmoid's score
+    softplus: float = 5.52  # how many times as long the root of a softplus takes
+    persistent_l2: float = 1.58e7  # bytes, for the card, once every SM streams the whole weight
+    persistent_cached: float = 8.03e6  # bytes of the tokens that its order of loads finds in L2
+    persistent_start: float = 3.8
+    persistent_cluster_step: float = 0.0826  # for each step of a cluster, whose CTAs wait for each other
+    persistent_select: float = 0.0112  # per expert of a tile
+    persistent_score: float = 0.00888  # and more, where each logit is turned into a score
+    persistent_choice: float = 0.0304  # for each chosen expert
+    persistent_rank: float = 0.00587  # for each pair of the entries that a row ranks, in its parts and between them
+    persistent_half_step: float = 0.00374  # the fraction that stages of half a step add
+    persistent_terms: float = 0.234  # to store the bfloat16 terms of a float32 weight
+    split_start: float = 0.658
+    split_wave: float = 0.781
+    split_fill: float = 0.025  # for each megabyte of the first lap, behind which the first stage queues
+    split_crowding: float = 0.747  # for each megabyte into an SM, where large clusters fill their GPC
+    split_distinct: float = 0.766  # for each megabyte that the fullest GPC loads, counting what its CTAs share once
+    split_warp: float = 0.0539
+    split_latency: float = 0.233  # for each lap of the pipeline
+    split_terms: float = 0.265  # for a warpgroup to cut a step of a float32 weight into terms
+    split_terms_latency: float = 0.186  # what that adds to a step
+    split_slice: float = 0.000157  # to add each partial logit of a further slice
+    peer: float = 0.0367  # for each further CTA of a cluster
+    select_pass: float = 0.00272  # a warp's latency
+    select_packed: float = 0.493  # more, when packed
+    select_groups: float = 3.17  # more again, with groups
+    select_long: float = 0.0142  # more latency, for each logit of a lane
+    select_choice: float = 0.0282  # and for each chosen expert
+    select_rank: float = 0.00206  # an SM's throughput, per chosen expert
+    tiled_start: float = 2.7
+    tiled_step: float = 0.0211
+    tiled_distinct: float = 0.00536  # for each megabyte that a GPC loads, counting what its CTAs share once
+    tiled_cta: float = 0.00296
+    tiled_write: float = 0.385  # for each megabyte of partial logits, unless ping-pong hides it
+    tiled_turn: float = 1.65  # for each turn of a warpgroup
+    tiled_turn_step: float = 0.025  # and more for each of its steps
+    tiled_logit: float = 0.0001  # an SM's throughput, per logit that its warps select from
+    tiled_choice: float = 0.00129  # and per chosen expert
+    tiled_warp: float = 0.00077  # a warp's latency, per logit
+    tiled_slice: float = 0.000234  # and per partial logit
+    tiled_team: float = 0.000964  # a team's latency, per logit
+    tiled_team_slice: float = 6.92e-5  # and per partial logit
+    tiled_team_token: float = 0.144  # an SM's throughput, per team
+    tiled_team_choice: float = 0.00307  # and per chosen expert
+    decode_start: float = 1.89
+    decode_wave: float = 0.25
+    decode_round: float = 0.154  # each 512 hidden elements
+    decode_multiply: float = 0.0693  # each 128 logits of a tile, in each round and term
+    decode_terms: float = 0.0845  # to cut eight experts' float32 weights into terms, in each round
+    decode_block: float = 0.0764  # to sum each 128 logits of a tile
+    decode_stream: float = 0.862  # the fraction of the memory's time that nothing hides
+    decode_l2: float = 0.0547  # for each megabyte that the CTAs read between them
+    decode_weight: float = 0.0263  # and for each of the weight
+    decode_cta: float = 0.000799
+    decode_tma_terms: float = 0.24  # to cut a step of a float32 weight into terms
+    decode_tma_crowding: float = 0.538  # the fraction that this adds, where two such tiles may land on one SM
+    decode_tma_fill: float = 0.00932  # for each megabyte of the first lap
+    decode_tma_publish: float = 0.00987  # for each token of a tile
+    decode_gemv: float = 0.365  # a single token's tile, however long
+    decode_gemv_step: float = 0.00628  # an SM's time for each of its steps
+    decode_collect: float = 0.000369  # per partial logit of a token
+    decode_selector: float = 0.0223  # for each further token of a selector
+    decode_team: float = 0.865  # in place of all that a lone warp takes to collect and select
+    decode_team_collect: float = 0.000162  # per partial logit of a token
+    decode_team_token: float = 0.00341  # for each team, which waits beside a CTA that multiplies
+    unfused_start: float = 3.85
+    unfused_tensor: float = 3.04e6  # cuBLAS's multiply-adds, for an SM
+    unfused_stream: float = 0.0749  # how many times the memory's time it takes
+    unfused_step: float = 0.0457
+    unfused_logit: float = 0.000233  # an SM's time to write a logit, read it again and select
+    unfused_terms: float = 7.55  # to store the terms of a float32 weight, and to start the sum of their products
+    unfused_products: float = 0.000302  # an SM's time for that sum, per logit
 
 
 FITTED = Constants()
@@ -130,18 +129,19 @@ def _persistent(option: Persistent, problem: Problem, card: Card, c: Constants) 
     step = _step(2 * STEP * (tiling.tokens + tiling.experts), tiling.tokens * tiling.experts, c)
     unshared = 2 * STEP * (tiling.tokens / tiling.parts + tiling.experts / tiling.across)
     step = _overlapped(step, min(tiles, option.ctas) * unshared / c.persistent_l2)
+    step += tiling.cooperative * c.persistent_cluster_step
     multiply = problem.terms * problem.steps * step * (1 + (tiling.depth < STEP) * c.persistent_half_step)
     pairs = problem.rule.top_k**2 * (2 + (tiling.parts > 1) * tiling.parts**2 / 2)
     per_expert = c.persistent_select + _scoring(problem, c) * c.persistent_score
-    select = tiling.experts * per_expert + pairs * c.persistent_rank
+    select = tiling.experts * per_expert + problem.rule.top_k * c.persistent_choice + pairs * c.persistent_rank
     start = c.persistent_start + problem.float32_weight * c.persistent_terms
     uncached = _longer(2 * problem.hidden * problem.tokens - c.persistent_cached, 0)
     stream = (_weight_bytes(problem) + uncached) / (c.memory * card.bandwidth)
     if problem.float32_weight:
         stream = _stream(problem, card, c)
     if tiling.cooperative:
-        return start + _waves(stream, tiles, option.ctas, multiply, select, c)
-    return start + _waves(stream, tiles, option.ctas, multiply, 0, c) + select  # Only the last tile's shows.
+        return start + _waves(stream, tiles, option.ctas, multiply, select)
+    return start + _waves(stream, tiles, option.ctas, multiply, 0) + select  # Only the last tile's shows.
 
 
 def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
@@ -158,6 +158,7 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     clusters = ceil_div(min(tiles, sharing * card.resident(cluster)), cluster * _GPCS)
     distinct = 2 * STEP * option.splits * (experts * problem.weight_lines + clusters * option.tile_tokens)
     multiply = steps * _overlapped(step, distinct / 1e6 * c.split_distinct) + steps / option.stages * c.split_latency
+    stream, resident = _stream(problem, card, c), sharing * card.resident(cluster)
     multiply += _laps(option, problem, card, c)
     if cluster >= 8 and cluster * ceil_div(tiles, _GPCS * cluster) >= 15:
         multiply += steps * step_bytes / 1e6 * c.split_crowding
@@ -170,33 +171,47 @@ def _split(option: Split, problem: Problem, card: Card, c: Constants) -> float:
     select = ceil_div(owned, rows * option.warps) * (c.select_pass + packing + _row_latency(problem, rows, c))
     select += owned * (experts * _scoring(problem, c) * c.score + problem.rule.top_k * c.select_rank)
     after = c.split_wave + exchange + select
-    waves = _waves(_stream(problem, card, c), tiles, sharing * card.resident(cluster), multiply, after, c)
-    fill = min(tiles, sharing * card.resident(cluster)) * option.stages * step_bytes / 1e6 * c.split_fill
+    waves = _waves(stream, tiles, resident, multiply, after)
+    fill = min(tiles, resident) * option.stages * step_bytes / 1e6 * c.split_fill
     return c.split_start + option.warps * c.split_warp + fill + waves
 
 
 def _tiled(option: Tiled, problem: Problem, card: Card, c: Constants) -> float:
     rule, steps = problem.rule, ceil_div(problem.steps, option.splits)
-    tiles, logits = option.tiles(problem.tokens, rule.experts), option.tile_tokens * option.tile_experts
+    tiles, logits = option.tiles(problem.tokens, rule.experts), _mean_tokens(option, problem) * option.tile_experts
     step_bytes = 2 * STEP * (option.tile_tokens + option.tile_experts)
     step = _step(step_bytes, logits, c) + c.tiled_step
-    wave, write = (c.tiled_turn, c.tiled_hidden_write) if tiles > option.ctas else (c.tiled_wave, c.tiled_write)
+    wave, write = (c.tiled_turn + steps * c.tiled_turn_step, 0) if tiles > option.ctas else (0, c.tiled_write)
+    stream = _stream(problem, card, c)
     tile = steps * step + _laps(option, problem, card, c)
-    multiply = _waves(_stream(problem, card, c), tiles, option.ctas, tile, wave, c)
-    # Consecutive CTAs differ in one operand, along the shorter side of the grid.
-    rows, across = ceil_div(problem.tokens, option.tile_tokens), option.per_tile_of_tokens(rule.experts)
-    lines = rows * option.tile_tokens if rows <= across else across * option.tile_experts
-    distinct = 2 * STEP * lines * _GPCS / option.ctas
+    multiply = _waves(stream, tiles, option.ctas, tile, wave)
+    distinct = 2 * STEP * _distinct_lines(option, problem)
     traffic = tiles * (steps * distinct * c.tiled_distinct + 4 * logits * write)
 
     if option.team:
-        latency, per_token = rule.experts * c.tiled_team, c.tiled_team_token + rule.top_k * c.tiled_team_choice
+        latency = rule.experts * (c.tiled_team + option.splits * c.tiled_team_slice)
+        per_token = c.tiled_team_token + rule.top_k * c.tiled_team_choice
     else:
         latency = rule.experts * (c.tiled_warp + option.splits * c.tiled_slice)
         per_token = rule.experts * (c.tiled_logit + _scoring(problem, c) * c.score) + rule.top_k * c.tiled_choice
     start = c.tiled_start + min(tiles, option.ctas) * c.tiled_cta
-    start += 0 if tiled.selectors_start_early(option, problem) else c.tiled_late
     return start + multiply + traffic / 1e6 + latency + problem.tokens / option.ctas * per_token
+
+
+def _mean_tokens(option: Tiled, problem: Problem) -> float:
+    """The mean size of the busiest SM's tiles."""
+    across = option.per_tile_of_tokens(problem.rule.experts)
+    waves, full_waves = (ceil_div(rows * across, option.ctas) for rows in tiled.cut_batch(option, problem))
+    return option.tile_tokens - 8 * (1 - full_waves / waves)
+
+
+def _distinct_lines(option: Tiled, problem: Problem) -> float:
+    """A CTA's share of the lines that its GPC loads in a step, given the order of tiles in tiled_gemm.cuh."""
+    rows, columns = ceil_div(problem.tokens, option.tile_tokens), ceil_div(problem.rule.experts, option.tile_experts)
+    sides = (rows, option.tile_tokens), (columns, option.tile_experts)
+    (inner, inner_size), (outer, outer_size) = sides if rows <= columns * option.splits else sides[::-1]
+    ctas = min(rows * columns * option.splits, option.ctas) / _GPCS
+    return inner_size / max(1, min(outer, ctas / inner)) + outer_size / max(1, min(inner, ctas))
 
 
 def _decode(option: Decode, problem: Problem, card: Card, c: Constants) -> float:
@@ -210,6 +225,7 @@ def _decode(option: Decode, problem: Problem, card: Card, c: Constants) -> float
         busy, latency = _tile_by_tma(option, problem, layout.stage_bytes, c)
         if resident > card.resident() and tiles > 0.8 * card.resident():
             latency *= 1 + c.decode_tma_crowding
+        latency += min(tiles, resident) * min(steps, option.stages) * layout.stage_bytes / 1e6 * c.decode_tma_fill
     else:
         busy, latency = _tile_by_warps(option, problem, c)
     multiply = ceil_div(tiles, card.resident()) * busy + ceil_div(tiles, resident) * latency
@@ -230,11 +246,9 @@ def _unfused(problem: Problem, card: Card, c: Constants) -> float:
     """cuBLAS's own choice of tiles is unknown, so this is a smooth estimate."""
     rule, tokens_per_sm = problem.rule, round_up(problem.tokens, 64) / card.resident()
     multiply = tokens_per_sm * rule.experts * problem.terms * problem.hidden / c.unfused_tensor
-    is_ragged = not problem.float32_weight and all(rule.experts % width for width in (256, 320))
-    multiply *= 1 + is_ragged * c.unfused_ragged
     multiply = _overlapped(multiply, c.unfused_stream * _stream(problem, card, c)) + problem.steps * c.unfused_step
     per_logit = c.unfused_logit + _scoring(problem, c) * c.score
-    select = tokens_per_sm * (rule.experts * per_logit + rule.top_k * c.unfused_choice)
+    select = tokens_per_sm * (rule.experts * per_logit + rule.top_k * c.tiled_choice)
     terms = problem.float32_weight * (c.unfused_terms + tokens_per_sm * rule.experts * c.unfused_products)
     return c.unfused_start + multiply + terms + select + _row_latency(problem, 1, c)
 
@@ -266,15 +280,15 @@ def _tile_by_tma(option: Decode, problem: Problem, stage_bytes: int, c: Constant
     return steps * step + option.tile_tokens * c.decode_tma_publish, latency
 
 
-def _waves(stream: float, tiles: int, resident: int, multiply: float, after: float, c: Constants) -> float:
+def _waves(stream: float, tiles: int, resident: int, multiply: float, after: float) -> float:
     """Tiles run `resident` at a time, and share the memory's bandwidth with those of their wave."""
     full, rest = divmod(tiles, resident)
     per_tile = stream / tiles
-    last = _overlapped(multiply, rest * per_tile, c.overlap) + after if rest else 0
-    return full * (_overlapped(multiply, resident * per_tile, c.overlap) + after) + last
+    last = _longer(multiply, rest * per_tile) + after if rest else 0
+    return full * (_longer(multiply, resident * per_tile) + after) + last
 
 
-def _step(size: int, logits: int, c: Constants) -> float:
+def _step(size: int, logits: float, c: Constants) -> float:
     return _longer(_longer(size / c.tma, STEP * logits / c.tensor), c.tma_step)
 
 
@@ -302,7 +316,7 @@ def _longer(a: float, b: float) -> float:
     return (a + b + abs(a - b)) / 2
 
 
-def _overlapped(a: float, b: float, power: float = 6) -> float:
-    """The longer of two things that run at once, and somewhat more when they are close. At power 1 it is their sum."""
-    longer: float = (a**power + b**power) ** (1 / power)
+def _overlapped(a: float, b: float) -> float:
+    """The longer of two things that run at once, and somewhat more when they are close."""
+    longer: float = (a**6 + b**6) ** (1 / 6)
     return longer
