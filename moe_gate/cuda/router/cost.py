@@ -71,6 +71,7 @@ class Constants(NamedTuple):
     tiled_distinct: float = 0.00536  # for each megabyte that a GPC loads, counting what its CTAs share once
     tiled_cta: float = 0.00296
     tiled_write: float = 0.385  # for each megabyte of partial logits, unless ping-pong hides it
+    tiled_spill: float = 0.75  # how many times the memory's time it takes, for the logits that outgrow all of L2
     tiled_turn: float = 1.65  # for each turn of a warpgroup
     tiled_turn_step: float = 0.025  # and more for each of its steps
     tiled_logit: float = 0.0001  # an SM's throughput, per logit that its warps select from
@@ -195,7 +196,8 @@ def _tiled(option: Tiled, problem: Problem, card: Card, c: Constants) -> float:
         latency = rule.experts * (c.tiled_warp + option.splits * c.tiled_slice)
         per_token = rule.experts * (c.tiled_logit + _scoring(problem, c) * c.score) + rule.top_k * c.tiled_choice
     start = c.tiled_start + min(tiles, option.ctas) * c.tiled_cta
-    return start + multiply + traffic / 1e6 + latency + problem.tokens / option.ctas * per_token
+    spill = max(0, 4 * option.workspace(problem.tokens, rule.experts) - 2 * _L2_BYTES) * c.tiled_spill / card.bandwidth
+    return start + multiply + spill + traffic / 1e6 + latency + problem.tokens / option.ctas * per_token
 
 
 def _mean_tokens(option: Tiled, problem: Problem) -> float:

@@ -40,10 +40,12 @@ def scratch_bytes(rule: Rule) -> int:
 
 
 def token_sizes(tile_experts: int, problem: Problem) -> Sequence[int]:
-    """The tiles of tokens that the kernel has code for. A float32 weight's terms take some of its registers."""
+    """The tiles of tokens that the kernel is given. A float32 weight's terms take some of its registers."""
     if problem.float32_weight:
         return range(16, 129, 16) if tile_experts < 256 else ()
-    return range(8, 201, 8) if tile_experts < 256 else range(32, 97, 16)
+    if tile_experts == 256:
+        return range(32, 97, 16)
+    return range(8, 201 if problem.rule.experts > 128 else 161, 8)  # Narrow gates are faster with smaller tiles.
 
 
 def lay_out(option: Split, problem: Problem) -> SplitSchedule:
